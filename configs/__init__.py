@@ -1,0 +1,1 @@
+"""What to run: fleet files, recipes and their preflight."""

@@ -1,0 +1,1 @@
+"""Answering requests: the gateway and the target replicas."""

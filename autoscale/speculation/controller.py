@@ -1,0 +1,198 @@
+"""Chooses, every step, the plan with the most expected tokens a second."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from autoscale.speculation.acceptance import Acceptance, Counts
+from autoscale.speculation.cost import StepCost, Work
+from autoscale.speculation.ease import Ease
+from autoscale.speculation.messages import Explanation, Knowledge, Load, Plan, Reason, Step
+from autoscale.speculation.options import Forecast, Option, forecast
+from autoscale.speculation.probing import PROBE_STEPS, Prober
+
+LONGEST_DRAFT = 254  # Lengths are handled as bytes, which is several times faster than as integers.
+MARGIN = 0.005  # A rival must win by this much, and by a share of our doubt, to unseat the settled plan.
+DOUBT_SHARE = 0.2
+TRIM_MARGIN = 0.02  # Picking out the requests that look hard flatters a trimmed plan.
+REQUESTS_PER_SKIP = 12  # A larger batch changes more slowly and is dearer to review, so it waits longer.
+MAX_PENDING_STEPS = 32
+
+
+class Controller:
+    """Learns acceptance and step cost from `observe`, and answers `plan`. It has no clock and does no I/O."""
+
+    def __init__(self, choices: Iterable[int] = (0, 1, 2, 3, 5, 7), seed: int = 0) -> None:
+        self.choices = tuple(sorted(set(choices)))
+        if not self.choices or self.choices[0] < 0 or self.choices[-1] > LONGEST_DRAFT:
+            raise ValueError(f"choices must be lengths from 0 to {LONGEST_DRAFT}, not {self.choices}")
+        self._max_k = self.choices[-1]
+        self._acceptance = Acceptance(max(self._max_k, 1))
+        self._ease = Ease()
+        self._cost = StepCost(self._max_k)
+        self._prober = Prober(seed)
+        self._pending: list[Step] = []
+        self._backlog_tokens = 0
+        self._forecast: Forecast | None = None
+        self._steps_to_review = 0
+        self._best = Option(0)
+        self._probe: Option | None = None
+        self._pinned: int | None = None
+        self._last = Plan(0, (), Reason.IDLE)
+
+    def plan(self, load: Load) -> Plan:
+        if not load.draftable:
+            self._last = Plan(0, (), Reason.IDLE)
+            return self._last
+        if self._forecast is None or self._steps_to_review <= 0 or _moved(self._forecast.load, load):
+            self._forecast = self._review(load)
+        self._steps_to_review -= 1
+        self._prober.tick()
+        if self._pinned is not None:
+            option, reason = Option(self._pinned), Reason.PINNED
+        elif self._probe is not None:
+            option, reason = self._probe, Reason.PROBE
+        else:
+            option, reason = self._best, Reason.BEST
+        lengths = self._forecast.lengths(option, load)
+        self._last = Plan(option.k if option.k in lengths else max(lengths), lengths, reason)
+        return self._last
+
+    def choose(self, load: Load) -> int:
+        return self.plan(load).k
+
+    def observe(self, step: Step) -> None:
+        if not step.verified:
+            return
+        self._backlog_tokens = min(self._backlog_tokens, step.load.context_tokens)
+        if 0 < step.seconds < math.inf:
+            work = Work(
+                requests=len(step.verified),
+                passes=min(step.drafted, self._max_k),
+                longest=min(max(set(step.verified)), self._max_k),
+                draft_tokens=sum(step.verified),
+                context_tokens=step.load.context_tokens,
+                prefill_tokens=step.load.prefill_tokens,
+                backlog_tokens=self._backlog_tokens if step.drafted else 0,
+            )
+            self._cost.record(work, step.seconds)
+        self._backlog_tokens = 0 if step.drafted else self._backlog_tokens + len(step.verified)
+        self._pending.append(step)
+        if len(self._pending) >= MAX_PENDING_STEPS:
+            self._count_pending()
+
+    def forget(self, request_id: str) -> None:
+        self._ease.forget(request_id)
+
+    def pin(self, k: int | None) -> None:
+        """Hold K at a value, or free it with None. Learning goes on."""
+        if k is not None and not 0 <= k <= self._max_k:
+            raise ValueError(f"K must be from 0 to {self._max_k}, not {k}")
+        self._pinned = k
+        self._steps_to_review = 0
+
+    def explain(self) -> Explanation:
+        rates: dict[int, float] = {}
+        if self._forecast is not None and self._cost.ready:
+            for option, rate in zip(self._forecast.options, self._forecast.tokens_per_s, strict=True):
+                if not option.trimmed or (option == self._best and self._pinned is None):
+                    rates[option.k] = float(rate)
+        in_force = self._best.k if self._pinned is None else self._pinned
+        gain = rates[in_force] / rates[0] if in_force in rates else None
+        survival = self._acceptance.chances()[0].cumprod()[: self._max_k]
+        useless = self._acceptance.useless and self._best.k == self.choices[0]
+        return Explanation(
+            k=self._last.k,
+            best_k=self._best.k,
+            pinned=self._pinned,
+            reason=self._sentence(gain, useless),
+            tokens_per_s=rates,
+            acceptance=tuple(survival.tolist()) if self._acceptance.reached[0] else (),
+            gain=gain,
+            drafter_useless=useless,
+        )
+
+    def knowledge(self) -> Knowledge:
+        return Knowledge(
+            choices=self.choices,
+            reached=tuple(self._acceptance.reached.tolist()),
+            accepted=tuple(self._acceptance.accepted.tolist()),
+            cost=tuple(self._cost.state.tolist()) if self._cost.ready else (),
+        )
+
+    def adopt(self, knowledge: Knowledge) -> None:
+        """Start from what another replica has learned. Knowledge that does not fit is ignored."""
+        reached, accepted, cost = knowledge.reached, knowledge.accepted, knowledge.cost
+        if (
+            tuple(knowledge.choices) == self.choices
+            and len(reached) == len(accepted) == len(self._acceptance.reached)
+            and all(0 <= hits <= tries < math.inf for hits, tries in zip(accepted, reached, strict=True))
+            and len(cost) == len(self._cost.state)
+            and all(abs(value) < 50 for value in cost)
+        ):
+            self._acceptance.adopt(reached, accepted)
+            self._cost.adopt(cost)
+            self._steps_to_review = 0
+
+    def _review(self, load: Load) -> Forecast:
+        """Weigh the options afresh, settle on one, and decide whether to probe another first."""
+        self._ease.enrol(load.requests or ())
+        self._count_pending()
+        ease = self._ease.of(load.requests) if load.requests and self._max_k else None
+        ks = sorted({0, self._pinned or 0, *self.choices})
+        outlook = forecast(load, ks, self._acceptance, ease, self._cost)
+        self._best = self._settle(outlook)
+        self._probe = None
+        if self._pinned is None and self._cost.ready:
+            noise, undecided = self._cost.noise, self._acceptance.undecided
+            self._probe = self._prober.pick(outlook, self._best, self.choices, noise, undecided)
+        wait = 1 + min(load.decoding // REQUESTS_PER_SKIP, MAX_PENDING_STEPS) if self._cost.ready else 1
+        self._steps_to_review = PROBE_STEPS if self._probe else wait
+        return outlook
+
+    def _settle(self, outlook: Forecast) -> Option:
+        settled = self._best if self._best in outlook.options else Option(self._best.k)
+        if settled not in outlook.options:
+            settled = Option(0)
+        scores = np.log(outlook.tokens_per_s) - DOUBT_SHARE * outlook.doubt(settled)
+        merits = {
+            option: score + MARGIN * (option == settled) - TRIM_MARGIN * option.trimmed
+            for option, score in zip(outlook.options, scores.tolist(), strict=True)
+            if option.k in self.choices
+        }
+        return max(merits, key=merits.__getitem__)
+
+    def _count_pending(self) -> None:
+        """Count many steps' drafts at once: numpy's time goes on calls, not on elements."""
+        if not (steps := self._pending):
+            return
+        self._pending = []
+        verified = _joined(step.verified for step in steps)
+        accepted = np.minimum(_joined(step.accepted for step in steps), verified)
+        self._acceptance.record(verified, accepted, len(steps))
+        batches = [step.requests for step in steps if step.requests is not None]
+        if len(batches) == len(steps):
+            self._ease.record(batches, verified, accepted)
+
+    def _sentence(self, gain: float | None, useless: bool) -> str:
+        if self._pinned is not None:
+            return f"K is pinned at {self._pinned}."
+        if useless:
+            return f"K={self._best.k}, because nearly no draft is accepted."
+        if gain is None:
+            return "Too few steps have been timed to predict throughput."
+        if self._last.reason is Reason.PROBE:
+            return f"Trying K={self._last.k} briefly, in case it beats K={self._best.k}."
+        if not self._best.k:
+            return "At this load, drafts are not expected to save more time than they cost."
+        trimmed = ", with shorter drafts for hard requests," if self._best.trimmed else ""
+        return f"K={self._best.k}{trimmed} is expected to give {gain:.2f} times the throughput of K=0."
+
+
+def _moved(before: Load, now: Load) -> bool:
+    return abs(now.decoding - before.decoding) + abs(now.draftable - before.draftable) > before.decoding / 2.5
+
+
+def _joined(rows: Iterable[tuple[int, ...]]) -> Counts:
+    return np.frombuffer(b"".join(map(bytes, rows)), np.uint8)

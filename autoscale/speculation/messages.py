@@ -1,0 +1,79 @@
+"""What an engine tells the controller, and what it hears back."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+@dataclass(frozen=True)
+class Load:
+    """The work in an engine when it plans a step."""
+
+    decoding: int
+    """Requests that will decode in the next step, with those whose prefill ends in this one."""
+    waiting: int
+    context_tokens: int
+    prefill_tokens: int
+    """Prompt tokens computed in this step."""
+    requests: tuple[str, ...] | None = None
+    """The decoding requests that may get drafts. None means all of them, unnamed."""
+
+    @property
+    def draftable(self) -> int:
+        return self.decoding if self.requests is None else len(self.requests)
+
+
+@dataclass(frozen=True)
+class Step:
+    """A finished step. The tuples have one entry for each request that decoded in it."""
+
+    load: Load
+    drafted: int
+    """Draft passes whose time is in `seconds`."""
+    verified: tuple[int, ...]
+    accepted: tuple[int, ...]
+    seconds: float
+    requests: tuple[str, ...] | None = None
+
+
+class Reason(StrEnum):
+    BEST = "best"
+    PROBE = "probe"
+    PINNED = "pinned"
+    IDLE = "idle"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Draft `k` passes now, and verify `lengths` (aligned with `Load.requests`) in the next step."""
+
+    k: int
+    lengths: tuple[int, ...]
+    reason: Reason
+
+
+@dataclass(frozen=True)
+class Explanation:
+    k: int
+    """The last plan's K."""
+    best_k: int
+    """The settled choice, whatever is being probed or is pinned."""
+    pinned: int | None
+    reason: str
+    tokens_per_s: dict[int, float]
+    """Predicted decoding throughput at the last load. Empty until steps have been timed."""
+    acceptance: tuple[float, ...]
+    """The unconditional chance that each position is accepted. Empty until a draft has been verified."""
+    gain: float | None
+    """Predicted throughput of the pinned or settled K over that of K=0."""
+    drafter_useless: bool
+
+
+@dataclass(frozen=True)
+class Knowledge:
+    """What one replica has learned, for another to start from."""
+
+    choices: tuple[int, ...]
+    reached: tuple[float, ...]
+    accepted: tuple[float, ...]
+    cost: tuple[float, ...]
+    """Empty until steps have been timed."""

@@ -1,0 +1,91 @@
+"""The plans worth weighing at one load, and what each is expected to yield."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import repeat
+
+import numpy as np
+
+from autoscale.speculation.acceptance import Acceptance, Floats
+from autoscale.speculation.cost import StepCost, Work
+from autoscale.speculation.messages import Load
+
+
+@dataclass(frozen=True)
+class Option:
+    """K tokens for every request, or, if `trimmed`, only as many of them as pay for their verification."""
+
+    k: int
+    trimmed: bool = False
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """The arrays are aligned with `options`."""
+
+    load: Load
+    options: list[Option]
+    seconds: Floats
+    tokens_per_s: Floats
+    covariance: Floats
+    """Of the logarithms of `tokens_per_s`."""
+    worthwhile: Mapping[str, int]
+    """The longest draft that pays, by request."""
+
+    def rate(self, option: Option) -> float:
+        return float(self.tokens_per_s[self.options.index(option)])
+
+    def doubt(self, against: Option) -> Floats:
+        """The standard deviation of each option's log throughput, relative to one of them."""
+        base = self.options.index(against)
+        variance = self.covariance.diagonal() + self.covariance[base, base] - 2 * self.covariance[base]
+        deviation: Floats = np.sqrt(np.maximum(variance, 1e-12))
+        return deviation
+
+    def lengths(self, option: Option, load: Load) -> tuple[int, ...]:
+        if not option.trimmed or load.requests is None:
+            return (option.k,) * load.draftable
+        capped = bytes(min(length, option.k) for length in range(option.k)).ljust(256, bytes([option.k]))
+        return tuple(bytes(map(self.worthwhile.get, load.requests, repeat(option.k))).translate(capped))
+
+
+def forecast(
+    load: Load, ks: Sequence[int], acceptance: Acceptance, ease: Floats | None, cost: StepCost
+) -> Forecast:
+    """Prefills are left out: they take their time whatever K is. `ks` ascends from 0."""
+    requests = max(load.decoding, load.draftable)
+    chances, chance_variances = acceptance.chances()
+    within = np.arange(len(chances)) < np.array(ks)[:, None]  # By option and position.
+    options = [Option(k) for k in ks]
+    works = [Work(requests, k, k, k * load.draftable, load.context_tokens) for k in ks]
+    worthwhile: dict[str, int] = {}
+
+    if ease is None or load.requests is None:
+        accepted = within * (load.draftable * chances.cumprod())
+    else:
+        survival = np.minimum(ease[:, None] * chances, np.maximum(chances, 0.95)).cumprod(axis=1)
+        accepted = within * survival.sum(axis=0)
+        pays = survival > _break_even(works, requests + accepted.sum(axis=1), cost)
+        worthwhile = dict(zip(load.requests, pays.sum(axis=1).tolist(), strict=True))
+        takers = pays.sum(axis=0).tolist()
+        trims = [row for row, k in enumerate(ks) if k and 0 < takers[k - 1] < load.draftable]
+        for k in (ks[row] for row in trims):
+            options.append(Option(k, trimmed=True))
+            works.append(Work(requests, k, k, sum(takers[:k]), load.context_tokens))
+        accepted = np.vstack([accepted, within[trims] * (survival * pays).sum(axis=0)])
+
+    tokens = requests + accepted.sum(axis=1)
+    seconds, covariance = cost.predict(works)
+    # A position's chance scales the tokens accepted there and at every later position.
+    slopes = accepted[:, ::-1].cumsum(axis=1)[:, ::-1] / tokens[:, None]
+    covariance += slopes * chance_variances @ slopes.T
+    return Forecast(load, options, seconds, tokens / seconds, covariance, worthwhile)
+
+
+def _break_even(works: Sequence[Work], tokens: Floats, cost: StepCost) -> float:
+    """The chance of acceptance at which a draft token earns the time that verifying it takes."""
+    seconds, _ = cost.predict(works)
+    best = 1 + int((tokens / seconds)[1:].argmax())
+    (unverified_s,), _ = cost.predict([works[best]._replace(draft_tokens=0, longest=0)])
+    token_s = (seconds[best] - unverified_s) / works[best].draft_tokens
+    return float(token_s * (tokens / seconds).max())

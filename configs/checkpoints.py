@@ -1,0 +1,141 @@
+"""Checkpoints in a folder or on the model hub. The hub is asked only for what is not on disk."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub import errors as hub_errors
+
+from configs.errors import UserError
+from configs.fleet import Model
+
+_SIDE_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+_WEIGHT_PATTERNS = ("*.safetensors", "*.bin")
+
+
+class HubUnreachable(UserError):
+    """Nothing is known to be wrong with the checkpoint: it just cannot be seen from here."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    """A hub name, or an absolute folder."""
+    revision: str | None = None
+
+    def on_disk(self) -> Path | None:
+        """The folder that holds all of the checkpoint, if there is one."""
+        config = self._config_on_disk()
+        if config is None:
+            return None
+        return config.parent if self._is_folder or _is_whole(config.parent) else None
+
+    def config(self) -> dict[str, Any]:
+        """`config.json`, with a multimodal model's text settings brought to the top."""
+        path = self._config_on_disk()
+        if path is None:
+            with self._asking_hub():
+                path = Path(hub.hf_hub_download(self.name, "config.json", revision=self.revision))
+        try:
+            config = json.loads(path.read_bytes())
+            return {**config, **(config.get("text_config") or {})}
+        except (OSError, ValueError, AttributeError, TypeError) as error:
+            raise UserError(f"{path} is not a model's configuration: {error}") from None
+
+    def weight_bytes(self) -> int:
+        if folder := self.on_disk():
+            return sum(path.stat().st_size for path in _weights_in(folder))
+        return sum(self._weights_on_hub().values())
+
+    def fetch(self) -> Path:
+        """The checkpoint's folder, after downloading (or resuming) whatever it lacks."""
+        if folder := self.on_disk():
+            return folder
+        wanted = [*_SIDE_FILES, *self._weights_on_hub()]
+        with self._asking_hub():
+            return Path(
+                hub.snapshot_download(
+                    self.name, revision=self.revision, allow_patterns=wanted, ignore_patterns="*/*"
+                )
+            )
+
+    @property
+    def _is_folder(self) -> bool:
+        return Path(self.name).is_absolute()
+
+    def _config_on_disk(self) -> Path | None:
+        if self._is_folder:
+            if not Path(self.name).is_dir():
+                raise UserError(f"the folder {self.name} does not exist")
+            if not Path(self.name, "config.json").is_file():
+                raise UserError(f"the folder {self.name} holds no config.json")
+            return Path(self.name, "config.json")
+        with self._asking_hub():
+            hub.utils.validate_repo_id(self.name)
+            cached = hub.try_to_load_from_cache(self.name, "config.json", revision=self.revision)
+        return Path(cached) if isinstance(cached, str) else None
+
+    def _weights_on_hub(self) -> dict[str, int]:
+        with self._asking_hub():
+            files = list(hub.list_repo_tree(self.name, revision=self.revision))
+        for pattern in _WEIGHT_PATTERNS:
+            sizes = {f.path: f.size for f in files if isinstance(f, hub.RepoFile) and Path(f.path).match(pattern)}
+            if sizes:
+                return sizes
+        raise UserError(f"{self.name} holds no weights in safetensors or PyTorch format")
+
+    @contextmanager
+    def _asking_hub(self) -> Iterator[None]:
+        try:
+            yield
+        except hub_errors.HFValidationError:
+            raise UserError(f"{self.name!r} is neither a folder nor a hub name such as owner/model") from None
+        except Exception as error:  # The hub's client raises its own errors, its HTTP library's and the OS's.
+            answer = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+            status = getattr(answer, "status_code", None)
+            if status in (401, 403, 404):
+                raise UserError(
+                    f"the model hub has no {self.name} for you (HTTP {status}); "
+                    "check the name, and set HF_TOKEN if it is gated or private"
+                ) from None
+            if isinstance(error, OSError) and error.filename:
+                raise UserError(f"cannot store {self.name}: {error}; set HF_HOME to another folder") from None
+            cause = "HF_HUB_OFFLINE is set" if hub.constants.HF_HUB_OFFLINE else str(error).partition("\n")[0]
+            raise HubUnreachable(f"{self.name} is not on disk, and cannot be downloaded: {cause}") from None
+
+
+def checkpoints_of(model: Model) -> list[Checkpoint]:
+    """The target, then its drafter if it has one, each at the revision that its `engine` names."""
+    options = (model.engine, model.speculation.engine if model.speculation else {})
+    return [
+        Checkpoint(name, str(engine["revision"]) if engine.get("revision") else None)
+        for name, engine in zip(model.checkpoints, options, strict=False)
+    ]
+
+
+def fetched(model: Model) -> Model:
+    """The model with its checkpoints on disk, and named by their folders."""
+    target, *drafters = (str(checkpoint.fetch()) for checkpoint in checkpoints_of(model))
+    speculation = model.speculation
+    if speculation and drafters:
+        speculation = speculation.model_copy(update={"drafter": drafters[0]})
+    return model.model_copy(update={"model": target, "speculation": speculation})
+
+
+def _weights_in(folder: Path) -> list[Path]:
+    return next((found for pattern in _WEIGHT_PATTERNS if (found := sorted(folder.glob(pattern)))), [])
+
+
+def _is_whole(snapshot: Path) -> bool:
+    """Whether a cached download was finished: every shard is there, and so is a tokenizer."""
+    weights = _weights_in(snapshot)
+    if not weights or not any(any(snapshot.glob(name)) for name in ("tokenizer.*", "vocab.*", "*.model")):
+        return False
+    if any((snapshot.parent.parent / "blobs").glob("*.incomplete")) and not hub.constants.HF_HUB_OFFLINE:
+        return False
+    shards = weights[-1].stem.rpartition("-of-")[2]
+    return not shards.isdecimal() or len(weights) >= int(shards)

@@ -1,0 +1,236 @@
+"""The fleet file's schema. `docs/fleet-file.md` describes each key."""
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from configs.methods import METHODS
+
+K = int | Literal["adaptive"]
+K_LIMIT = 32
+DEFAULT_MAX_K = 7
+
+RAY_ACCELERATOR_TYPES = {"MI355X": "AMD-Instinct-MI355X-OAM", "MI300X": "AMD-Instinct-MI300X-OAM"}
+ACCELERATORS = ("cpu", "gpu", *RAY_ACCELERATOR_TYPES)
+
+_SET_ELSEWHERE = {
+    "model": "use the model's `model`",
+    "served_model_name": "use the model's `name`",
+    "tensor_parallel_size": "use the model's `tensor_parallel`",
+    "speculative_config": "use the model's `speculation`",
+    "host": "use `specfleet serve --host`",
+    "port": "use `specfleet serve --port`",
+    "api_key": "set SPECFLEET_API_KEY",
+    "scheduler_cls": "remove it",
+    "worker_cls": "remove it",
+}
+_DRAFTER_SET_ELSEWHERE = {
+    "model": "use `drafter`",
+    "method": "use `method`",
+    "num_speculative_tokens": "use `max_k`",
+    "num_speculative_tokens_per_batch_size": "use `k`",
+}
+
+
+def parse_k(value: object) -> K:
+    """Read K as people write it: a number, `adaptive` or `off` (which YAML reads as false)."""
+    word = str(value).strip().lower()
+    if word == "adaptive":
+        return "adaptive"
+    if word in ("off", "false"):
+        return 0
+    if re.fullmatch(r"[0-9]{1,6}", word):
+        return int(word)
+    raise ValueError(f"K must be a whole number, `adaptive` or `off`, not {value!r}")
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    names = list(known)
+    close = difflib.get_close_matches(word, names, n=1)
+    return f"did you mean `{close[0]}`?" if close else f"use one of {', '.join(names)}"
+
+
+def _one_of(names: Iterable[str]) -> AfterValidator:
+    def bare(name: str) -> str:
+        return re.sub(r"[-_ ]", "", name.lower())
+
+    by_bare_name = {bare(name): name for name in names}
+
+    def canonical(value: str) -> str:
+        if bare(value) not in by_bare_name:
+            raise ValueError(f"{value!r} is not supported; use one of {', '.join(by_bare_name.values())}")
+        return by_bare_name[bare(value)]
+
+    return AfterValidator(canonical)
+
+
+def _underscored(mapping: Mapping[Any, Any]) -> dict[str, Any]:
+    """Spell `--max-model-len` and `max-model-len` as `max_model_len`."""
+    spelt: dict[str, Any] = {}
+    for key, value in mapping.items():
+        name = str(key).lstrip("-").replace("-", "_")
+        if name in spelt:
+            raise ValueError(f"`{name}` is given twice, in two spellings; keep one")
+        spelt[name] = value
+    return spelt
+
+
+def _vllm_options(set_elsewhere: Mapping[str, str]) -> AfterValidator:
+    def checked(options: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        options = _underscored(options)
+        for key in options:
+            if key in set_elsewhere:
+                raise ValueError(f"specfleet sets `{key}` itself; {set_elsewhere[key]}")
+        return options
+
+    return AfterValidator(checked)
+
+
+def _locate_checkpoint(name: str, info: ValidationInfo) -> str:
+    """Make a folder absolute, from the fleet file's own folder. Leave a hub name alone."""
+    path = Path((info.context or {}).get("folder", "."), Path(name).expanduser())
+    if name.startswith(("~", ".", "/")) or path.is_dir():
+        return str(path.resolve())
+    return name
+
+
+def _env_text(value: object) -> object:
+    if isinstance(value, bool):
+        return str(int(value))
+    return str(value) if isinstance(value, int | float) else value
+
+
+def _no_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, found {str(value).lower()}")
+    return value
+
+
+Checkpoint = Annotated[str, Field(min_length=1, max_length=255), AfterValidator(_locate_checkpoint)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_no_boolean)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tidy_keys(cls, data: object) -> object:
+        """A known key that is left blank counts as left out."""
+        if not isinstance(data, dict):
+            return data
+        return {
+            key: value
+            for key, value in _underscored(data).items()
+            if value is not None or key not in cls.model_fields
+        }
+
+
+class Speculation(_Section):
+    method: Annotated[str, _one_of(METHODS)] = "draft_model"
+    drafter: Checkpoint | None = None
+    placement: Annotated[str, _one_of(["colocated"])] = "colocated"
+    k: Annotated[K, BeforeValidator(parse_k)] = "adaptive"
+    max_k: Annotated[Count, Field(le=K_LIMIT)] = Field(
+        default_factory=lambda given: max(DEFAULT_MAX_K, given["k"] if given["k"] != "adaptive" else 0)
+    )
+    engine: Annotated[dict[str, JsonValue], _vllm_options(_DRAFTER_SET_ELSEWHERE)] = {}
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if METHODS[self.method].needs_drafter and self.drafter is None:
+            raise ValueError(f"method {self.method} needs a `drafter`: a hub name or a folder")
+        if not METHODS[self.method].needs_drafter and self.drafter is not None:
+            raise ValueError(f"method {self.method} uses no `drafter`; remove {self.drafter!r}")
+        if self.max_k > K_LIMIT:
+            raise ValueError(f"k is {self.k}, above the limit of {K_LIMIT}")
+        if self.k != "adaptive" and self.k > self.max_k:
+            raise ValueError(f"k is {self.k}, above max_k {self.max_k}; lower k or raise max_k")
+        return self
+
+
+class Model(_Section):
+    name: Annotated[str, Field(coerce_numbers_to_str=True)]
+    model: Checkpoint
+    accelerator: Annotated[str, _one_of(ACCELERATORS)] | None = None
+    """None until the host is known: `gpu` where it has one, otherwise `cpu`."""
+    tensor_parallel: Count = 1
+    engine: Annotated[dict[str, JsonValue], _vllm_options(_SET_ELSEWHERE)] = {}
+    env: dict[str, Annotated[str, BeforeValidator(_env_text)]] = {}
+    speculation: Speculation | None = None
+
+    @field_validator("name")
+    @classmethod
+    def _printable(cls, name: str) -> str:
+        if not re.fullmatch(r"\w[\w.:/@+ -]{0,127}", name):
+            raise ValueError(f"{name!r} must be 1 to 128 letters, digits or `_.:/@+-`, a letter or digit first")
+        return name
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.accelerator == "cpu"
+
+    @property
+    def checkpoints(self) -> tuple[str, ...]:
+        """The target, then its drafter if it has one."""
+        drafter = self.speculation and self.speculation.drafter
+        return (self.model, drafter) if drafter else (self.model,)
+
+    @property
+    def gpus(self) -> int:
+        """How many GPUs one replica takes."""
+        if self.on_cpu:
+            return 0
+        return self.tensor_parallel * self.degree("pipeline_parallel_size") * self.degree("data_parallel_size")
+
+    def degree(self, option: str) -> int:
+        value = str(self.engine.get(option))
+        return int(value) if value.isdecimal() else 1
+
+    @model_validator(mode="after")
+    def _one_scheduler_sets_k(self) -> Self:
+        if self.speculation and self.degree("data_parallel_size") > 1:
+            raise ValueError("data-parallel ranks cannot agree on K; remove data_parallel_size or speculation")
+        return self
+
+
+class Fleet(_Section):
+    version: Count = 1
+    models: list[Model] = Field(min_length=1)
+
+    @field_validator("version")
+    @classmethod
+    def _readable(cls, version: int) -> int:
+        if version != 1:
+            raise ValueError(f"this specfleet reads version 1, not {version}; upgrade specfleet")
+        return version
+
+    @field_validator("models")
+    @classmethod
+    def _distinct(cls, models: list[Model]) -> list[Model]:
+        names = [model.name for model in models]
+        for name in names:
+            if names.count(name) > 1:
+                raise ValueError(f"two models are named {name!r}; rename one")
+        return models
+
+    def defaulting_to(self, accelerator: str) -> "Fleet":
+        """This fleet, with `accelerator` for each model that names none."""
+        models = [
+            model.model_copy(update={"accelerator": model.accelerator or accelerator}) for model in self.models
+        ]
+        return self.model_copy(update={"models": models})

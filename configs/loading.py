@@ -1,0 +1,58 @@
+"""From a file or a recipe's name to a fleet."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from configs.errors import UserError
+from configs.fleet import Fleet, Model, Speculation, suggestion
+from configs.yaml_file import YamlFile, read_yaml
+
+RECIPES = Path(__file__).parent / "recipes"
+DEFAULT_RECIPE = "cpu-demo"
+
+
+@dataclass(frozen=True)
+class FleetFile:
+    fleet: Fleet
+    source: YamlFile
+
+
+def recipe_names() -> list[str]:
+    return sorted(path.stem for path in RECIPES.glob("*.yaml"))
+
+
+def load_fleet(file_or_recipe: str | Path) -> FleetFile:
+    source = read_yaml(_find(str(file_or_recipe)))
+    try:
+        fleet = Fleet.model_validate(source.data, context={"folder": source.path.parent})
+    except ValidationError as invalid:
+        errors = [error for error in invalid.errors() if error["type"] != "default_factory_not_called"]
+        raise UserError(*(f"{source.where(error['loc'])}: {_explain(error)}" for error in errors)) from None
+    return FleetFile(fleet, source)
+
+
+def _find(name: str) -> Path:
+    path = Path(name).expanduser()
+    if name in recipe_names() and not path.is_file():
+        return RECIPES / f"{name}.yaml"
+    if not path.exists():
+        raise UserError(f"{name}: no such file or recipe; the recipes are {', '.join(recipe_names())}")
+    return path
+
+
+def _explain(error: ErrorDetails) -> str:
+    key = error["loc"]
+    match error["type"]:
+        case "extra_forbidden":
+            section: type[BaseModel] = Fleet if len(key) == 1 else Model if len(key) == 3 else Speculation
+            return f"unknown key; {suggestion(str(key[-1]), section.model_fields)}"
+        case "missing":
+            return "this key is required"
+        case "value_error":
+            return str(error["ctx"]["error"])
+        case "model_type" | "dict_type":
+            return f"expected `key: value` lines, found {error['input']!r:.60}"
+    return f"{error['msg'][0].lower()}{error['msg'][1:]}; found {error['input']!r:.60}"

@@ -1,0 +1,38 @@
+"""How much memory a model needs on a CPU host."""
+
+import re
+
+from configs.checkpoints import checkpoints_of
+from configs.errors import UserError
+from configs.fleet import Model
+
+GIB = 1 << 30
+DEFAULT_CPU_KV_BYTES = 2 * GIB
+"""Left alone, vLLM would take nine tenths of the host for its KV cache."""
+
+_PROCESS_BYTES = int(0.7 * GIB)  # Python with torch and vLLM imported.
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": GIB}
+
+
+def cpu_kv_bytes(model: Model) -> int:
+    if gib := model.env.get("VLLM_CPU_KVCACHE_SPACE"):
+        size = f"{gib}G"
+    else:
+        size = str(model.engine.get("kv_cache_memory_bytes") or DEFAULT_CPU_KV_BYTES)
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG]?)", size)
+    if not match:
+        raise UserError(f"the KV cache size {size!r} should be a number of bytes, or like 512M or 2G")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def cpu_bytes(model: Model) -> int:
+    """An estimate for one replica: weights at the width they run in, KV caches and processes."""
+    runs_wide = model.engine.get("dtype") in ("float32", "float")
+    weights = 0
+    for checkpoint in checkpoints_of(model):
+        config = checkpoint.config()
+        stored_wide = (config.get("dtype") or config.get("torch_dtype")) == "float32"
+        weights += checkpoint.weight_bytes() * (4 if runs_wide else 2) // (4 if stored_wide else 2)
+    ranks = model.tensor_parallel
+    processes = 2 if ranks == 1 else 2 + ranks
+    return weights + ranks * cpu_kv_bytes(model) + processes * _PROCESS_BYTES

@@ -1,0 +1,118 @@
+"""The `vllm serve` options and the environment that a model resolves to."""
+
+import json
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+import psutil
+
+from configs.fleet import Model, Speculation
+from configs.memory import cpu_kv_bytes
+from configs.methods import METHODS
+
+VLLM_VERSION = "0.32.0"
+
+Options = dict[str, object]
+
+_LARGEST_GRAPHED_BATCH = 256
+_CPU_DEFAULTS = {
+    "enforce_eager": True,  # Compiling takes minutes, and a C++ compiler.
+    "max_num_batched_tokens": 512,  # A step is not interrupted, so this bounds how long streams pause.
+}
+
+
+def engine_options(model: Model) -> Options:
+    """Everything that a replica passes to vLLM."""
+    options = plain_options(model)
+    if speculation := model.speculation:
+        batch = min(int(str(model.engine.get("max_num_seqs") or _LARGEST_GRAPHED_BATCH)), _LARGEST_GRAPHED_BATCH)
+        options["scheduler_cls"] = "serve.engine.scheduler.build_scheduler"
+        options["speculative_config"] = speculative_config(speculation, speculation.max_k) | {
+            "num_speculative_tokens_per_batch_size": _table_of_every_k(speculation.max_k, batch)
+        }
+    return options
+
+
+def plain_options(model: Model) -> Options:
+    """The model on stock vLLM with our worker's cures, and no speculation."""
+    options: Options = {
+        "model": model.model,
+        "served_model_name": model.name,
+        "tensor_parallel_size": model.tensor_parallel,
+        "worker_cls": "serve.engine.gpu_worker.GpuWorker",
+        "allowed_media_domains": ["none.invalid"],  # An empty list would let clients have any URL fetched.
+    }
+    if model.on_cpu:
+        options |= _CPU_DEFAULTS
+        options["worker_cls"] = "serve.engine.cpu_worker.CpuWorker"
+        options["kv_cache_memory_bytes"] = cpu_kv_bytes(model)
+    if model.tensor_parallel > 1:
+        options["distributed_executor_backend"] = "mp"  # Ray has already given the replica its devices.
+    return options | model.engine
+
+
+def speculative_config(speculation: Speculation, k: int) -> Options:
+    """vLLM's `--speculative-config` for this drafter at a fixed K."""
+    drafter = {"model": speculation.drafter} if speculation.drafter else {}
+    return {
+        **METHODS[speculation.method].vllm_options,
+        **drafter,
+        **speculation.engine,
+        "num_speculative_tokens": k,
+    }
+
+
+def _table_of_every_k(max_k: int, batch: int) -> list[tuple[int, int, int]]:
+    """A K-by-batch-size table that is never consulted, except to capture GPU graphs.
+
+    vLLM captures each K in the table, up to the largest batch that lists it. So every K stands at the top.
+    """
+    ks = range(max(0, max_k + 1 - batch), max_k + 1)
+    return [(1 if k == ks[0] else batch - max_k + k, batch - max_k + k, k) for k in ks]
+
+
+def command_line(options: Mapping[str, object]) -> list[str]:
+    words = []
+    for key, value in options.items():
+        name = key.replace("_", "-")
+        if isinstance(value, str) and value.lower() in ("true", "false"):
+            value = value.lower() == "true"
+        if isinstance(value, bool):
+            words.append(f"--{name}" if value else f"--no-{name}")
+        elif isinstance(value, list):
+            words += [f"--{name}", *map(_word, value)]
+        elif value is not None:
+            words.append(f"--{name}={_word(value)}")
+    return words
+
+
+def _word(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def engine_environment(model: Model) -> dict[str, str]:
+    """Variables for the engine's processes. Call it on the host that will run them."""
+    env = {"VLLM_NO_USAGE_STATS": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    if model.on_cpu:
+        env |= _cpu_environment(model.tensor_parallel)
+        if model.speculation:
+            env |= METHODS[model.speculation.method].cpu_env
+    return env | model.env
+
+
+def _cpu_environment(ranks: int) -> dict[str, str]:
+    cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or sys.maxsize)
+    env = {
+        # vLLM's own binding wants a NUMA node for each rank, and would put every model on the same cores.
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "OMP_NUM_THREADS": str(max(1, cores // ranks)),
+        "KMP_BLOCKTIME": "5",  # Idle threads spin for this many ms, then give their core back.
+        # Keeps a lone worker inside the engine's process, which saves a third of the start and 0.7 GiB.
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    }
+    openmp = Path(sys.prefix, "lib", "libiomp5.so")
+    if openmp.exists():
+        env["LD_PRELOAD"] = ":".join(filter(None, (str(openmp), os.environ.get("LD_PRELOAD"))))
+    return env

@@ -1,18 +1,26 @@
-"""How often drafts are accepted, by position, over all requests."""
+"""How often drafts are accepted, over all requests.
+
+    chance of acceptance, once reached = the position's chance + an offset for the draft's length
+
+A position is reached if it was verified and all before it were accepted; other drafts say nothing about it.
+The offset is there because a block drafter's early tokens get worse as its block grows.
+"""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from autoscale.speculation.belief import Belief, Floats
+
 Counts = NDArray[np.uint8]
 
-MEMORY_STEPS = 200
-MEMORY_DRAFTS = 3000  # A large batch has enough evidence sooner, so it can forget sooner.
-FIRST_GUESS, FIRST_GUESS_DRAFTS = 0.7, 2.0
-NEIGHBOUR_DRAFTS = 6.0  # How strongly a position is expected to resemble the one before it.
+GUESS = 0.7
+LEVEL_SPREAD = 0.25  # All positions move together when the text changes.
+POSITION_SPREAD = 0.05  # From one position to the next.
+OFFSET_SPREAD = 0.008  # From one length to the next.
+POSITION_MEMORY_STEPS, OFFSET_MEMORY_STEPS = 4000, 20_000
+DRIFT = 0.008  # Of the level, in a step.
 
 # A sequential test of "2% of first tokens are accepted" against "30% are", in log odds.
 MISS, HIT = math.log(0.98 / 0.7), math.log(0.02 / 0.3)
@@ -20,52 +28,68 @@ CONVINCED = 16 * MISS
 
 
 class Acceptance:
-    """Fading counts of the drafts that reached each position, and of those accepted there.
-
-    A position is reached if it was verified and all before it were accepted. Others say nothing about it.
-    """
-
     def __init__(self, max_k: int) -> None:
-        self.reached: Floats = np.zeros(max_k)
-        self.accepted: Floats = np.zeros(max_k)
+        self._max_k = max_k
+        walk = np.minimum.outer(np.arange(max_k), np.arange(max_k))
+        covariance = np.zeros((2 * max_k, 2 * max_k))
+        covariance[:max_k, :max_k] = LEVEL_SPREAD**2 + POSITION_SPREAD**2 * walk
+        covariance[max_k:, max_k:] = OFFSET_SPREAD**2 * walk
+        memory = np.repeat([float(POSITION_MEMORY_STEPS), OFFSET_MEMORY_STEPS], max_k)
+        self.belief = Belief(np.repeat([GUESS, 0.0], max_k), covariance, memory)
         self.drafts = 0
         self.useless = False
         self._suspicion = 0.0
+        self._bias = 0.0
 
     @property
     def undecided(self) -> bool:
         """Whether there have been too few drafts to tell a useless drafter from an unlucky one."""
         return self.drafts * MISS < CONVINCED
 
-    def record(self, verified: Counts, accepted: Counts, steps: int) -> None:
-        reached, hits = self._at_least(np.minimum(verified, accepted + 1)), self._at_least(accepted)
-        drafts, first_hits = int(reached[0]), int(hits[0])
-        kept = math.exp(-steps / MEMORY_STEPS - drafts / MEMORY_DRAFTS)
-        self.reached = kept * self.reached + reached
-        self.accepted = kept * self.accepted + hits
+    def chances(self, ks: list[int]) -> Floats:
+        """By draft length and position."""
+        positions, offsets = self.belief.mean[: self._max_k], self.belief.mean[self._max_k - 1 :]
+        chances: Floats = np.minimum(np.maximum(positions + offsets[np.maximum(ks, 1), None], 0.001), 0.999)
+        return chances
+
+    def covariance(self, ks: list[int], slopes: Floats) -> Floats:
+        """Of quantities, one for each draft length, that have these slopes against its chances."""
+        by_offset = np.equal.outer(ks, range(1, self._max_k + 1)) * slopes.sum(axis=1, keepdims=True)
+        gradient = np.concatenate([slopes, by_offset], axis=1)
+        return gradient @ self.belief.covariance @ gradient.T
+
+    def age(self, steps: int) -> None:
+        self.belief.age(steps)
+        if self.belief.covariance[0, 0] < LEVEL_SPREAD**2:
+            self._loosen(steps * DRIFT**2)
+
+    def record(self, k: int, verified: Counts, accepted: Counts) -> None:
+        """Drafts from steps in which the longest had `k` tokens."""
+        reached = _at_least(np.minimum(verified, accepted + 1), k)
+        depth = np.count_nonzero(reached)
+        reached, hits = reached[:depth], _at_least(accepted, k)[:depth]
+        self._judge(int(reached[0]), int(hits[0]))
+
+        slopes = np.eye(depth, 2 * self._max_k)
+        slopes[:, self._max_k + k - 1] = 1
+        expected = slopes @ self.belief.mean
+        errors = hits / reached - expected
+        noises = np.maximum(expected * (1 - expected), 0.06) / reached
+        self._bias += (errors[0] / math.sqrt(noises[0] + self.belief.covariance[0, 0]) - self._bias) / 8
+        if abs(self._bias) > 0.85:  # Errors keep falling on one side: the text has changed.
+            self._bias = 0.0
+            self._loosen(min(errors[0] ** 2, LEVEL_SPREAD**2))
+        self.belief.update_many(slopes, errors, noises)
+
+    def _loosen(self, variance: float) -> None:
+        self.belief.covariance[: self._max_k, : self._max_k] += variance
+
+    def _judge(self, drafts: int, hits: int) -> None:
         self.drafts += drafts
-        evidence = first_hits * HIT + (drafts - first_hits) * MISS
-        self._suspicion = min(max(self._suspicion + evidence, 0.0), CONVINCED)
+        self._suspicion = min(max(self._suspicion + hits * HIT + (drafts - hits) * MISS, 0.0), CONVINCED)
         self.useless = self._suspicion > (0.0 if self.useless else CONVINCED - MISS / 2)
 
-    def adopt(self, reached: Sequence[float], accepted: Sequence[float]) -> None:
-        # Another replica's traffic is a hint: a few steps of our own must be able to outweigh it.
-        weight = min(1.0, 50 / max(reached[0], 1.0))
-        self.reached += weight * np.array(reached)
-        self.accepted += weight * np.array(accepted)
 
-    def chances(self) -> tuple[Floats, Floats]:
-        """The chance that each position is accepted once reached, and the variance of its logarithm."""
-        chances, variances = [], []
-        chance, weight = FIRST_GUESS, FIRST_GUESS_DRAFTS
-        for reached, accepted in zip(self.reached.tolist(), self.accepted.tolist(), strict=True):
-            chance = max((accepted + weight * chance) / (reached + weight), 1e-3)
-            chances.append(chance)
-            variances.append((1 - chance) / chance / (reached + weight + 1))
-            weight = NEIGHBOUR_DRAFTS
-        return np.array(chances), np.array(variances)
-
-    def _at_least(self, lengths: Counts) -> NDArray[np.intp]:
-        """How many of the lengths are at least 1, at least 2, and so on."""
-        size = len(self.reached)
-        return np.bincount(lengths, minlength=size + 1)[:0:-1].cumsum()[::-1][:size]
+def _at_least(lengths: Counts, k: int) -> NDArray[np.intp]:
+    """How many of the lengths are at least 1, at least 2, and so on to `k`."""
+    return np.bincount(lengths, minlength=k + 1)[:0:-1].cumsum()[::-1][:k]

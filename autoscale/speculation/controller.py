@@ -10,7 +10,7 @@ from autoscale.speculation.cost import StepCost, Work
 from autoscale.speculation.ease import Ease
 from autoscale.speculation.messages import Explanation, Knowledge, Load, Plan, Reason, Step
 from autoscale.speculation.options import Forecast, Option, forecast
-from autoscale.speculation.probing import PROBE_STEPS, Prober
+from autoscale.speculation.probing import HORIZON_STEPS, PROBE_STEPS, Prober
 
 LONGEST_DRAFT = 254  # Lengths are handled as bytes, which is several times faster than as integers.
 MARGIN = 0.005  # A rival must win by this much, and by a share of our doubt, to unseat the settled plan.
@@ -32,7 +32,7 @@ class Controller:
         self._ease = Ease()
         self._cost = StepCost(self._max_k)
         self._prober = Prober(seed)
-        self._pending: list[Step] = []
+        self._pending: dict[int, list[Step]] = {}  # By the longest draft verified.
         self._backlog_tokens = 0
         self._forecast: Forecast | None = None
         self._steps_to_review = 0
@@ -48,13 +48,13 @@ class Controller:
         if self._forecast is None or self._steps_to_review <= 0 or _moved(self._forecast.load, load):
             self._forecast = self._review(load)
         self._steps_to_review -= 1
-        self._prober.tick()
         if self._pinned is not None:
             option, reason = Option(self._pinned), Reason.PINNED
         elif self._probe is not None:
             option, reason = self._probe, Reason.PROBE
         else:
             option, reason = self._best, Reason.BEST
+        self._prober.tick(option.k)
         lengths = self._forecast.lengths(option, load)
         self._last = Plan(option.k if option.k in lengths else max(lengths), lengths, reason)
         return self._last
@@ -66,11 +66,12 @@ class Controller:
         if not step.verified:
             return
         self._backlog_tokens = min(self._backlog_tokens, step.load.context_tokens)
+        longest = min(max(set(step.verified)), self._max_k)
         if 0 < step.seconds < math.inf:
             work = Work(
                 requests=len(step.verified),
                 passes=min(step.drafted, self._max_k),
-                longest=min(max(set(step.verified)), self._max_k),
+                longest=longest,
                 draft_tokens=sum(step.verified),
                 context_tokens=step.load.context_tokens,
                 prefill_tokens=step.load.prefill_tokens,
@@ -78,8 +79,8 @@ class Controller:
             )
             self._cost.record(work, step.seconds)
         self._backlog_tokens = 0 if step.drafted else self._backlog_tokens + len(step.verified)
-        self._pending.append(step)
-        if len(self._pending) >= MAX_PENDING_STEPS:
+        self._pending.setdefault(longest, []).append(step)
+        if len(self._pending[longest]) >= MAX_PENDING_STEPS:
             self._count_pending()
 
     def forget(self, request_id: str) -> None:
@@ -100,7 +101,7 @@ class Controller:
                     rates[option.k] = float(rate)
         in_force = self._best.k if self._pinned is None else self._pinned
         gain = rates[in_force] / rates[0] if in_force in rates else None
-        survival = self._acceptance.chances()[0].cumprod()[: self._max_k]
+        survival = self._acceptance.chances([in_force])[0].cumprod()[: self._max_k]
         useless = self._acceptance.useless and self._best.k == self.choices[0]
         return Explanation(
             k=self._last.k,
@@ -108,7 +109,7 @@ class Controller:
             pinned=self._pinned,
             reason=self._sentence(gain, useless),
             tokens_per_s=rates,
-            acceptance=tuple(survival.tolist()) if self._acceptance.reached[0] else (),
+            acceptance=tuple(survival.tolist()) if self._acceptance.drafts else (),
             gain=gain,
             drafter_useless=useless,
         )
@@ -116,23 +117,15 @@ class Controller:
     def knowledge(self) -> Knowledge:
         return Knowledge(
             choices=self.choices,
-            reached=tuple(self._acceptance.reached.tolist()),
-            accepted=tuple(self._acceptance.accepted.tolist()),
-            cost=tuple(self._cost.state.tolist()) if self._cost.ready else (),
+            acceptance=tuple(self._acceptance.belief.mean.tolist()) if self._acceptance.drafts else (),
+            cost=tuple(self._cost.belief.mean.tolist()) if self._cost.ready else (),
         )
 
     def adopt(self, knowledge: Knowledge) -> None:
         """Start from what another replica has learned. Knowledge that does not fit is ignored."""
-        reached, accepted, cost = knowledge.reached, knowledge.accepted, knowledge.cost
-        if (
-            tuple(knowledge.choices) == self.choices
-            and len(reached) == len(accepted) == len(self._acceptance.reached)
-            and all(0 <= hits <= tries < math.inf for hits, tries in zip(accepted, reached, strict=True))
-            and len(cost) == len(self._cost.state)
-            and all(abs(value) < 50 for value in cost)
-        ):
-            self._acceptance.adopt(reached, accepted)
-            self._cost.adopt(cost)
+        if tuple(knowledge.choices) == self.choices:
+            self._acceptance.belief.adopt(knowledge.acceptance)
+            self._cost.belief.adopt(knowledge.cost)
             self._steps_to_review = 0
 
     def _review(self, load: Load) -> Forecast:
@@ -141,7 +134,7 @@ class Controller:
         self._count_pending()
         ease = self._ease.of(load.requests) if load.requests and self._max_k else None
         ks = sorted({0, self._pinned or 0, *self.choices})
-        outlook = forecast(load, ks, self._acceptance, ease, self._cost)
+        outlook = forecast(load, ks, self._acceptance, ease, self._cost, self._backlog_tokens)
         self._best = self._settle(outlook)
         self._probe = None
         if self._pinned is None and self._cost.ready:
@@ -156,8 +149,9 @@ class Controller:
         if settled not in outlook.options:
             settled = Option(0)
         scores = np.log(outlook.tokens_per_s) - DOUBT_SHARE * outlook.doubt(settled)
+        margin = MARGIN + outlook.wake_s / outlook.seconds[0] / HORIZON_STEPS
         merits = {
-            option: score + MARGIN * (option == settled) - TRIM_MARGIN * option.trimmed
+            option: score + margin * (option == settled) - TRIM_MARGIN * option.trimmed
             for option, score in zip(outlook.options, scores.tolist(), strict=True)
             if option.k in self.choices
         }
@@ -165,15 +159,18 @@ class Controller:
 
     def _count_pending(self) -> None:
         """Count many steps' drafts at once: numpy's time goes on calls, not on elements."""
-        if not (steps := self._pending):
-            return
-        self._pending = []
-        verified = _joined(step.verified for step in steps)
-        accepted = np.minimum(_joined(step.accepted for step in steps), verified)
-        self._acceptance.record(verified, accepted, len(steps))
-        batches = [step.requests for step in steps if step.requests is not None]
-        if len(batches) == len(steps):
-            self._ease.record(batches, verified, accepted)
+        pending, self._pending = self._pending, {}
+        for k, steps in pending.items():
+            self._acceptance.age(len(steps))
+            self._ease.age(len(steps))
+            if not k:
+                continue
+            verified = _joined(step.verified for step in steps)
+            accepted = np.minimum(_joined(step.accepted for step in steps), verified)
+            self._acceptance.record(k, verified, accepted)
+            batches = [step.requests for step in steps if step.requests is not None]
+            if len(batches) == len(steps):
+                self._ease.record(batches, verified, accepted)
 
     def _sentence(self, gain: float | None, useless: bool) -> str:
         if self._pinned is not None:

@@ -7,13 +7,14 @@ by K, bend it into the knees and stairs of the real engine. The pace absorbs a m
 """
 
 import math
+from collections import deque
 from collections.abc import Sequence
 from operator import mul
 from typing import NamedTuple
 
 import numpy as np
 
-from autoscale.speculation.acceptance import Floats
+from autoscale.speculation.belief import Belief, Floats
 
 
 class Work(NamedTuple):
@@ -56,82 +57,79 @@ KNEE_SPREAD, STAIR_SPREAD, K_SPREAD = 0.15, 0.06, 0.05
 WEIGHT_MEMORY_STEPS, CORRECTION_MEMORY_STEPS = 200_000, 6000
 UPSET_STEPS = 2000  # A change of regime ages what we know by this much.
 WARM_UP_STEPS = 3
+AGE_EVERY_STEPS = 32
 
-PACE, WEIGHTS = 0, slice(1, 1 + len(GUESSES))
+PACE, PREFILL, WEIGHTS = 0, 1, slice(1, 1 + len(GUESSES))
 BY_TOKENS = WEIGHTS.stop
-BY_K = BY_TOKENS + KNOTS
+BY_PASSES = BY_TOKENS + KNOTS
 
 
 class StepCost:
     def __init__(self, max_k: int) -> None:
-        self._by_longest = BY_K + max_k + 1
+        self._by_longest = BY_PASSES + max_k + 1
         size = self._by_longest + max_k + 1
-        self.state: Floats = np.zeros(size)
-        self.state[WEIGHTS] = np.log(GUESSES)
-        self.noise = 0.12
-        self._prior = np.diag([0.01] + [GUESS_SPREAD**2] * len(GUESSES) + [K_SPREAD**2] * (size - BY_TOKENS))
+        mean = np.zeros(size)
+        mean[WEIGHTS] = np.log(GUESSES)
+        covariance = np.diag([0.01] + [GUESS_SPREAD**2] * len(GUESSES) + [K_SPREAD**2] * (size - BY_TOKENS))
         doublings = np.subtract.outer(range(KNOTS), range(KNOTS)) / KNOTS_PER_DOUBLING
         knees = KNEE_SPREAD**2 * np.exp(-((doublings / 2) ** 2))
-        self._prior[BY_TOKENS:BY_K, BY_TOKENS:BY_K] = knees + STAIR_SPREAD**2 * np.eye(KNOTS)
-        self._covariance = self._prior.copy()
-        self._memory = np.where(np.arange(size) < BY_TOKENS, WEIGHT_MEMORY_STEPS, CORRECTION_MEMORY_STEPS)
+        covariance[BY_TOKENS:BY_PASSES, BY_TOKENS:BY_PASSES] = knees + STAIR_SPREAD**2 * np.eye(KNOTS)
+        memory = np.where(np.arange(size) < BY_TOKENS, WEIGHT_MEMORY_STEPS, CORRECTION_MEMORY_STEPS)
+        self.belief = Belief(mean, covariance, memory)
+        self.noise = 0.12
         self._steps = 0
-        self._aged_at = 0
         self._bias = 0.0
+        self._recent_ks: deque[int] = deque(maxlen=5)
 
     @property
     def ready(self) -> bool:
         return self._steps >= WARM_UP_STEPS
 
-    def adopt(self, state: Sequence[float]) -> None:
-        self.state = np.array(state)
-        self._covariance = self._prior / 16
-
     def predict(self, works: Sequence[Work]) -> tuple[Floats, Floats]:
         """Each work's seconds, and the covariance of their logarithms."""
         logs, slopes = self._linearise(works)
-        return np.exp(logs), slopes @ self._covariance @ slopes.T
+        return np.exp(logs), slopes @ self.belief.covariance @ slopes.T
 
     def record(self, work: Work, seconds: float) -> None:
-        (expected,), (slope,) = self._linearise([work])
-        error = math.log(seconds) - expected
+        logs, slopes = self._linearise([work])
+        error, slope = math.log(seconds) - logs[0], slopes[0]
         self._steps += 1
+        self._recent_ks.append(work.passes)
         if self._steps <= WARM_UP_STEPS:
             # First steps are often many times too slow, and never too fast.
-            self.state[PACE] += error if self._steps == 1 else min(error, 0.0)
+            self.belief.mean[PACE] += error if self._steps == 1 else min(error, 0.0)
             return
-        if self._steps - self._aged_at >= 32:
-            self._age(self._steps - self._aged_at)
-            self._aged_at = self._steps
+        if self._steps % AGE_EVERY_STEPS == 0:
+            self.belief.age(AGE_EVERY_STEPS)
+        self.belief.covariance[PACE, PACE] += (self.noise / 10) ** 2
 
-        self._covariance[PACE, PACE] += (self.noise / 10) ** 2
-        noise = self.noise**2 + (slope[WEIGHTS.start] / 2) ** 2  # Prefills vary in ways that we cannot see.
-        leverage = self._covariance @ slope
-        doubt = float(slope @ leverage)
-        surprise = max(-3.0, min(error / math.sqrt(doubt + noise), 3.0))
+        noise = self.noise**2 + (slope.item(PREFILL) / 2) ** 2  # Prefills vary in ways that we cannot see.
+        surprise = error / math.sqrt(self.belief.doubt(slope) + noise)
+        capped = max(-3.0, min(surprise, 3.0))
         if not work.prefill_tokens:
-            self.noise *= math.sqrt(1 + (surprise**2 - 1) / min(self._steps + 8, 100))
+            self.noise *= math.sqrt(1 + (capped**2 - 1) / min(self._steps + 8, 100))
             self.noise = min(max(self.noise, 0.02), 0.5)
-        self._bias += (surprise - self._bias) / 8
-        if abs(self._bias) > 0.95:  # Errors keep falling on one side: the engine or its work has changed.
+        self._bias += (capped - self._bias) / 8
+        # A slow step may be a stall. A run of them, or one far too fast, means that something has changed.
+        if abs(self._bias) > 0.95 or surprise < -4:
             self._bias = 0.0
-            self._age(UPSET_STEPS)
-            self._covariance[PACE, PACE] += error**2
-            return
+            self._reopen(work, min(error**2, 1.0))
+        else:
+            noise += max(abs(error) - 2.5 * math.sqrt(noise), 0.0) ** 2
+        self.belief.update(slope, error, noise)
 
-        # Heavy tails: a stall moves the fit little, and leaves it as open to correction as before.
-        noise += max(abs(error) - 2.5 * math.sqrt(noise), 0.0) ** 2
-        gain = leverage / (doubt + noise)
-        self.state += gain * error
-        self._covariance -= gain[:, None] * leverage
-
-    def _age(self, steps: int) -> None:
-        kept = np.exp(-steps / (2 * self._memory))
-        self._covariance = self._prior + kept[:, None] * kept * (self._covariance - self._prior)
+    def _reopen(self, work: Work, variance: float) -> None:
+        """The change may be in the whole machine or in this K alone. Probes will tell."""
+        self.belief.age(UPSET_STEPS)
+        covariance = self.belief.covariance
+        just_switched = len(set(self._recent_ks)) > 1
+        covariance[PACE, PACE] += variance * (0.25 if just_switched else 1.0)
+        for index in BY_PASSES + work.passes, self._by_longest + work.longest:
+            covariance[index, index] += variance / 4
 
     def _linearise(self, works: Sequence[Work]) -> tuple[list[float], Floats]:
         """Each work's log seconds, and the gradient of that with respect to the state."""
-        state = self.state.tolist()
+        state = self.belief.mean.tolist()
         weights = list(map(math.exp, state[WEIGHTS]))
         logs, slopes = [], np.zeros((len(works), len(state)))
         for work, slope in zip(works, slopes, strict=True):
@@ -146,7 +144,7 @@ class StepCost:
                 (PACE, 1.0),
                 (knot, decode * (1 - past)),
                 (knot + 1, decode * past),
-                (BY_K + work.passes, decode),
+                (BY_PASSES + work.passes, decode),
                 (self._by_longest + work.longest, decode),
             ):
                 slope[index] = share

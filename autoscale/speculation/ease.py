@@ -1,12 +1,14 @@
 """Which requests the drafter finds easy, and which hard."""
 
+import math
 from collections.abc import Sequence
 from itertools import repeat
 
 import numpy as np
 from numpy.typing import NDArray
 
-from autoscale.speculation.acceptance import Counts, Floats
+from autoscale.speculation.acceptance import Counts
+from autoscale.speculation.belief import Floats
 
 MEMORY_STEPS = 60  # A request that gets no drafts fades back to the average, and so is tried again.
 
@@ -35,11 +37,13 @@ class Ease:
             self._free.append(column)
             self._last = None
 
+    def age(self, steps: int) -> None:
+        self._counts *= math.exp(-steps / MEMORY_STEPS)
+
     def record(self, batches: Sequence[Sequence[str]], verified: Counts, accepted: Counts) -> None:
         """Only enrolled requests are counted, so that a late step cannot revive a forgotten one."""
         columns = np.concatenate([self._find(requests) for requests in batches])
         size = self._counts.shape[1]
-        self._counts *= np.exp(-len(batches) / MEMORY_STEPS)
         self._counts[0] += np.bincount(columns, np.minimum(verified, accepted + 1), size)
         self._counts[1] += np.bincount(columns, accepted, size)
         self._counts[:, 0] = 0

@@ -73,7 +73,7 @@ class Knowledge:
     """What one replica has learned, for another to start from."""
 
     choices: tuple[int, ...]
-    reached: tuple[float, ...]
-    accepted: tuple[float, ...]
+    acceptance: tuple[float, ...]
+    """Empty until a draft has been verified."""
     cost: tuple[float, ...]
     """Empty until steps have been timed."""

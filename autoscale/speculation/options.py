@@ -3,16 +3,17 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import repeat
+from typing import NamedTuple
 
 import numpy as np
 
-from autoscale.speculation.acceptance import Acceptance, Floats
+from autoscale.speculation.acceptance import Acceptance
+from autoscale.speculation.belief import Floats
 from autoscale.speculation.cost import StepCost, Work
 from autoscale.speculation.messages import Load
 
 
-@dataclass(frozen=True)
-class Option:
+class Option(NamedTuple):
     """K tokens for every request, or, if `trimmed`, only as many of them as pay for their verification."""
 
     k: int
@@ -31,9 +32,8 @@ class Forecast:
     """Of the logarithms of `tokens_per_s`."""
     worthwhile: Mapping[str, int]
     """The longest draft that pays, by request."""
-
-    def rate(self, option: Option) -> float:
-        return float(self.tokens_per_s[self.options.index(option)])
+    wake_s: float
+    """What a resting drafter needs, once, to catch up."""
 
     def doubt(self, against: Option) -> Floats:
         """The standard deviation of each option's log throughput, relative to one of them."""
@@ -45,41 +45,46 @@ class Forecast:
     def lengths(self, option: Option, load: Load) -> tuple[int, ...]:
         if not option.trimmed or load.requests is None:
             return (option.k,) * load.draftable
-        capped = bytes(min(length, option.k) for length in range(option.k)).ljust(256, bytes([option.k]))
+        capped = bytes(range(option.k)).ljust(256, bytes([option.k]))
         return tuple(bytes(map(self.worthwhile.get, load.requests, repeat(option.k))).translate(capped))
 
 
 def forecast(
-    load: Load, ks: Sequence[int], acceptance: Acceptance, ease: Floats | None, cost: StepCost
+    load: Load, ks: list[int], acceptance: Acceptance, ease: Floats | None, cost: StepCost, backlog_tokens: int
 ) -> Forecast:
     """Prefills are left out: they take their time whatever K is. `ks` ascends from 0."""
     requests = max(load.decoding, load.draftable)
-    chances, chance_variances = acceptance.chances()
-    within = np.arange(len(chances)) < np.array(ks)[:, None]  # By option and position.
+    chances = acceptance.chances(ks)  # Like `accepted`, by option and position.
+    accepted = load.draftable * chances.cumprod(axis=1) * np.greater.outer(ks, range(chances.shape[1]))
     options = [Option(k) for k in ks]
     works = [Work(requests, k, k, k * load.draftable, load.context_tokens) for k in ks]
     worthwhile: dict[str, int] = {}
 
-    if ease is None or load.requests is None:
-        accepted = within * (load.draftable * chances.cumprod())
-    else:
-        survival = np.minimum(ease[:, None] * chances, np.maximum(chances, 0.95)).cumprod(axis=1)
-        accepted = within * survival.sum(axis=0)
+    if ease is not None and load.requests is not None:
+        usual = chances[-1]
+        survival = np.minimum(ease[:, None] * usual, np.maximum(usual, 0.95)).cumprod(axis=1)
+        accepted *= survival.mean(axis=0) / usual.cumprod()
         pays = survival > _break_even(works, requests + accepted.sum(axis=1), cost)
         worthwhile = dict(zip(load.requests, pays.sum(axis=1).tolist(), strict=True))
         takers = pays.sum(axis=0).tolist()
-        trims = [row for row, k in enumerate(ks) if k and 0 < takers[k - 1] < load.draftable]
-        for k in (ks[row] for row in trims):
+        rows = [row for row, k in enumerate(ks) if k and 0 < takers[k - 1] < load.draftable]
+        for k in (ks[row] for row in rows):
             options.append(Option(k, trimmed=True))
             works.append(Work(requests, k, k, sum(takers[:k]), load.context_tokens))
-        accepted = np.vstack([accepted, within[trims] * (survival * pays).sum(axis=0)])
+        kept = (survival * pays).sum(axis=0) / survival.sum(axis=0)
+        accepted = np.concatenate([accepted, accepted[rows] * kept])
+        chances = np.concatenate([chances, chances[rows]])
 
     tokens = requests + accepted.sum(axis=1)
     seconds, covariance = cost.predict(works)
     # A position's chance scales the tokens accepted there and at every later position.
-    slopes = accepted[:, ::-1].cumsum(axis=1)[:, ::-1] / tokens[:, None]
-    covariance += slopes * chance_variances @ slopes.T
-    return Forecast(load, options, seconds, tokens / seconds, covariance, worthwhile)
+    slopes = accepted[:, ::-1].cumsum(axis=1)[:, ::-1] / chances / tokens[:, None]
+    covariance += acceptance.covariance([option.k for option in options], slopes)
+    wake_s = 0.0
+    if backlog_tokens:
+        (waking_s,), _ = cost.predict([works[-1]._replace(backlog_tokens=backlog_tokens)])
+        wake_s = float(waking_s - seconds[-1])
+    return Forecast(load, options, seconds, tokens / seconds, covariance, worthwhile, wake_s)
 
 
 def _break_even(works: Sequence[Work], tokens: Floats, cost: StepCost) -> float:

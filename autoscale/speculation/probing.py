@@ -7,11 +7,14 @@ from collections.abc import Collection
 from autoscale.speculation.options import Forecast, Option
 
 PROBE_STEPS = 2
-REST_STEPS = 2  # A probe's results come late, and the next one should know them.
+REST_STEPS = 3  # A probe's results come late, and the next one should know them.
 HORIZON_STEPS = 200  # How long a discovery is expected to stay useful.
 BUDGET = 0.01  # The share of time that probes may lose.
 SAVINGS_STEPS = 3.0  # The most that can be saved up, which a cold start begins with.
-SWITCH_STEPS = 0.1  # Charged on every probe, so that options that tie do not take turns for ever.
+SWITCH_STEPS = 0.3  # Charged on every probe, so that options that tie do not take turns for ever.
+# A model can be sure and wrong, so each K is also tried now and then, for this share of the time.
+AUDIT_SHARE = 0.0004
+WAKE_SHARE = 0.007  # The same for the cheapest way out of K=0, where nothing else shows a recovery.
 
 
 class Prober:
@@ -20,42 +23,44 @@ class Prober:
     def __init__(self, seed: int) -> None:
         self._random = random.Random(seed)
         self._credit = SAVINGS_STEPS
-        self._quiet_steps = 0
+        self._step = 0
+        self._rest_until = 0
+        self._last_used: dict[int, int] = {}
 
-    def tick(self) -> None:
+    def tick(self, k: int) -> None:
         self._credit = min(self._credit + BUDGET, SAVINGS_STEPS)
-        self._quiet_steps += 1
+        self._step += 1
+        self._last_used[k] = self._step
 
     def pick(
         self, forecast: Forecast, best: Option, choices: Collection[int], noise: float, undecided: bool
     ) -> Option | None:
-        if self._credit <= 0 or self._quiet_steps < REST_STEPS:
+        if self._credit <= 0 or self._step < self._rest_until:
             return None
         base = forecast.options.index(best)
         ratios = (forecast.tokens_per_s / forecast.tokens_per_s[base]).tolist()
         durations = (forecast.seconds / forecast.seconds[base]).tolist()
-        prices, returns = {}, {}
+        overhead = max(SWITCH_STEPS, forecast.wake_s / forecast.seconds.item(base))
+        patience = self._random.uniform(1.0, 1.2)  # Keeps audits from locking on to a periodic load.
+        exit_k = None if best.k else min(set(choices) - {0}, default=None)
+        offers = []
         for option, ratio, duration, doubt in zip(
             forecast.options, ratios, durations, forecast.doubt(best).tolist(), strict=True
         ):
-            if option != best and option.k in choices:
-                prices[option] = SWITCH_STEPS + PROBE_STEPS * duration * max(1 - ratio, 0.0)
-                learnable = doubt**2 / math.hypot(doubt, noise / 3)
-                hope = _expected_improvement(math.log(ratio), learnable)
-                returns[option] = HORIZON_STEPS * hope / prices[option]
-        if not prices:
+            if option == best or option.k not in choices:
+                continue
+            price = overhead + PROBE_STEPS * duration * max(1 - ratio, 0.0)
+            learnable = doubt**2 / math.hypot(doubt, noise / 3)
+            hope = HORIZON_STEPS * _expected_improvement(math.log(ratio), learnable)
+            unused_steps = self._step - self._last_used.get(option.k, 0)
+            due = unused_steps * (WAKE_SHARE if option.k == exit_k else AUDIT_SHARE) / patience
+            if max(hope, due) > price or (undecided and option.k == exit_k):
+                offers.append((max(hope, due) / price, price, option))
+        if not offers:
             return None
-
-        probe = max(returns, key=returns.__getitem__)
-        if returns[probe] < 1:
-            # At K=0 nothing else would show that the drafter has recovered, or that it is broken.
-            probe = min(prices, key=prices.__getitem__)
-            # The jitter keeps probes from locking on to a periodic load.
-            overdue = self._quiet_steps * BUDGET > prices[probe] * self._random.uniform(1.5, 2.5)
-            if best.k or not (overdue or undecided):
-                return None
-        self._credit -= prices[probe]
-        self._quiet_steps = -PROBE_STEPS
+        _, price, probe = max(offers)
+        self._credit -= price
+        self._rest_until = self._step + PROBE_STEPS + REST_STEPS
         return probe
 
 

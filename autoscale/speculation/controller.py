@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from autoscale.speculation.acceptance import Acceptance, Counts
+from autoscale.speculation.catch_up import CatchUp
 from autoscale.speculation.cost import StepCost, Work
 from autoscale.speculation.ease import Ease
 from autoscale.speculation.messages import Explanation, Knowledge, Load, Plan, Reason, Step
@@ -33,7 +34,7 @@ class Controller:
         self._cost = StepCost(self._max_k)
         self._prober = Prober(seed)
         self._pending: dict[int, list[Step]] = {}  # By the longest draft verified.
-        self._backlog_tokens = 0
+        self._catch_up = CatchUp()
         self._forecast: Forecast | None = None
         self._steps_to_review = 0
         self._best = Option(0)
@@ -63,25 +64,9 @@ class Controller:
         return self.plan(load).k
 
     def observe(self, step: Step) -> None:
-        if not step.verified:
-            return
-        self._backlog_tokens = min(self._backlog_tokens, step.load.context_tokens)
-        longest = min(max(set(step.verified)), self._max_k)
-        if 0 < step.seconds < math.inf:
-            work = Work(
-                requests=len(step.verified),
-                passes=min(step.drafted, self._max_k),
-                longest=longest,
-                draft_tokens=sum(step.verified),
-                context_tokens=step.load.context_tokens,
-                prefill_tokens=step.load.prefill_tokens,
-                backlog_tokens=self._backlog_tokens if step.drafted else 0,
-            )
-            self._cost.record(work, step.seconds)
-        self._backlog_tokens = 0 if step.drafted else self._backlog_tokens + len(step.verified)
-        self._pending.setdefault(longest, []).append(step)
-        if len(self._pending[longest]) >= MAX_PENDING_STEPS:
-            self._count_pending()
+        if step.verified:
+            self._learn(step)
+        self._catch_up.follow(step)
 
     def forget(self, request_id: str) -> None:
         self._ease.forget(request_id)
@@ -128,18 +113,36 @@ class Controller:
             self._cost.belief.adopt(knowledge.cost)
             self._steps_to_review = 0
 
+    def _learn(self, step: Step) -> None:
+        longest = min(max(set(step.verified)), self._max_k)
+        if 0 < step.seconds < math.inf:
+            work = Work(
+                requests=len(step.verified),
+                passes=min(step.drafted, self._max_k),
+                longest=longest,
+                draft_tokens=sum(step.verified),
+                context_tokens=step.load.context_tokens,
+                prefill_tokens=step.load.prefill_tokens,
+            )
+            if step.drafted and self._catch_up.asleep:
+                self._catch_up.record(self._cost.excess_s(work, step.seconds))
+            else:
+                self._cost.record(work, step.seconds)
+        self._pending.setdefault(longest, []).append(step)
+        if len(self._pending[longest]) >= MAX_PENDING_STEPS:
+            self._count_pending()
+
     def _review(self, load: Load) -> Forecast:
         """Weigh the options afresh, settle on one, and decide whether to probe another first."""
         self._ease.enrol(load.requests or ())
         self._count_pending()
         ease = self._ease.of(load.requests) if load.requests and self._max_k else None
         ks = sorted({0, self._pinned or 0, *self.choices})
-        outlook = forecast(load, ks, self._acceptance, ease, self._cost, self._backlog_tokens)
+        outlook = forecast(load, ks, self._acceptance, ease, self._cost)
         self._best = self._settle(outlook)
         self._probe = None
         if self._pinned is None and self._cost.ready:
-            noise, undecided = self._cost.noise, self._acceptance.undecided
-            self._probe = self._prober.pick(outlook, self._best, self.choices, noise, undecided)
+            self._probe = self._prober.pick(outlook, self._best, self.choices, self._cost.noise, self._catch_up.seconds, self._acceptance.undecided)
         wait = 1 + min(load.decoding // REQUESTS_PER_SKIP, MAX_PENDING_STEPS) if self._cost.ready else 1
         self._steps_to_review = PROBE_STEPS if self._probe else wait
         return outlook
@@ -149,7 +152,7 @@ class Controller:
         if settled not in outlook.options:
             settled = Option(0)
         scores = np.log(outlook.tokens_per_s) - DOUBT_SHARE * outlook.doubt(settled)
-        margin = MARGIN + outlook.wake_s / outlook.seconds[0] / HORIZON_STEPS
+        margin = MARGIN + self._catch_up.seconds / outlook.seconds[0] / HORIZON_STEPS
         merits = {
             option: score + margin * (option == settled) - TRIM_MARGIN * option.trimmed
             for option, score in zip(outlook.options, scores.tolist(), strict=True)

@@ -10,6 +10,7 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from operator import mul
+from statistics import median
 from typing import NamedTuple
 
 import numpy as np
@@ -27,40 +28,28 @@ class Work(NamedTuple):
     draft_tokens: int
     context_tokens: int
     prefill_tokens: int = 0
-    backlog_tokens: int = 0
-    """Tokens generated while the drafter rested, which it may have to catch up on now."""
 
     def amounts(self) -> tuple[float, ...]:
         """In the order of `GUESSES`."""
-        requests, passes, longest, draft_tokens, context_tokens, prefill_tokens, backlog_tokens = self
-        tokens = requests + draft_tokens
-        unequal = draft_tokens != requests * longest
-        return (
-            prefill_tokens,
-            tokens,
-            requests,
-            context_tokens,
-            passes,
-            passes * requests,
-            passes > 0,
-            longest > 0,
-            unequal,
-            backlog_tokens,
-        )
+        requests, passes, longest, drafts, context, prefill = self
+        return prefill, requests + drafts, requests, context, passes, passes * requests, passes > 0, longest > 0
 
 
 # Each kind of work's cost, as a share of an empty step's. Engines differ from these by orders of magnitude.
-GUESSES = (0.02, 0.02, 0.004, 1e-5, 0.1, 0.002, 0.05, 0.03, 0.03, 0.001)
-GUESS_SPREAD = 1.2  # Like every spread here, a standard deviation of a logarithm.
+GUESSES = (0.02, 0.03, 0.003, 1e-5, 0.12, 0.003, 0.04, 0.02)
+GUESS_SPREAD = 1.3  # Like every spread here, a standard deviation of a logarithm.
+KNEE_SPREAD, STAIR_SPREAD, K_SPREAD, DRAFTING_SPREAD, UNEQUAL_SPREAD = 0.15, 0.06, 0.04, 0.06, 0.15
 KNOTS, KNOTS_PER_DOUBLING = 27, 2
-KNEE_SPREAD, STAIR_SPREAD, K_SPREAD = 0.15, 0.06, 0.05
 WEIGHT_MEMORY_STEPS, CORRECTION_MEMORY_STEPS = 200_000, 6000
 UPSET_STEPS = 2000  # A change of regime ages what we know by this much.
 WARM_UP_STEPS = 3
 AGE_EVERY_STEPS = 32
 
-PACE, PREFILL, WEIGHTS = 0, 1, slice(1, 1 + len(GUESSES))
-BY_TOKENS = WEIGHTS.stop
+# Where each number is in the state. Corrections by passes, then by longest draft, come last.
+PACE, PREFILL, TOKENS = 0, 1, 2
+WEIGHTS = slice(PREFILL, PREFILL + len(GUESSES))
+UNEQUAL = WEIGHTS.stop
+BY_TOKENS = UNEQUAL + 1
 BY_PASSES = BY_TOKENS + KNOTS
 
 
@@ -68,17 +57,15 @@ class StepCost:
     def __init__(self, max_k: int) -> None:
         self._by_longest = BY_PASSES + max_k + 1
         size = self._by_longest + max_k + 1
-        mean = np.zeros(size)
-        mean[WEIGHTS] = np.log(GUESSES)
-        covariance = np.diag([0.01] + [GUESS_SPREAD**2] * len(GUESSES) + [K_SPREAD**2] * (size - BY_TOKENS))
-        doublings = np.subtract.outer(range(KNOTS), range(KNOTS)) / KNOTS_PER_DOUBLING
-        knees = KNEE_SPREAD**2 * np.exp(-((doublings / 2) ** 2))
-        covariance[BY_TOKENS:BY_PASSES, BY_TOKENS:BY_PASSES] = knees + STAIR_SPREAD**2 * np.eye(KNOTS)
-        memory = np.where(np.arange(size) < BY_TOKENS, WEIGHT_MEMORY_STEPS, CORRECTION_MEMORY_STEPS)
-        self.belief = Belief(mean, covariance, memory)
+        self._drafting = np.zeros((size, size))  # The pattern of a change that all K above 0 share.
+        for zero in BY_PASSES, self._by_longest:
+            above = slice(zero + 1, zero + 1 + max_k)
+            self._drafting[above, above] = 1
+        self.belief = _prior(self._drafting)
         self.noise = 0.12
         self._steps = 0
         self._bias = 0.0
+        self._recent_errors: deque[float] = deque([0.0], maxlen=3)
         self._recent_ks: deque[int] = deque(maxlen=5)
 
     @property
@@ -89,6 +76,11 @@ class StepCost:
         """Each work's seconds, and the covariance of their logarithms."""
         logs, slopes = self._linearise(works)
         return np.exp(logs), slopes @ self.belief.covariance @ slopes.T
+
+    def excess_s(self, work: Work, seconds: float) -> float:
+        """The part of a step's time that neither its work nor noise explains."""
+        (log,), (slope,) = self._linearise([work])
+        return seconds - math.exp(log + math.sqrt(self.belief.doubt(slope) + self.noise**2))
 
     def record(self, work: Work, seconds: float) -> None:
         logs, slopes = self._linearise([work])
@@ -109,23 +101,28 @@ class StepCost:
         if not work.prefill_tokens:
             self.noise *= math.sqrt(1 + (capped**2 - 1) / min(self._steps + 8, 100))
             self.noise = min(max(self.noise, 0.02), 0.5)
+        self._recent_errors.append(error)
         self._bias += (capped - self._bias) / 8
         # A slow step may be a stall. A run of them, or one far too fast, means that something has changed.
-        if abs(self._bias) > 0.95 or surprise < -4:
-            self._bias = 0.0
-            self._reopen(work, min(error**2, 1.0))
-        else:
-            noise += max(abs(error) - 2.5 * math.sqrt(noise), 0.0) ** 2
+        change = 0.0
+        if surprise < -4 or abs(self._bias) > 0.95:
+            change = error if surprise < -4 else median(self._recent_errors)
+            self._reopen(work, change**2)
+        # Heavy tails: a stall moves the fit little, and leaves it as open to correction as before.
+        noise += max(abs(error - change) - 2.5 * math.sqrt(noise), 0.0) ** 2
         self.belief.update(slope, error, noise)
 
     def _reopen(self, work: Work, variance: float) -> None:
-        """The change may be in the whole machine or in this K alone. Probes will tell."""
+        """The change may be in the whole machine, in drafting, or in this K alone. Probes will tell."""
+        self._bias = 0.0
         self.belief.age(UPSET_STEPS)
         covariance = self.belief.covariance
         just_switched = len(set(self._recent_ks)) > 1
         covariance[PACE, PACE] += variance * (0.25 if just_switched else 1.0)
+        variance = min(variance, 0.25)
+        covariance += self._drafting * variance / 2
         for index in BY_PASSES + work.passes, self._by_longest + work.longest:
-            covariance[index, index] += variance / 4
+            covariance[index, index] += variance / 8
 
     def _linearise(self, works: Sequence[Work]) -> tuple[list[float], Floats]:
         """Each work's log seconds, and the gradient of that with respect to the state."""
@@ -142,6 +139,7 @@ class StepCost:
             log = math.log(total)
             for index, share in (
                 (PACE, 1.0),
+                (UNEQUAL, decode * (work.draft_tokens != work.requests * work.longest)),
                 (knot, decode * (1 - past)),
                 (knot + 1, decode * past),
                 (BY_PASSES + work.passes, decode),
@@ -151,3 +149,17 @@ class StepCost:
                 log += share * state[index]
             logs.append(log)
         return logs, slopes
+
+
+def _prior(drafting: Floats) -> Belief:
+    size = len(drafting)
+    mean, spreads = np.zeros(size), np.full(size, K_SPREAD)
+    mean[WEIGHTS] = np.log(GUESSES)
+    spreads[:UNEQUAL], spreads[UNEQUAL], spreads[BY_TOKENS:BY_PASSES] = GUESS_SPREAD, UNEQUAL_SPREAD, STAIR_SPREAD
+    covariance = np.diag(spreads**2) + DRAFTING_SPREAD**2 * drafting
+    # One model computes both, so what prefills cost hints at what verifying does.
+    covariance[PREFILL, TOKENS] = covariance[TOKENS, PREFILL] = 0.7 * GUESS_SPREAD**2
+    doublings = np.subtract.outer(range(KNOTS), range(KNOTS)) / KNOTS_PER_DOUBLING
+    covariance[BY_TOKENS:BY_PASSES, BY_TOKENS:BY_PASSES] += KNEE_SPREAD**2 * np.exp(-((doublings / 2) ** 2))
+    memory = np.where(np.arange(size) < UNEQUAL, WEIGHT_MEMORY_STEPS, CORRECTION_MEMORY_STEPS)
+    return Belief(mean, covariance, memory)

@@ -32,8 +32,6 @@ class Forecast:
     """Of the logarithms of `tokens_per_s`."""
     worthwhile: Mapping[str, int]
     """The longest draft that pays, by request."""
-    wake_s: float
-    """What a resting drafter needs, once, to catch up."""
 
     def doubt(self, against: Option) -> Floats:
         """The standard deviation of each option's log throughput, relative to one of them."""
@@ -50,7 +48,7 @@ class Forecast:
 
 
 def forecast(
-    load: Load, ks: list[int], acceptance: Acceptance, ease: Floats | None, cost: StepCost, backlog_tokens: int
+    load: Load, ks: list[int], acceptance: Acceptance, ease: Floats | None, cost: StepCost
 ) -> Forecast:
     """Prefills are left out: they take their time whatever K is. `ks` ascends from 0."""
     requests = max(load.decoding, load.draftable)
@@ -80,11 +78,7 @@ def forecast(
     # A position's chance scales the tokens accepted there and at every later position.
     slopes = accepted[:, ::-1].cumsum(axis=1)[:, ::-1] / chances / tokens[:, None]
     covariance += acceptance.covariance([option.k for option in options], slopes)
-    wake_s = 0.0
-    if backlog_tokens:
-        (waking_s,), _ = cost.predict([works[-1]._replace(backlog_tokens=backlog_tokens)])
-        wake_s = float(waking_s - seconds[-1])
-    return Forecast(load, options, seconds, tokens / seconds, covariance, worthwhile, wake_s)
+    return Forecast(load, options, seconds, tokens / seconds, covariance, worthwhile)
 
 
 def _break_even(works: Sequence[Work], tokens: Floats, cost: StepCost) -> float:

@@ -25,41 +25,47 @@ class Prober:
         self._credit = SAVINGS_STEPS
         self._step = 0
         self._rest_until = 0
+        self._threshold = 1.0
+        self._last_draft = 0
         self._last_used: dict[int, int] = {}
 
     def tick(self, k: int) -> None:
         self._credit = min(self._credit + BUDGET, SAVINGS_STEPS)
         self._step += 1
         self._last_used[k] = self._step
+        if k:
+            self._last_draft = self._step
 
     def pick(
-        self, forecast: Forecast, best: Option, choices: Collection[int], noise: float, undecided: bool
+        self, forecast: Forecast, best: Option, choices: Collection[int], noise: float, wake_s: float, undecided: bool
     ) -> Option | None:
         if self._credit <= 0 or self._step < self._rest_until:
             return None
         base = forecast.options.index(best)
         ratios = (forecast.tokens_per_s / forecast.tokens_per_s[base]).tolist()
         durations = (forecast.seconds / forecast.seconds[base]).tolist()
-        overhead = max(SWITCH_STEPS, forecast.wake_s / forecast.seconds.item(base))
-        patience = self._random.uniform(1.0, 1.2)  # Keeps audits from locking on to a periodic load.
-        exit_k = None if best.k else min(set(choices) - {0}, default=None)
-        offers = []
+        overhead = max(SWITCH_STEPS, wake_s / forecast.seconds.item(base))
+        prices, hopes = {}, {}
         for option, ratio, duration, doubt in zip(
             forecast.options, ratios, durations, forecast.doubt(best).tolist(), strict=True
         ):
-            if option == best or option.k not in choices:
-                continue
-            price = overhead + PROBE_STEPS * duration * max(1 - ratio, 0.0)
-            learnable = doubt**2 / math.hypot(doubt, noise / 3)
-            hope = HORIZON_STEPS * _expected_improvement(math.log(ratio), learnable)
-            unused_steps = self._step - self._last_used.get(option.k, 0)
-            due = unused_steps * (WAKE_SHARE if option.k == exit_k else AUDIT_SHARE) / patience
-            if max(hope, due) > price or (undecided and option.k == exit_k):
-                offers.append((max(hope, due) / price, price, option))
-        if not offers:
+            if option != best and option.k in choices:
+                prices[option] = overhead + PROBE_STEPS * duration * max(1 - ratio, 0.0)
+                learnable = doubt**2 / math.hypot(doubt, noise / 3)
+                hopes[option] = HORIZON_STEPS * _expected_improvement(math.log(ratio), learnable)
+        if not prices:
             return None
-        _, price, probe = max(offers)
-        self._credit -= price
+
+        for option in prices:
+            hopes[option] += AUDIT_SHARE * (self._step - self._last_used.get(option.k, 0))
+        if not best.k:
+            cheapest = min(prices, key=prices.__getitem__)
+            hopes[cheapest] += prices[cheapest] if undecided else WAKE_SHARE * (self._step - self._last_draft)
+        probe = max(prices, key=lambda option: hopes[option] / prices[option])
+        if hopes[probe] < prices[probe] * self._threshold:
+            return None
+        self._threshold = self._random.uniform(0.8, 1.0)  # Keeps probes from locking on to a periodic load.
+        self._credit -= prices[probe]
         self._rest_until = self._step + PROBE_STEPS + REST_STEPS
         return probe
 

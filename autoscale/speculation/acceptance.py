@@ -17,7 +17,7 @@ Counts = NDArray[np.uint8]
 
 GUESS = 0.7
 LEVEL_SPREAD = 0.25  # All positions move together when the text changes.
-POSITION_SPREAD = 0.05  # From one position to the next.
+POSITION_SPREAD = 0.05  # From one position to the next, and again for each alone.
 OFFSET_SPREAD = 0.008  # From one length to the next.
 POSITION_MEMORY_STEPS, OFFSET_MEMORY_STEPS = 4000, 20_000
 DRIFT = 0.008  # Of the level, in a step.
@@ -32,7 +32,7 @@ class Acceptance:
         self._max_k = max_k
         walk = np.minimum.outer(np.arange(max_k), np.arange(max_k))
         covariance = np.zeros((2 * max_k, 2 * max_k))
-        covariance[:max_k, :max_k] = LEVEL_SPREAD**2 + POSITION_SPREAD**2 * walk
+        covariance[:max_k, :max_k] = LEVEL_SPREAD**2 + POSITION_SPREAD**2 * (walk + np.eye(max_k))
         covariance[max_k:, max_k:] = OFFSET_SPREAD**2 * walk
         memory = np.repeat([float(POSITION_MEMORY_STEPS), OFFSET_MEMORY_STEPS], max_k)
         self.belief = Belief(np.repeat([GUESS, 0.0], max_k), covariance, memory)
@@ -56,7 +56,7 @@ class Acceptance:
         """Of quantities, one for each draft length, that have these slopes against its chances."""
         by_offset = np.equal.outer(ks, range(1, self._max_k + 1)) * slopes.sum(axis=1, keepdims=True)
         gradient = np.concatenate([slopes, by_offset], axis=1)
-        return gradient @ self.belief.covariance @ gradient.T
+        return self.belief.joint_doubt(gradient)
 
     def age(self, steps: int) -> None:
         self.belief.age(steps)
@@ -66,7 +66,7 @@ class Acceptance:
     def record(self, k: int, verified: Counts, accepted: Counts) -> None:
         """Drafts from steps in which the longest had `k` tokens."""
         reached = _at_least(np.minimum(verified, accepted + 1), k)
-        depth = np.count_nonzero(reached)
+        depth = int(np.count_nonzero(reached))
         reached, hits = reached[:depth], _at_least(accepted, k)[:depth]
         self._judge(int(reached[0]), int(hits[0]))
 

@@ -32,6 +32,11 @@ class Belief:
         """The variance of `slope @ mean`."""
         return float(slope.dot(self.covariance).dot(slope))
 
+    def joint_doubt(self, slopes: Floats) -> Floats:
+        """The covariance of `slopes @ mean`."""
+        covariance: Floats = slopes @ self.covariance @ slopes.T
+        return covariance
+
     def update(self, slope: Floats, error: float, noise: float) -> None:
         """A measurement of `slope @ mean`, with variance `noise`, exceeded it by `error`."""
         leverage = self.covariance.dot(slope)

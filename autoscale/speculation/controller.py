@@ -11,13 +11,13 @@ from autoscale.speculation.cost import StepCost, Work
 from autoscale.speculation.ease import Ease
 from autoscale.speculation.messages import Explanation, Knowledge, Load, Plan, Reason, Step
 from autoscale.speculation.options import Forecast, Option, forecast
-from autoscale.speculation.probing import HORIZON_STEPS, PROBE_STEPS, Prober
+from autoscale.speculation.probing import HORIZON_STEPS, Prober
 
-LONGEST_DRAFT = 254  # Lengths are handled as bytes, which is several times faster than as integers.
+LONGEST_DRAFT = 64
 MARGIN = 0.005  # A rival must win by this much, and by a share of our doubt, to unseat the settled plan.
 DOUBT_SHARE = 0.2
 TRIM_MARGIN = 0.02  # Picking out the requests that look hard flatters a trimmed plan.
-REQUESTS_PER_SKIP = 12  # A larger batch changes more slowly and is dearer to review, so it waits longer.
+REQUESTS_PER_SKIP = 8  # A larger batch changes more slowly and is dearer to review, so it waits longer.
 MAX_PENDING_STEPS = 32
 
 
@@ -38,7 +38,7 @@ class Controller:
         self._forecast: Forecast | None = None
         self._steps_to_review = 0
         self._best = Option(0)
-        self._probe: Option | None = None
+        self._probing: list[Option] = []  # One entry for each step of the probe that is left.
         self._pinned: int | None = None
         self._last = Plan(0, (), Reason.IDLE)
 
@@ -51,8 +51,8 @@ class Controller:
         self._steps_to_review -= 1
         if self._pinned is not None:
             option, reason = Option(self._pinned), Reason.PINNED
-        elif self._probe is not None:
-            option, reason = self._probe, Reason.PROBE
+        elif self._probing:
+            option, reason = self._probing.pop(), Reason.PROBE
         else:
             option, reason = self._best, Reason.BEST
         self._prober.tick(option.k)
@@ -129,7 +129,7 @@ class Controller:
             else:
                 self._cost.record(work, step.seconds)
         self._pending.setdefault(longest, []).append(step)
-        if len(self._pending[longest]) >= MAX_PENDING_STEPS:
+        if len(self._pending[longest]) > MAX_PENDING_STEPS:
             self._count_pending()
 
     def _review(self, load: Load) -> Forecast:
@@ -140,11 +140,17 @@ class Controller:
         ks = sorted({0, self._pinned or 0, *self.choices})
         outlook = forecast(load, ks, self._acceptance, ease, self._cost)
         self._best = self._settle(outlook)
-        self._probe = None
-        if self._pinned is None and self._cost.ready:
-            self._probe = self._prober.pick(outlook, self._best, self.choices, self._cost.noise, self._catch_up.seconds, self._acceptance.undecided)
-        wait = 1 + min(load.decoding // REQUESTS_PER_SKIP, MAX_PENDING_STEPS) if self._cost.ready else 1
-        self._steps_to_review = PROBE_STEPS if self._probe else wait
+        self._probing = []
+        if not self._cost.ready:
+            return outlook
+        noise, wake_s, undecided = self._cost.noise, self._catch_up.seconds, self._acceptance.undecided
+        if self._pinned is None and (
+            probe := self._prober.pick(outlook, self._best, self.choices, noise, wake_s, undecided)
+        ):
+            self._probing = [probe.option] * probe.steps
+        self._steps_to_review = max(
+            len(self._probing), min(load.decoding // REQUESTS_PER_SKIP, MAX_PENDING_STEPS)
+        )
         return outlook
 
     def _settle(self, outlook: Forecast) -> Option:
@@ -195,4 +201,5 @@ def _moved(before: Load, now: Load) -> bool:
 
 
 def _joined(rows: Iterable[tuple[int, ...]]) -> Counts:
+    """Through bytes, which is several times faster than having numpy read the integers."""
     return np.frombuffer(b"".join(map(bytes, rows)), np.uint8)

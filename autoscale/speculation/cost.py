@@ -32,18 +32,35 @@ class Work(NamedTuple):
     def amounts(self) -> tuple[float, ...]:
         """In the order of `GUESSES`."""
         requests, passes, longest, drafts, context, prefill = self
-        return prefill, requests + drafts, requests, context, passes, passes * requests, passes > 0, longest > 0
+        return (
+            prefill,
+            requests + drafts,
+            requests,
+            context,
+            passes,
+            passes * requests,
+            passes > 0,
+            longest > 0,
+        )
 
 
 # Each kind of work's cost, as a share of an empty step's. Engines differ from these by orders of magnitude.
-GUESSES = (0.02, 0.03, 0.003, 1e-5, 0.12, 0.003, 0.04, 0.02)
+GUESSES = (0.02, 0.03, 0.003, 1e-5, 0.12, 0.003, 0.06, 0.04)
 GUESS_SPREAD = 1.3  # Like every spread here, a standard deviation of a logarithm.
-KNEE_SPREAD, STAIR_SPREAD, K_SPREAD, DRAFTING_SPREAD, UNEQUAL_SPREAD = 0.15, 0.06, 0.04, 0.06, 0.15
+KNEE_SPREAD, STAIR_SPREAD = 0.15, 0.05  # By token count: smooth, and from knot to knot.
+DRAFTING_SPREAD, TREND_SPREAD, K_SPREAD = (
+    0.08,
+    0.025,
+    0.03,
+)  # By K: above 0, from each to the next, and alone.
+UNEQUAL_SPREAD = 0.15  # A batch of unequal lengths may fall off the engine's captured graphs.
 KNOTS, KNOTS_PER_DOUBLING = 27, 2
 WEIGHT_MEMORY_STEPS, CORRECTION_MEMORY_STEPS = 200_000, 6000
 UPSET_STEPS = 2000  # A change of regime ages what we know by this much.
 WARM_UP_STEPS = 3
+MAX_ERROR = 4.0  # A clock that jumps must not throw the fit beyond recovery.
 AGE_EVERY_STEPS = 32
+REQUESTS_PER_SKIP = 32  # At a steady K a large batch repeats itself, so a sample of its steps is enough.
 
 # Where each number is in the state. Corrections by passes, then by longest draft, come last.
 PACE, PREFILL, TOKENS = 0, 1, 2
@@ -72,10 +89,14 @@ class StepCost:
     def ready(self) -> bool:
         return self._steps >= WARM_UP_STEPS
 
+    @property
+    def _steady(self) -> bool:
+        return self._recent_ks.count(self._recent_ks[-1]) == self._recent_ks.maxlen
+
     def predict(self, works: Sequence[Work]) -> tuple[Floats, Floats]:
         """Each work's seconds, and the covariance of their logarithms."""
         logs, slopes = self._linearise(works)
-        return np.exp(logs), slopes @ self.belief.covariance @ slopes.T
+        return np.exp(logs), self.belief.joint_doubt(slopes)
 
     def excess_s(self, work: Work, seconds: float) -> float:
         """The part of a step's time that neither its work nor noise explains."""
@@ -83,16 +104,19 @@ class StepCost:
         return seconds - math.exp(log + math.sqrt(self.belief.doubt(slope) + self.noise**2))
 
     def record(self, work: Work, seconds: float) -> None:
-        logs, slopes = self._linearise([work])
-        error, slope = math.log(seconds) - logs[0], slopes[0]
         self._steps += 1
         self._recent_ks.append(work.passes)
+        if self._steps % AGE_EVERY_STEPS == 0:
+            self.belief.age(AGE_EVERY_STEPS)
+        if self._steady and self._steps % max(work.requests // REQUESTS_PER_SKIP, 1):
+            return
+        logs, slopes = self._linearise([work])
+        error, slope = math.log(seconds) - logs[0], slopes[0]
         if self._steps <= WARM_UP_STEPS:
             # First steps are often many times too slow, and never too fast.
             self.belief.mean[PACE] += error if self._steps == 1 else min(error, 0.0)
             return
-        if self._steps % AGE_EVERY_STEPS == 0:
-            self.belief.age(AGE_EVERY_STEPS)
+        error = max(-MAX_ERROR, min(error, MAX_ERROR))
         self.belief.covariance[PACE, PACE] += (self.noise / 10) ** 2
 
         noise = self.noise**2 + (slope.item(PREFILL) / 2) ** 2  # Prefills vary in ways that we cannot see.
@@ -109,7 +133,7 @@ class StepCost:
             change = error if surprise < -4 else median(self._recent_errors)
             self._reopen(work, change**2)
         # Heavy tails: a stall moves the fit little, and leaves it as open to correction as before.
-        noise += max(abs(error - change) - 2.5 * math.sqrt(noise), 0.0) ** 2
+        noise += max(error - change - 2.5 * math.sqrt(noise), 0.0) ** 2
         self.belief.update(slope, error, noise)
 
     def _reopen(self, work: Work, variance: float) -> None:
@@ -117,10 +141,10 @@ class StepCost:
         self._bias = 0.0
         self.belief.age(UPSET_STEPS)
         covariance = self.belief.covariance
-        just_switched = len(set(self._recent_ks)) > 1
-        covariance[PACE, PACE] += variance * (0.25 if just_switched else 1.0)
+        covariance[PACE, PACE] += variance * (1.0 if self._steady else 0.25)
         variance = min(variance, 0.25)
         covariance += self._drafting * variance / 2
+        covariance += np.diag(self._drafting.diagonal()) * K_SPREAD**2 * (variance > K_SPREAD**2)
         for index in BY_PASSES + work.passes, self._by_longest + work.longest:
             covariance[index, index] += variance / 8
 
@@ -155,11 +179,18 @@ def _prior(drafting: Floats) -> Belief:
     size = len(drafting)
     mean, spreads = np.zeros(size), np.full(size, K_SPREAD)
     mean[WEIGHTS] = np.log(GUESSES)
-    spreads[:UNEQUAL], spreads[UNEQUAL], spreads[BY_TOKENS:BY_PASSES] = GUESS_SPREAD, UNEQUAL_SPREAD, STAIR_SPREAD
-    covariance = np.diag(spreads**2) + DRAFTING_SPREAD**2 * drafting
+    spreads[:UNEQUAL], spreads[UNEQUAL], spreads[BY_TOKENS:BY_PASSES] = (
+        GUESS_SPREAD,
+        UNEQUAL_SPREAD,
+        STAIR_SPREAD,
+    )
+    covariance = np.diag(spreads**2)
+    index = np.arange(size)
+    k = (index - BY_PASSES) % ((size - BY_PASSES) // 2)
+    covariance += drafting * (DRAFTING_SPREAD**2 + TREND_SPREAD**2 * np.minimum.outer(k, k))
     # One model computes both, so what prefills cost hints at what verifying does.
     covariance[PREFILL, TOKENS] = covariance[TOKENS, PREFILL] = 0.7 * GUESS_SPREAD**2
     doublings = np.subtract.outer(range(KNOTS), range(KNOTS)) / KNOTS_PER_DOUBLING
     covariance[BY_TOKENS:BY_PASSES, BY_TOKENS:BY_PASSES] += KNEE_SPREAD**2 * np.exp(-((doublings / 2) ** 2))
-    memory = np.where(np.arange(size) < UNEQUAL, WEIGHT_MEMORY_STEPS, CORRECTION_MEMORY_STEPS)
+    memory = np.where(index < UNEQUAL, WEIGHT_MEMORY_STEPS, CORRECTION_MEMORY_STEPS)
     return Belief(mean, covariance, memory)

@@ -3,18 +3,24 @@
 import math
 import random
 from collections.abc import Collection
+from typing import NamedTuple
 
 from autoscale.speculation.options import Forecast, Option
 
-PROBE_STEPS = 2
+FEWEST_STEPS, MOST_STEPS = 2, 6  # A probe that loses little runs longer, and learns more for one switch.
 REST_STEPS = 3  # A probe's results come late, and the next one should know them.
 HORIZON_STEPS = 200  # How long a discovery is expected to stay useful.
 BUDGET = 0.01  # The share of time that probes may lose.
 SAVINGS_STEPS = 3.0  # The most that can be saved up, which a cold start begins with.
 SWITCH_STEPS = 0.3  # Charged on every probe, so that options that tie do not take turns for ever.
-# A model can be sure and wrong, so each K is also tried now and then, for this share of the time.
-AUDIT_SHARE = 0.0004
-WAKE_SHARE = 0.007  # The same for the cheapest way out of K=0, where nothing else shows a recovery.
+AUDIT_SHARE = 0.004  # A model can be sure and wrong, so this share goes on trying every K in turn.
+WAKE_SHARE = 0.007  # This goes on the cheapest way out of K=0, where nothing else shows a recovery.
+
+
+class Probe(NamedTuple):
+    option: Option
+    steps: int
+    price: float
 
 
 class Prober:
@@ -37,36 +43,43 @@ class Prober:
             self._last_draft = self._step
 
     def pick(
-        self, forecast: Forecast, best: Option, choices: Collection[int], noise: float, wake_s: float, undecided: bool
-    ) -> Option | None:
+        self,
+        forecast: Forecast,
+        best: Option,
+        choices: Collection[int],
+        noise: float,
+        wake_s: float,
+        undecided: bool,
+    ) -> Probe | None:
         if self._credit <= 0 or self._step < self._rest_until:
             return None
         base = forecast.options.index(best)
         ratios = (forecast.tokens_per_s / forecast.tokens_per_s[base]).tolist()
         durations = (forecast.seconds / forecast.seconds[base]).tolist()
         overhead = max(SWITCH_STEPS, wake_s / forecast.seconds.item(base))
-        prices, hopes = {}, {}
+        probes, hopes = [], {}
         for option, ratio, duration, doubt in zip(
             forecast.options, ratios, durations, forecast.doubt(best).tolist(), strict=True
         ):
             if option != best and option.k in choices:
-                prices[option] = overhead + PROBE_STEPS * duration * max(1 - ratio, 0.0)
+                loss = duration * max(1 - ratio, 1e-3)
+                steps = max(FEWEST_STEPS, min(int(overhead / loss), MOST_STEPS))
+                probes.append(probe := Probe(option, steps, overhead + steps * loss))
                 learnable = doubt**2 / math.hypot(doubt, noise / 3)
-                hopes[option] = HORIZON_STEPS * _expected_improvement(math.log(ratio), learnable)
-        if not prices:
+                hopes[probe] = HORIZON_STEPS * _expected_improvement(math.log(ratio), learnable)
+                hopes[probe] += AUDIT_SHARE / len(choices) * (self._step - self._last_used.get(option.k, 0))
+        if not probes:
             return None
-
-        for option in prices:
-            hopes[option] += AUDIT_SHARE * (self._step - self._last_used.get(option.k, 0))
         if not best.k:
-            cheapest = min(prices, key=prices.__getitem__)
-            hopes[cheapest] += prices[cheapest] if undecided else WAKE_SHARE * (self._step - self._last_draft)
-        probe = max(prices, key=lambda option: hopes[option] / prices[option])
-        if hopes[probe] < prices[probe] * self._threshold:
+            cheapest = min(probes, key=lambda probe: probe.price)
+            hopes[cheapest] += cheapest.price if undecided else WAKE_SHARE * (self._step - self._last_draft)
+
+        probe = max(probes, key=lambda probe: hopes[probe] / probe.price)
+        if hopes[probe] < probe.price * self._threshold:
             return None
         self._threshold = self._random.uniform(0.8, 1.0)  # Keeps probes from locking on to a periodic load.
-        self._credit -= prices[probe]
-        self._rest_until = self._step + PROBE_STEPS + REST_STEPS
+        self._credit -= probe.price
+        self._rest_until = self._step + probe.steps + REST_STEPS
         return probe
 
 

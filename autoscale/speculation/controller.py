@@ -141,22 +141,16 @@ class Controller:
         outlook = forecast(load, ks, self._acceptance, ease, self._cost)
         self._best = self._settle(outlook)
         self._probing = []
-        if not self._cost.ready:
-            return outlook
-        noise, wake_s, undecided = self._cost.noise, self._catch_up.seconds, self._acceptance.undecided
-        if self._pinned is None and (
-            probe := self._prober.pick(outlook, self._best, self.choices, noise, wake_s, undecided)
-        ):
-            self._probing = [probe.option] * probe.steps
-        self._steps_to_review = max(
-            len(self._probing), min(load.decoding // REQUESTS_PER_SKIP, MAX_PENDING_STEPS)
-        )
+        if self._cost.ready and self._pinned is None:
+            noise, wake_s, undecided = self._cost.noise, self._catch_up.seconds, self._acceptance.undecided
+            if probe := self._prober.pick(outlook, self._best, self.choices, noise, wake_s, undecided):
+                self._probing = [probe.option] * probe.steps
+        wait = min(load.decoding // REQUESTS_PER_SKIP, MAX_PENDING_STEPS) if self._cost.ready else 0
+        self._steps_to_review = max(len(self._probing), wait)
         return outlook
 
     def _settle(self, outlook: Forecast) -> Option:
         settled = self._best if self._best in outlook.options else Option(self._best.k)
-        if settled not in outlook.options:
-            settled = Option(0)
         scores = np.log(outlook.tokens_per_s) - DOUBT_SHARE * outlook.doubt(settled)
         margin = MARGIN + self._catch_up.seconds / outlook.seconds[0] / HORIZON_STEPS
         merits = {

@@ -32,27 +32,16 @@ class Work(NamedTuple):
     def amounts(self) -> tuple[float, ...]:
         """In the order of `GUESSES`."""
         requests, passes, longest, drafts, context, prefill = self
-        return (
-            prefill,
-            requests + drafts,
-            requests,
-            context,
-            passes,
-            passes * requests,
-            passes > 0,
-            longest > 0,
-        )
+        tokens = requests + drafts
+        return prefill, tokens, requests, context, passes, passes * requests, passes > 0, longest > 0
 
 
 # Each kind of work's cost, as a share of an empty step's. Engines differ from these by orders of magnitude.
 GUESSES = (0.02, 0.03, 0.003, 1e-5, 0.12, 0.003, 0.06, 0.04)
 GUESS_SPREAD = 1.3  # Like every spread here, a standard deviation of a logarithm.
 KNEE_SPREAD, STAIR_SPREAD = 0.15, 0.05  # By token count: smooth, and from knot to knot.
-DRAFTING_SPREAD, TREND_SPREAD, K_SPREAD = (
-    0.08,
-    0.025,
-    0.03,
-)  # By K: above 0, from each to the next, and alone.
+DRAFTING_SPREAD = 0.08  # Shared by every K above 0.
+TREND_SPREAD, K_SPREAD = 0.025, 0.03  # From one K to the next, and for each alone.
 UNEQUAL_SPREAD = 0.15  # A batch of unequal lengths may fall off the engine's captured graphs.
 KNOTS, KNOTS_PER_DOUBLING = 27, 2
 WEIGHT_MEMORY_STEPS, CORRECTION_MEMORY_STEPS = 200_000, 6000
@@ -111,14 +100,15 @@ class StepCost:
         if self._steady and self._steps % max(work.requests // REQUESTS_PER_SKIP, 1):
             return
         logs, slopes = self._linearise([work])
-        error, slope = math.log(seconds) - logs[0], slopes[0]
+        error = math.log(seconds) - logs[0]
         if self._steps <= WARM_UP_STEPS:
             # First steps are often many times too slow, and never too fast.
             self.belief.mean[PACE] += error if self._steps == 1 else min(error, 0.0)
-            return
-        error = max(-MAX_ERROR, min(error, MAX_ERROR))
-        self.belief.covariance[PACE, PACE] += (self.noise / 10) ** 2
+        else:
+            self._fit(work, slopes[0], max(-MAX_ERROR, min(error, MAX_ERROR)))
 
+    def _fit(self, work: Work, slope: Floats, error: float) -> None:
+        self.belief.covariance[PACE, PACE] += (self.noise / 10) ** 2  # Machines drift.
         noise = self.noise**2 + (slope.item(PREFILL) / 2) ** 2  # Prefills vary in ways that we cannot see.
         surprise = error / math.sqrt(self.belief.doubt(slope) + noise)
         capped = max(-3.0, min(surprise, 3.0))
@@ -141,10 +131,12 @@ class StepCost:
         self._bias = 0.0
         self.belief.age(UPSET_STEPS)
         covariance = self.belief.covariance
+        # A surprise that comes with a new K is more likely that K's doing than the machine's.
         covariance[PACE, PACE] += variance * (1.0 if self._steady else 0.25)
         variance = min(variance, 0.25)
         covariance += self._drafting * variance / 2
-        covariance += np.diag(self._drafting.diagonal()) * K_SPREAD**2 * (variance > K_SPREAD**2)
+        if variance > K_SPREAD**2:
+            covariance += np.diag(self._drafting.diagonal()) * K_SPREAD**2
         for index in BY_PASSES + work.passes, self._by_longest + work.longest:
             covariance[index, index] += variance / 8
 
@@ -179,11 +171,9 @@ def _prior(drafting: Floats) -> Belief:
     size = len(drafting)
     mean, spreads = np.zeros(size), np.full(size, K_SPREAD)
     mean[WEIGHTS] = np.log(GUESSES)
-    spreads[:UNEQUAL], spreads[UNEQUAL], spreads[BY_TOKENS:BY_PASSES] = (
-        GUESS_SPREAD,
-        UNEQUAL_SPREAD,
-        STAIR_SPREAD,
-    )
+    spreads[PACE] = spreads[WEIGHTS] = GUESS_SPREAD
+    spreads[UNEQUAL] = UNEQUAL_SPREAD
+    spreads[BY_TOKENS:BY_PASSES] = STAIR_SPREAD
     covariance = np.diag(spreads**2)
     index = np.arange(size)
     k = (index - BY_PASSES) % ((size - BY_PASSES) // 2)

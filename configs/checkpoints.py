@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
-from huggingface_hub import errors as hub_errors
+from huggingface_hub import constants as hub_constants
+from huggingface_hub.errors import HFValidationError
 
 from configs.errors import UserError
 from configs.fleet import Model
@@ -55,13 +56,13 @@ class Checkpoint:
         """The checkpoint's folder, after downloading (or resuming) whatever it lacks."""
         if folder := self.on_disk():
             return folder
-        wanted = [*_SIDE_FILES, *self._weights_on_hub()]
-        with self._asking_hub():
-            return Path(
-                hub.snapshot_download(
+        # The weights come last, so that a snapshot which holds them is whole.
+        for wanted in (_SIDE_FILES, list(self._weights_on_hub())):
+            with self._asking_hub():
+                snapshot = hub.snapshot_download(
                     self.name, revision=self.revision, allow_patterns=wanted, ignore_patterns="*/*"
                 )
-            )
+        return Path(snapshot)
 
     @property
     def _is_folder(self) -> bool:
@@ -75,7 +76,6 @@ class Checkpoint:
                 raise UserError(f"the folder {self.name} holds no config.json")
             return Path(self.name, "config.json")
         with self._asking_hub():
-            hub.utils.validate_repo_id(self.name)
             cached = hub.try_to_load_from_cache(self.name, "config.json", revision=self.revision)
         return Path(cached) if isinstance(cached, str) else None
 
@@ -83,7 +83,9 @@ class Checkpoint:
         with self._asking_hub():
             files = list(hub.list_repo_tree(self.name, revision=self.revision))
         for pattern in _WEIGHT_PATTERNS:
-            sizes = {f.path: f.size for f in files if isinstance(f, hub.RepoFile) and Path(f.path).match(pattern)}
+            sizes = {
+                f.path: f.size for f in files if isinstance(f, hub.RepoFile) and Path(f.path).match(pattern)
+            }
             if sizes:
                 return sizes
         raise UserError(f"{self.name} holds no weights in safetensors or PyTorch format")
@@ -92,7 +94,7 @@ class Checkpoint:
     def _asking_hub(self) -> Iterator[None]:
         try:
             yield
-        except hub_errors.HFValidationError:
+        except HFValidationError:
             raise UserError(f"{self.name!r} is neither a folder nor a hub name such as owner/model") from None
         except Exception as error:  # The hub's client raises its own errors, its HTTP library's and the OS's.
             answer = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
@@ -104,7 +106,7 @@ class Checkpoint:
                 ) from None
             if isinstance(error, OSError) and error.filename:
                 raise UserError(f"cannot store {self.name}: {error}; set HF_HOME to another folder") from None
-            cause = "HF_HUB_OFFLINE is set" if hub.constants.HF_HUB_OFFLINE else str(error).partition("\n")[0]
+            cause = "HF_HUB_OFFLINE is set" if hub_constants.HF_HUB_OFFLINE else str(error).partition("\n")[0]
             raise HubUnreachable(f"{self.name} is not on disk, and cannot be downloaded: {cause}") from None
 
 
@@ -134,8 +136,6 @@ def _is_whole(snapshot: Path) -> bool:
     """Whether a cached download was finished: every shard is there, and so is a tokenizer."""
     weights = _weights_in(snapshot)
     if not weights or not any(any(snapshot.glob(name)) for name in ("tokenizer.*", "vocab.*", "*.model")):
-        return False
-    if any((snapshot.parent.parent / "blobs").glob("*.incomplete")) and not hub.constants.HF_HUB_OFFLINE:
         return False
     shards = weights[-1].stem.rpartition("-of-")[2]
     return not shards.isdecimal() or len(weights) >= int(shards)

@@ -58,10 +58,10 @@ def parse_k(value: object) -> K:
     raise ValueError(f"K must be a whole number, `adaptive` or `off`, not {value!r}")
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
+def suggestion(word: str, known: Iterable[str], otherwise: str = "") -> str:
     names = list(known)
     close = difflib.get_close_matches(word, names, n=1)
-    return f"did you mean `{close[0]}`?" if close else f"use one of {', '.join(names)}"
+    return f"did you mean `{close[0]}`?" if close else otherwise or f"use one of {', '.join(names)}"
 
 
 def _one_of(names: Iterable[str]) -> AfterValidator:
@@ -124,7 +124,7 @@ Checkpoint = Annotated[str, Field(min_length=1, max_length=255), AfterValidator(
 Count = Annotated[int, Field(ge=1), BeforeValidator(_no_boolean)]
 
 
-class _Section(BaseModel):
+class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True)
 
     @model_validator(mode="before")
@@ -140,7 +140,7 @@ class _Section(BaseModel):
         }
 
 
-class Speculation(_Section):
+class Speculation(Section):
     method: Annotated[str, _one_of(METHODS)] = "draft_model"
     drafter: Checkpoint | None = None
     placement: Annotated[str, _one_of(["colocated"])] = "colocated"
@@ -163,7 +163,7 @@ class Speculation(_Section):
         return self
 
 
-class Model(_Section):
+class Model(Section):
     name: Annotated[str, Field(coerce_numbers_to_str=True)]
     model: Checkpoint
     accelerator: Annotated[str, _one_of(ACCELERATORS)] | None = None
@@ -177,7 +177,9 @@ class Model(_Section):
     @classmethod
     def _printable(cls, name: str) -> str:
         if not re.fullmatch(r"\w[\w.:/@+ -]{0,127}", name):
-            raise ValueError(f"{name!r} must be 1 to 128 letters, digits or `_.:/@+-`, a letter or digit first")
+            raise ValueError(
+                f"{name!r} must be 1 to 128 letters, digits or `_.:/@+-`, a letter or digit first"
+            )
         return name
 
     @property
@@ -195,7 +197,9 @@ class Model(_Section):
         """How many GPUs one replica takes."""
         if self.on_cpu:
             return 0
-        return self.tensor_parallel * self.degree("pipeline_parallel_size") * self.degree("data_parallel_size")
+        return (
+            self.tensor_parallel * self.degree("pipeline_parallel_size") * self.degree("data_parallel_size")
+        )
 
     def degree(self, option: str) -> int:
         value = str(self.engine.get(option))
@@ -204,11 +208,13 @@ class Model(_Section):
     @model_validator(mode="after")
     def _one_scheduler_sets_k(self) -> Self:
         if self.speculation and self.degree("data_parallel_size") > 1:
-            raise ValueError("data-parallel ranks cannot agree on K; remove data_parallel_size or speculation")
+            raise ValueError(
+                "data-parallel ranks cannot agree on K; remove data_parallel_size or speculation"
+            )
         return self
 
 
-class Fleet(_Section):
+class Fleet(Section):
     version: Count = 1
     models: list[Model] = Field(min_length=1)
 
@@ -231,6 +237,7 @@ class Fleet(_Section):
     def defaulting_to(self, accelerator: str) -> "Fleet":
         """This fleet, with `accelerator` for each model that names none."""
         models = [
-            model.model_copy(update={"accelerator": model.accelerator or accelerator}) for model in self.models
+            model.model_copy(update={"accelerator": model.accelerator or accelerator})
+            for model in self.models
         ]
         return self.model_copy(update={"models": models})

@@ -2,16 +2,19 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar, get_args
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from configs.errors import UserError
-from configs.fleet import Fleet, Model, Speculation, suggestion
-from configs.yaml_file import YamlFile, read_yaml
+from configs.fleet import Fleet, Section, suggestion
+from configs.yaml_file import Key, YamlFile, read_yaml
 
 RECIPES = Path(__file__).parent / "recipes"
 DEFAULT_RECIPE = "cpu-demo"
+
+S = TypeVar("S", bound=Section)
 
 
 @dataclass(frozen=True)
@@ -26,12 +29,18 @@ def recipe_names() -> list[str]:
 
 def load_fleet(file_or_recipe: str | Path) -> FleetFile:
     source = read_yaml(_find(str(file_or_recipe)))
+    return FleetFile(validated(Fleet, source), source)
+
+
+def validated(schema: type[S], source: YamlFile) -> S:
+    """The file's content, or every mistake in it with its line."""
     try:
-        fleet = Fleet.model_validate(source.data, context={"folder": source.path.parent})
+        return schema.model_validate(source.data, context={"folder": source.path.parent})
     except ValidationError as invalid:
         errors = [error for error in invalid.errors() if error["type"] != "default_factory_not_called"]
-        raise UserError(*(f"{source.where(error['loc'])}: {_explain(error)}" for error in errors)) from None
-    return FleetFile(fleet, source)
+        raise UserError(
+            *(f"{source.where(error['loc'])}: {_explain(schema, error)}" for error in errors)
+        ) from None
 
 
 def _find(name: str) -> Path:
@@ -43,12 +52,11 @@ def _find(name: str) -> Path:
     return path
 
 
-def _explain(error: ErrorDetails) -> str:
+def _explain(schema: type[Section], error: ErrorDetails) -> str:
     key = error["loc"]
     match error["type"]:
         case "extra_forbidden":
-            section: type[BaseModel] = Fleet if len(key) == 1 else Model if len(key) == 3 else Speculation
-            return f"unknown key; {suggestion(str(key[-1]), section.model_fields)}"
+            return f"unknown key; {suggestion(str(key[-1]), _section_at(schema, key[:-1]).model_fields)}"
         case "missing":
             return "this key is required"
         case "value_error":
@@ -56,3 +64,10 @@ def _explain(error: ErrorDetails) -> str:
         case "model_type" | "dict_type":
             return f"expected `key: value` lines, found {error['input']!r:.60}"
     return f"{error['msg'][0].lower()}{error['msg'][1:]}; found {error['input']!r:.60}"
+
+
+def _section_at(schema: type[Section], key: Key) -> type[Section]:
+    for part in key:
+        if isinstance(part, str):  # A nested section is declared as `list[X]` or `X | None`.
+            schema = get_args(schema.model_fields[part].annotation)[0]
+    return schema

@@ -52,9 +52,15 @@ def _problems(model: Model, configs: dict[Key, Config]) -> Iterator[tuple[Key, s
     if _TARGET in configs and _DRAFTER in configs:
         ours, theirs = configs[_TARGET].get("vocab_size"), configs[_DRAFTER].get("vocab_size")
         if ours != theirs:
-            yield _DRAFTER, f"its vocabulary has {theirs} tokens, the target's {ours}; use the target's family"
+            yield (
+                _DRAFTER,
+                f"its vocabulary has {theirs} tokens, the target's {ours}; use the target's family",
+            )
     if _DRAFTER in configs and _is_head(configs[_DRAFTER]):
-        yield _DRAFTER, "this is a head that reads its target's hidden states; draft_model needs a whole model"
+        yield (
+            _DRAFTER,
+            "this is a head that reads its target's hidden states; draft_model needs a whole model",
+        )
     if model.on_cpu:
         try:
             cpu_kv_bytes(model)
@@ -63,5 +69,11 @@ def _problems(model: Model, configs: dict[Key, Config]) -> Iterator[tuple[Key, s
 
 
 def _is_head(config: Config) -> bool:
-    keys = ("speculators_config", "draft_vocab_size", "dflash_config", "target_layer_ids", "backbone_hidden_size")
+    keys = (
+        "speculators_config",
+        "draft_vocab_size",
+        "dflash_config",
+        "target_layer_ids",
+        "backbone_hidden_size",
+    )
     return any(key in config for key in keys) or "eagle" in str(config.get("architectures")).lower()

@@ -27,7 +27,9 @@ def engine_options(model: Model) -> Options:
     """Everything that a replica passes to vLLM."""
     options = plain_options(model)
     if speculation := model.speculation:
-        batch = min(int(str(model.engine.get("max_num_seqs") or _LARGEST_GRAPHED_BATCH)), _LARGEST_GRAPHED_BATCH)
+        batch = min(
+            int(str(model.engine.get("max_num_seqs") or _LARGEST_GRAPHED_BATCH)), _LARGEST_GRAPHED_BATCH
+        )
         options["scheduler_cls"] = "serve.engine.scheduler.build_scheduler"
         options["speculative_config"] = speculative_config(speculation, speculation.max_k) | {
             "num_speculative_tokens_per_batch_size": _table_of_every_k(speculation.max_k, batch)
@@ -41,7 +43,7 @@ def plain_options(model: Model) -> Options:
         "model": model.model,
         "served_model_name": model.name,
         "tensor_parallel_size": model.tensor_parallel,
-        "worker_cls": "serve.engine.gpu_worker.GpuWorker",
+        "worker_cls": "serve.engine.worker.SteeredWorker",
         "allowed_media_domains": ["none.invalid"],  # An empty list would let clients have any URL fetched.
     }
     if model.on_cpu:

@@ -1,0 +1,1 @@
+"""`specfleet bench`: measuring an endpoint, alone or against plain vLLM."""

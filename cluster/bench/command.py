@@ -1,0 +1,64 @@
+"""The options of `specfleet bench`. `docs/bench.md` explains them."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cluster.bench.rivals import DEFAULT_RIVALS
+from cluster.bench.scenario import BUILT_IN_TRACE, scenarios_for
+from configs.loading import DEFAULT_RECIPE
+
+
+def bench(
+    target: Annotated[
+        str, typer.Argument(help="An OpenAI-compatible URL, a fleet file or a recipe.")
+    ] = DEFAULT_RECIPE,
+    model: Annotated[str | None, typer.Option(help="Needed if there are several.")] = None,
+    workload: Annotated[
+        list[str] | None,
+        typer.Option(help="chat (the default), maths, code, code-edit, multi-turn, or a JSONL or CSV file."),
+    ] = None,
+    concurrency: Annotated[
+        str | None, typer.Option(help="Streams at once, such as 1,8,32. By default 1.")
+    ] = None,
+    rate: Annotated[str | None, typer.Option(help="Poisson arrivals a second, such as 0.5,2.")] = None,
+    trace: Annotated[str | None, typer.Option(help=f"A file of phases, or `{BUILT_IN_TRACE}`.")] = None,
+    requests: Annotated[
+        int | None, typer.Option(min=1, help="For each run. By default, twice the streams.")
+    ] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="For each answer. By default 64.")] = None,
+    temperature: Annotated[float | None, typer.Option(min=0, max=2, help="By default 0.")] = None,
+    repeats: Annotated[int, typer.Option(min=1, max=1000)] = 3,
+    first_token_ms: Annotated[float, typer.Option(min=0, help="The latency target, for goodput.")] = 2000,
+    per_token_ms: Annotated[float, typer.Option(min=0, help="The latency target, for goodput.")] = 200,
+    k: Annotated[str | None, typer.Option(help="Run the fleet file at this K.")] = None,
+    compare: Annotated[
+        bool, typer.Option("--compare", help=f"Short for --against {DEFAULT_RIVALS}.")
+    ] = False,
+    against: Annotated[
+        str | None, typer.Option(help="Rivals: none, vllm:K, ngram:K, table, pinned:K.")
+    ] = None,
+    gateway: Annotated[
+        bool, typer.Option("--gateway", help="Measure the gateway alone, without a model.")
+    ] = False,
+    plot: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Draw the results in this PNG or SVG file.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Measure throughput and latency, alone or beside plain vLLM."""
+    from cluster.bench import runs
+    from cluster.bench.figures import LatencyTarget
+
+    output = runs.Output(as_json, plot)
+    if gateway:
+        runs.gateway(repeats, output)
+        return
+    sizes = {"requests": requests, "max_tokens": max_tokens, "temperature": temperature}
+    scenarios = scenarios_for(workload or [], concurrency, rate, trace, sizes)
+    if compare or against:
+        runs.comparison(runs.Subject(target, model, k), against or DEFAULT_RIVALS, scenarios, repeats, output)
+    else:
+        latency = LatencyTarget(first_token_ms / 1000, per_token_ms / 1000)
+        runs.single(runs.Subject(target, model, k), scenarios, repeats, latency, output)

@@ -1,0 +1,168 @@
+"""A fleet against its rivals, in interleaved pairs: a shared machine's speed drifts by more than they differ."""
+
+import asyncio
+import contextlib
+import secrets
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from cluster.bench.figures import Spread, tokens_per_s
+from cluster.bench.rivals import Rival
+from cluster.bench.scenario import Phase, Scenario
+from cluster.bench.servers import Server, fleet_server, vllm_server
+from cluster.bench.traffic import Endpoint, PhaseRun, send
+from cluster.client import FleetClient
+from configs.errors import UserError
+from configs.fleet import Fleet, K, Model
+
+WARM_UP = Scenario("warm-up", (Phase(workload="chat", concurrency=1, requests=1, max_tokens=16),))
+
+Run = list[PhaseRun]
+Runner = Callable[[Scenario, int], Run]
+
+
+@dataclass(frozen=True)
+class Footprint:
+    start_s: float
+    memory_bytes: int
+    """After its last run."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    scenario: str
+    rival: str
+    our_tokens_per_s: float
+    rival_tokens_per_s: float
+    ratio: Spread
+    """Ours over the rival's, pair by pair."""
+    first_token_later_s: Spread
+    """Ours less the rival's: each pair's median over its requests."""
+
+
+@dataclass
+class Comparison:
+    outcomes: list[Outcome] = field(default_factory=list)
+    footprints: dict[str, Footprint] = field(default_factory=dict)
+    table: dict[int, int] = field(default_factory=dict)
+    """The K that did best on plain vLLM at each concurrency. The rival `table` is given these."""
+
+
+def check_rivals(model: Model, rivals: Sequence[Rival], scenarios: Sequence[Scenario]) -> None:
+    kinds = [rival.kind for rival in rivals]
+    for rival in rivals:
+        if rival.kind in ("vllm", "table", "pinned") and model.speculation is None:
+            raise UserError(f"the rival {rival} needs a drafter, and {model.name} has no `speculation`")
+        if rival.kind == "pinned" and model.speculation and rival.k > model.speculation.max_k:
+            raise UserError(f"the rival {rival} is above max_k, which is {model.speculation.max_k}")
+    closed_loop = any(phase.concurrency for scenario in scenarios for phase in scenario.phases)
+    if "table" in kinds and not (closed_loop and "vllm" in kinds[: kinds.index("table")]):
+        raise UserError(
+            "the rival `table` is tuned on fixed concurrencies, by the vllm:K rivals listed before it"
+        )
+
+
+def compare(
+    model: Model,
+    rivals: Sequence[Rival],
+    scenarios: Sequence[Scenario],
+    repeats: int,
+    on_answer: Callable[[], None],
+) -> Comparison:
+    """Rivals start one at a time, so memory must hold two engines. Whichever is not being timed is frozen."""
+    comparison = Comparison()
+    speeds: dict[int, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    with fleet_server(Fleet(models=[model])) as fleet:
+        our_k = model.speculation.k if model.speculation else None
+        _runner(fleet, None, model, our_k, on_answer)(WARM_UP, 0)
+        for rival in rivals:
+            with _started(rival, model, fleet, comparison) as server:
+                ours = _runner(fleet, server, model, our_k, on_answer)
+                if server:
+                    theirs = _runner(server, fleet, model, None, on_answer)
+                else:
+                    theirs = _runner(fleet, None, model, rival.k, on_answer)
+                theirs(WARM_UP, 0)
+                for scenario in scenarios:
+                    pairs = [_pair(ours, theirs, scenario, repeat) for repeat in range(repeats)]
+                    comparison.outcomes.append(_outcome(scenario, rival, pairs))
+                    if rival.kind in ("none", "vllm"):
+                        for batch, speed in _relative_speeds(scenario, pairs):
+                            speeds[batch][rival.k].append(speed)
+            comparison.table = {batch: _best(by_k) for batch, by_k in speeds.items()}
+        comparison.footprints["specfleet"] = Footprint(fleet.start_s, fleet.memory_bytes())
+    return comparison
+
+
+@contextlib.contextmanager
+def _started(rival: Rival, model: Model, fleet: Server, comparison: Comparison) -> Iterator[Server | None]:
+    """None for a rival that is the fleet itself."""
+    if rival.kind == "pinned":
+        yield None
+        return
+    with contextlib.ExitStack() as stack:
+        with fleet.frozen():
+            server = stack.enter_context(vllm_server(*rival.launch(model, comparison.table)))
+        yield server
+        comparison.footprints[str(rival)] = Footprint(server.start_s, server.memory_bytes())
+
+
+def _runner(
+    server: Server, other: Server | None, model: Model, k: K | None, on_answer: Callable[[], None]
+) -> Runner:
+    def run(scenario: Scenario, repeat: int) -> Run:
+        if k is not None:
+            FleetClient(server.url).set_k(model.name, k)
+        # A new salt keeps the fleet from finding, in its prefix cache, what it answered for an earlier rival.
+        endpoint = Endpoint(server.url, model.name, {"cache_salt": secrets.token_hex(8)})
+        with other.frozen() if other else contextlib.nullcontext():
+            phases = asyncio.run(
+                send(endpoint, scenario, repeat, (lambda: None) if scenario is WARM_UP else on_answer)
+            )
+        if failures := [failure for phase in phases for failure in phase.failures]:
+            raise UserError(
+                f"a request of {scenario.name} failed, so the pair cannot be compared: {failures[0]}"
+            )
+        return phases
+
+    return run
+
+
+def _pair(ours: Runner, theirs: Runner, scenario: Scenario, repeat: int) -> tuple[Run, Run]:
+    """They take turns to go first."""
+    if repeat % 2:
+        return ours(scenario, repeat), theirs(scenario, repeat)
+    their_run = theirs(scenario, repeat)
+    return ours(scenario, repeat), their_run
+
+
+def _outcome(scenario: Scenario, rival: Rival, pairs: Sequence[tuple[Run, Run]]) -> Outcome:
+    def first_tokens(run: Run) -> list[float]:
+        return [answer.first_token_s for phase in run for answer in phase.answers]
+
+    later = [
+        statistics.median(a - b for a, b in zip(first_tokens(ours), first_tokens(theirs), strict=True))
+        for ours, theirs in pairs
+    ]
+    return Outcome(
+        scenario=scenario.name,
+        rival=str(rival),
+        our_tokens_per_s=statistics.median(tokens_per_s(ours) for ours, _ in pairs),
+        rival_tokens_per_s=statistics.median(tokens_per_s(theirs) for _, theirs in pairs),
+        ratio=Spread.of([tokens_per_s(ours) / tokens_per_s(theirs) for ours, theirs in pairs]),
+        first_token_later_s=Spread.of(later),
+    )
+
+
+def _relative_speeds(scenario: Scenario, pairs: Sequence[tuple[Run, Run]]) -> Iterator[tuple[int, float]]:
+    """By concurrency. Rivals ran at different times, so each is measured against our run beside it."""
+    for ours, theirs in pairs:
+        for phase, our_run, their_run in zip(scenario.phases, ours, theirs, strict=True):
+            if phase.concurrency:
+                yield phase.concurrency, tokens_per_s([their_run]) / tokens_per_s([our_run])
+
+
+def _best(speeds_by_k: dict[int, list[float]]) -> int:
+    return max(speeds_by_k, key=lambda k: statistics.geometric_mean(speeds_by_k[k]))

@@ -1,0 +1,58 @@
+"""Results, as pictures."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from cluster.bench.compare import Comparison
+from cluster.bench.single import Measurement
+
+OURS, THEIRS = "#d1495b", "#8d99ae"
+
+
+def plot_measurements(measurements: Sequence[Measurement], path: Path) -> None:
+    """Throughput by load, and K over time where the endpoint told it."""
+    followed = [each for each in measurements if each.k_over_time]
+    figure = Figure(figsize=(10 if followed else 6, 3.6), layout="constrained")
+    speed = figure.add_subplot(1, 2 if followed else 1, 1)
+    names = [_literal(each.scenario) for each in measurements]
+    speed.bar_label(
+        speed.barh(names, [each.figures.tokens_per_s for each in measurements], color=OURS), fmt="%.1f"
+    )
+    speed.set(xlabel="tokens a second")
+    speed.invert_yaxis()
+    if followed:
+        over_time = figure.add_subplot(1, 2, 2)
+        for each in followed:
+            seconds, ks = zip(*each.k_over_time, strict=True)
+            over_time.step(seconds, ks, where="post", label=_literal(each.scenario))
+        over_time.set(xlabel="seconds", ylabel="K", ylim=(-0.2, None))
+        over_time.legend()
+    figure.savefig(path, dpi=120)
+
+
+def plot_comparison(comparison: Comparison, path: Path) -> None:
+    """A panel for each load: each rival's throughput as a share of ours, with the range over the pairs."""
+    scenarios = list(dict.fromkeys(outcome.scenario for outcome in comparison.outcomes))
+    columns = min(len(scenarios), 3)
+    rows = -(-len(scenarios) // columns)
+    height = 0.9 + 0.3 * (1 + len(comparison.outcomes) / len(scenarios))
+    figure = Figure(figsize=(3.6 * columns + 0.6, height * rows + 0.4), layout="constrained")
+    for place, scenario in enumerate(scenarios, 1):
+        outcomes = [outcome for outcome in comparison.outcomes if outcome.scenario == scenario]
+        axes = figure.add_subplot(rows, columns, place)
+        axes.barh("specfleet", 1, color=OURS)
+        for outcome in outcomes:
+            share, low, high = 1 / outcome.ratio.median, 1 / outcome.ratio.high, 1 / outcome.ratio.low
+            axes.barh(outcome.rival, share, xerr=[[share - low], [high - share]], color=THEIRS)
+        axes.axvline(1, color=OURS, linewidth=0.8)
+        axes.set_title(_literal(scenario), fontsize=10)
+        axes.invert_yaxis()
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.supxlabel("throughput, with specfleet's as 1 (longer is faster)", fontsize=10)
+    figure.savefig(path, dpi=110)
+
+
+def _literal(text: str) -> str:
+    return text.replace("$", r"\$")

@@ -1,0 +1,17 @@
+# Open questions, where the next word is hard to guess.
+- Why do some people find it hard to wake up in winter?
+- Suggest a weekend plan for two friends who like old towns.
+- My neighbour plays the drums at night. What should I say to him?
+- Tell me a short story about a lighthouse keeper and a fox.
+- What should I think about before adopting an old dog?
+- Explain to a child why the sea is salty.
+- I have leeks, eggs and stale bread. What can I cook?
+- Write a kind note to a colleague who is leaving the team.
+- Is it better to rent or to buy a flat? Argue both sides.
+- How did the printing press change everyday life?
+- Describe a busy fish market just before dawn.
+- How can I get better at remembering names?
+- What makes a board game fun to play again and again?
+- Give me advice for my first long bicycle trip.
+- Why do houseplants so often die, and how do I stop it?
+- Write a toast for my sister's fortieth birthday.

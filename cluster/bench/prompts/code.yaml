@@ -1,0 +1,17 @@
+# Small programs from scratch.
+- Write a Python function that merges two sorted lists.
+- Write a Python class for a stack with push, pop and peek.
+- Write a Python function that counts the words in a text file.
+- Write a Python function that checks whether brackets are balanced.
+- Write a Python function that transposes a matrix.
+- Write a Python class for a bank account with deposit and withdraw.
+- Write a Python function that does a breadth-first search of a graph.
+- Write a Python function that sorts a list by insertion sort.
+- Write a Python function that finds the longest common prefix of some strings.
+- Write a Python decorator that times a function.
+- Write a Python function that flattens a nested list.
+- Write a Python class for a singly linked list with append and reverse.
+- Write a Python function that turns a Roman numeral into an integer.
+- Write a Python function that groups words that are anagrams.
+- Write a Python function that reads a CSV file and sums one column.
+- Write a Python function that run-length encodes a string.

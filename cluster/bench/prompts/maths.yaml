@@ -1,0 +1,17 @@
+# School problems, worked step by step.
+- A train covers 180 km in 2.5 hours. How far does it go in 4 hours? Show each step.
+- Solve 7x - 12 = 3x + 20, step by step.
+- A jacket costs 80 euros after a 20% discount. What was its price? Show your work.
+- Find the sum of the first 40 odd numbers, and explain how.
+- A field is 3 times as long as it is wide, with a perimeter of 96 m. Find its area step by step.
+- Find the greatest common divisor of 252 and 198 with Euclid's algorithm.
+- Solve x^2 - 9x + 20 = 0, and show each step.
+- Two dice are rolled. Work out the chance that they add up to 8.
+- Differentiate f(x) = 4x^3 - 5x^2 + 2x - 9, term by term.
+- Add 5/6 and 7/15, showing each step.
+- One pipe fills a tank in 6 hours and another in 3. How long do both take? Show your work.
+- Work out the mean and median of 12, 7, 19, 7, 25 and 14, step by step.
+- Solve the system x + y = 11 and 2x - y = 7 by elimination.
+- How much is 2000 euros worth after 3 years at 5% compound interest? Show each year.
+- A right triangle has legs of 9 and 12. Work out its hypotenuse and area.
+- Convert 156 to binary, showing each division.

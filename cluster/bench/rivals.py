@@ -1,0 +1,55 @@
+"""What a fleet is compared with."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from configs.errors import UserError
+from configs.fleet import K_LIMIT, Model, Speculation
+from serve.launch import Options, plain_options, speculative_config
+
+DEFAULT_RIVALS = "none,vllm:1,vllm:3,vllm:5,vllm:7,table"
+
+
+@dataclass(frozen=True)
+class Rival:
+    kind: str
+    """`none`, `vllm`, `ngram` and `table` are plain `vllm serve`. `pinned` is the fleet itself."""
+    k: int = 0
+
+    @classmethod
+    def parse(cls, word: str) -> "Rival":
+        if word in ("none", "table"):
+            return cls(word)
+        if match := re.fullmatch(r"(vllm|ngram|pinned):(\d{1,2})", word):
+            rival = cls(match[1], int(match[2]))
+            if (rival.kind != "pinned") <= rival.k <= K_LIMIT:
+                return rival
+        raise UserError(f"{word!r} is no rival; use none, table, vllm:K, ngram:K or pinned:K")
+
+    def __str__(self) -> str:
+        return self.kind if self.kind in ("none", "table") else f"{self.kind}:{self.k}"
+
+    def launch(self, model: Model, best_k_by_batch: Mapping[int, int]) -> tuple[Model, Options]:
+        """The model as this rival runs it, and its `vllm serve` options."""
+        if self.kind == "ngram":
+            model = model.model_copy(update={"speculation": Speculation(method="ngram")})
+        options = plain_options(model)
+        if self.kind == "none" or model.speculation is None:
+            return model, options
+        config = speculative_config(model.speculation, self.k or max(1, *best_k_by_batch.values()))
+        if self.kind == "table":
+            config["num_speculative_tokens_per_batch_size"] = table(best_k_by_batch)
+        return model, options | {"speculative_config": config}
+
+
+def table(best_k_by_batch: Mapping[int, int]) -> list[tuple[int, int, int]]:
+    """Each measured batch size's K, which holds up to the geometric middle between it and the next."""
+    batches = sorted(best_k_by_batch)
+    ends = [
+        int((small * large) ** 0.5) for small, large in zip(batches, [*batches[1:], batches[-1]], strict=True)
+    ]
+    starts = [1, *(end + 1 for end in ends[:-1])]
+    return [
+        (start, end, best_k_by_batch[batch]) for start, end, batch in zip(starts, ends, batches, strict=True)
+    ]

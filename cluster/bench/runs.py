@@ -1,0 +1,132 @@
+"""The three kinds of benchmark, from starting their servers to showing their results."""
+
+import asyncio
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.progress import MofNCompleteColumn, Progress
+
+from cluster.bench import plots, tables
+from cluster.bench.compare import check_rivals, compare
+from cluster.bench.figures import LatencyTarget
+from cluster.bench.gateway import measure_gateway
+from cluster.bench.rivals import Rival
+from cluster.bench.scenario import Scenario
+from cluster.bench.servers import fleet_server
+from cluster.bench.single import measure, only_model
+from cluster.bench.traffic import Endpoint
+from cluster.console import err, print_json
+from cluster.foreground import download, runnable_fleet
+from cluster.processes import owning_descendants
+from configs.errors import UserError
+from configs.fleet import Fleet, Model, parse_k
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Subject:
+    target: str
+    model: str | None
+    k: str | None
+
+    @property
+    def is_url(self) -> bool:
+        return bool(re.match(r"https?://|[\w.-]+:\d+(/|$)", self.target))
+
+    def local_model(self) -> Model:
+        models = runnable_fleet(self.target).models
+        named = [model for model in models if self.model in (None, model.name)]
+        if len(named) != 1:
+            raise UserError(f"choose with --model among {', '.join(model.name for model in models)}")
+        model = named[0]
+        if self.k is None:
+            return download(model)
+        if model.speculation is None:
+            raise UserError(f"--k needs `speculation`, and {model.name} has none")
+        try:
+            k = parse_k(self.k)
+        except ValueError as error:
+            raise UserError(f"--k: {error}") from None
+        if k != "adaptive" and k > model.speculation.max_k:
+            raise UserError(f"--k is {k}, above max_k, which is {model.speculation.max_k}")
+        return download(
+            model.model_copy(update={"speculation": model.speculation.model_copy(update={"k": k})})
+        )
+
+    @contextlib.contextmanager
+    def endpoint(self) -> Iterator[Endpoint]:
+        if not self.is_url:
+            model = self.local_model()
+            with owning_descendants(), fleet_server(Fleet(models=[model])) as server:
+                yield Endpoint(server.url, model.name)
+        elif self.k is None:
+            yield Endpoint(self.target, self.model or asyncio.run(only_model(self.target)))
+        else:
+            raise UserError("a benchmark leaves a running fleet's K alone; set it with `specfleet k`")
+
+
+@dataclass(frozen=True)
+class Output:
+    as_json: bool
+    plot: Path | None
+
+    def __post_init__(self) -> None:
+        """A mistake here should not come to light after an hour of measuring."""
+        if self.plot and self.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise UserError(f"--plot {self.plot}: the name should end in .png, .svg or .pdf")
+        if self.plot and not os.access(self.plot.parent, os.W_OK):
+            raise UserError(f"--plot {self.plot}: cannot write in {self.plot.parent}")
+
+    def show(self, kind: str, results: object, as_table: Callable[[], None]) -> None:
+        if self.as_json:
+            print_json({"version": FORMAT_VERSION, kind: results})
+        else:
+            as_table()
+
+
+def single(
+    subject: Subject, scenarios: Sequence[Scenario], repeats: int, latency: LatencyTarget, output: Output
+) -> None:
+    with subject.endpoint() as endpoint, _progress(scenarios, repeats) as advance:
+        results = [
+            asyncio.run(measure(endpoint, scenario, repeats, latency, advance)) for scenario in scenarios
+        ]
+    output.show("measurements", results, lambda: tables.show_measurements(results))
+    if output.plot:
+        plots.plot_measurements(results, output.plot)
+
+
+def comparison(
+    subject: Subject, against: str, scenarios: Sequence[Scenario], repeats: int, output: Output
+) -> None:
+    if subject.is_url:
+        raise UserError("a comparison starts its own servers, so it needs a fleet file, not a URL")
+    rivals = [Rival.parse(word.strip().lower()) for word in against.split(",")]
+    model = subject.local_model()
+    check_rivals(model, rivals, scenarios)
+    with owning_descendants(), _progress(scenarios, 2 * repeats * len(rivals)) as advance:
+        result = compare(model, rivals, scenarios, repeats, advance)
+    output.show("comparison", result, lambda: tables.show_comparison(result))
+    if output.plot:
+        plots.plot_comparison(result, output.plot)
+
+
+def gateway(repeats: int, output: Output) -> None:
+    loads = measure_gateway(repeats)
+    output.show("gateway_with_simulated_target", loads, lambda: tables.show_gateway(loads))
+
+
+@contextlib.contextmanager
+def _progress(scenarios: Sequence[Scenario], runs_of_each: int) -> Iterator[Callable[[], None]]:
+    total = runs_of_each * sum(phase.requests for scenario in scenarios for phase in scenario.phases)
+    # Drawn seldom, to take as little as possible from the servers' cores.
+    with Progress(
+        *Progress.get_default_columns(), MofNCompleteColumn(), console=err, refresh_per_second=0.5
+    ) as bar:
+        task = bar.add_task("Requests", total=total)
+        yield lambda: bar.advance(task)

@@ -1,0 +1,102 @@
+"""What a benchmark sends: phases of load, one after another."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, ValidationError, model_validator
+
+from cluster.bench.workloads import load_prompts, workload_names
+from configs.errors import UserError
+from configs.fleet import Count, Section
+from configs.loading import validated
+from configs.yaml_file import read_yaml
+
+BUILT_IN_TRACE = "shifting"
+MAX_CONCURRENCY = 4096
+MAX_REQUESTS = 1_000_000
+
+
+class Phase(Section):
+    """A fixed amount of work. It ends when the last of its requests has been answered."""
+
+    workload: str
+    concurrency: Annotated[Count, Field(le=MAX_CONCURRENCY)] | None = None
+    rate: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    """Poisson arrivals, in requests a second."""
+    requests: Annotated[Count, Field(le=MAX_REQUESTS)]
+    max_tokens: Count = 64
+    temperature: Annotated[float, Field(ge=0, le=2)] = 0.0
+
+    @model_validator(mode="after")
+    def _one_kind_of_load(self) -> Self:
+        if (self.concurrency is None) == (self.rate is None):
+            raise ValueError("give either `concurrency` or `rate`")
+        return self
+
+    @property
+    def label(self) -> str:
+        return f"{Path(self.workload).name}, " + (
+            f"{self.concurrency} at once" if self.concurrency else f"{self.rate:g}/s"
+        )
+
+
+class Trace(Section):
+    version: Literal[1] = 1
+    phases: list[Phase] = Field(min_length=1)
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    phases: tuple[Phase, ...]
+
+
+def scenarios_for(
+    workloads: Sequence[str],
+    concurrency: str | None,
+    rate: str | None,
+    trace: str | None,
+    sizes: Mapping[str, object],
+) -> list[Scenario]:
+    """Every workload at every load, then the trace. Those of `sizes` that are given hold for all phases."""
+    given = {key: value for key, value in sizes.items() if value is not None}
+    loads = [("concurrency", word) for word in _words(concurrency)] + [
+        ("rate", word) for word in _words(rate)
+    ]
+    names = [name for each in workloads for name in ([each] if Path(each).exists() else _words(each))]
+    scenarios = []
+    if loads or names or not trace:
+        for name, (kind, word) in itertools.product(names or ["chat"], loads or [("concurrency", "1")]):
+            try:
+                phase = Phase.model_validate({"workload": name, kind: word, "requests": 1} | given)
+            except ValidationError as invalid:
+                error = invalid.errors()[0]
+                raise UserError(f"--{error['loc'][0]} {error['input']}: {error['msg'].lower()}") from None
+            phase = phase.model_copy(update={"requests": 2 * (phase.concurrency or 8)} | given)
+            scenarios.append(Scenario(phase.label, (phase,)))
+    if trace:
+        loaded = load_trace(trace)
+        scenarios.append(
+            Scenario(loaded.name, tuple(phase.model_copy(update=given) for phase in loaded.phases))
+        )
+    for workload in {phase.workload for scenario in scenarios for phase in scenario.phases}:
+        load_prompts(workload)  # A bad file should be refused before any server starts.
+    return scenarios
+
+
+def _words(listing: str | None) -> list[str]:
+    return [word.strip() for word in (listing or "").split(",") if word.strip()]
+
+
+def load_trace(name: str) -> Scenario:
+    path = Path(__file__).with_name(f"{name}.yaml") if name == BUILT_IN_TRACE else Path(name).expanduser()
+    phases = [
+        phase
+        if phase.workload in workload_names()
+        else phase.model_copy(update={"workload": str(path.parent / Path(phase.workload).expanduser())})
+        for phase in validated(Trace, read_yaml(path)).phases
+    ]
+    return Scenario(f"trace {path.stem}", tuple(phases))

@@ -1,0 +1,106 @@
+"""Results, for a terminal."""
+
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from cluster.bench.compare import Comparison
+from cluster.bench.figures import Percentiles, Spread
+from cluster.bench.gateway import GatewayLoad
+from cluster.bench.single import Measurement
+from cluster.console import out
+from configs.memory import GIB
+
+
+def show_measurements(measurements: Sequence[Measurement]) -> None:
+    _show(
+        (
+            "work",
+            "tokens/s",
+            "goodput",
+            "first token, ms\np50 p90 p99",
+            "per token, ms\np50 p90 p99",
+            "acceptance",
+        ),
+        (
+            (
+                each.scenario,
+                f"{each.figures.tokens_per_s:.1f}",
+                f"{each.figures.goodput_tokens_per_s:.1f}",
+                _percentiles(each.figures.first_token_s),
+                _percentiles(each.figures.per_token_s),
+                " ".join(f"{share:.2f}" for share in each.acceptance) or "-",
+            )
+            for each in measurements
+        ),
+    )
+    for each in measurements:
+        if each.figures.failures:
+            count = f"{each.figures.failures} of {each.figures.requests}"
+            out.print(
+                f"{each.scenario}: {count} requests failed, the first with: {each.figures.first_failure}"
+            )
+
+
+def show_comparison(comparison: Comparison) -> None:
+    _show(
+        ("work", "rival", "tokens/s\nours, rival", "ratio\nmedian (range)", "first token\nlater by, ms"),
+        (
+            (
+                each.scenario,
+                each.rival,
+                f"{each.our_tokens_per_s:.1f}, {each.rival_tokens_per_s:.1f}",
+                f"{each.ratio:.2f}",
+                f"{_in_ms(each.first_token_later_s):.0f}",
+            )
+            for each in comparison.outcomes
+        ),
+    )
+    _show(
+        ("server", "start, s", "memory, GiB"),
+        (
+            (name, f"{each.start_s:.0f}", f"{each.memory_bytes / GIB:.1f}")
+            for name, each in comparison.footprints.items()
+        ),
+    )
+    if "table" in comparison.footprints:
+        out.print(
+            "The table: " + ", ".join(f"K={k} at {batch}" for batch, k in sorted(comparison.table.items()))
+        )
+
+
+def show_gateway(loads: Sequence[GatewayLoad]) -> None:
+    out.print("One real gateway, relaying a simulated target. Medians, with their range.")
+    _show(
+        ("streams", "tokens/s each", "late by, ms", "tokens per core-second"),
+        (
+            (
+                str(each.streams),
+                str(each.tokens_per_s_each),
+                f"{_in_ms(each.late_s):.1f}",
+                f"{each.tokens_per_core_s:.0f}",
+            )
+            for each in loads
+        ),
+    )
+
+
+def _show(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(Text, row))
+    out.print(table, soft_wrap=False)
+
+
+def _percentiles(seconds: Percentiles | None) -> str:
+    return (
+        " ".join(f"{value * 1000:.0f}" for value in (seconds.p50, seconds.p90, seconds.p99))
+        if seconds
+        else "-"
+    )
+
+
+def _in_ms(seconds: Spread) -> Spread:
+    return Spread(seconds.median * 1000, seconds.low * 1000, seconds.high * 1000)

@@ -1,0 +1,132 @@
+"""Sends a scenario to an OpenAI-compatible endpoint, and times each answer."""
+
+import asyncio
+import random
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import aiohttp
+import msgspec
+
+from cluster.bench.scenario import Phase, Scenario
+from cluster.bench.workloads import Conversation, load_prompts
+from cluster.client import base_url, key_headers, refusal_message
+from configs.errors import UserError
+
+SILENCE_LIMIT_S = 900
+
+
+@dataclass(frozen=True)
+class Answer:
+    tokens: int
+    first_token_s: float
+    total_s: float
+
+    @property
+    def per_token_s(self) -> float | None:
+        return (self.total_s - self.first_token_s) / (self.tokens - 1) if self.tokens > 1 else None
+
+
+@dataclass(frozen=True)
+class PhaseRun:
+    seconds: float
+    answers: list[Answer]
+    """In the order sent."""
+    failures: list[str]
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str
+    model: str
+    extra: Mapping[str, object] = field(default_factory=dict)
+    """Further fields for every request."""
+
+
+def session() -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=SILENCE_LIMIT_S),
+        headers=key_headers(),
+        read_bufsize=1 << 20,
+    )
+
+
+async def send(
+    endpoint: Endpoint, scenario: Scenario, repeat: int, on_answer: Callable[[], None]
+) -> list[PhaseRun]:
+    """Each repeat takes the next prompts in turn. The same repeat always sends the same, at the same times."""
+    async with session() as http:
+        return [await _run_phase(http, endpoint, phase, repeat, on_answer) for phase in scenario.phases]
+
+
+async def _run_phase(
+    http: aiohttp.ClientSession, endpoint: Endpoint, phase: Phase, repeat: int, on_answer: Callable[[], None]
+) -> PhaseRun:
+    prompts, arrivals = load_prompts(phase.workload), random.Random(repeat)
+    slots = asyncio.Semaphore(phase.concurrency or phase.requests)
+
+    async def ask(number: int) -> Answer | str:
+        try:
+            return await _ask(
+                http, endpoint, phase, prompts[(repeat * phase.requests + number) % len(prompts)]
+            )
+        except (UserError, aiohttp.ClientError, TimeoutError, ValueError) as error:
+            return str(error) or type(error).__name__
+        finally:
+            slots.release()
+            on_answer()
+
+    began = due = time.perf_counter()
+    asking = []
+    for number in range(phase.requests):
+        await slots.acquire()
+        if phase.rate and number:
+            due += arrivals.expovariate(phase.rate)
+            await asyncio.sleep(due - time.perf_counter())
+        asking.append(asyncio.create_task(ask(number)))
+    outcomes = await asyncio.gather(*asking)
+    answers = [outcome for outcome in outcomes if isinstance(outcome, Answer)]
+    if not answers:
+        raise UserError(f"every request of {phase.label} failed: {outcomes[0]}")
+    return PhaseRun(
+        time.perf_counter() - began, answers, [outcome for outcome in outcomes if isinstance(outcome, str)]
+    )
+
+
+async def _ask(
+    http: aiohttp.ClientSession, endpoint: Endpoint, phase: Phase, messages: Conversation
+) -> Answer:
+    request = {
+        "model": endpoint.model,
+        "messages": messages,
+        "max_tokens": phase.max_tokens,
+        "temperature": phase.temperature,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        **endpoint.extra,
+    }
+    began, first_token_s, tokens = time.perf_counter(), None, None
+    async with http.post(f"{base_url(endpoint.url)}/v1/chat/completions", json=request) as response:
+        if response.status != 200:
+            raise UserError(refusal_message(endpoint.url, response.status, await response.read()))
+        async for line in response.content:
+            data = line.removeprefix(b"data:").strip()
+            if not data.startswith(b"{"):
+                continue
+            chunk = msgspec.json.decode(data)
+            if chunk.get("error"):
+                raise UserError(refusal_message(endpoint.url, response.status, data))
+            if first_token_s is None and any(map(_says_something, chunk.get("choices") or ())):
+                first_token_s = time.perf_counter() - began
+            tokens = (chunk.get("usage") or {}).get("completion_tokens", tokens)
+    if tokens is None or first_token_s is None:
+        raise UserError("the stream ended without its usage, so its tokens cannot be counted")
+    return Answer(tokens, first_token_s, time.perf_counter() - began)
+
+
+def _says_something(choice: dict[str, dict[str, object]]) -> bool:
+    """A chunk with only a role may be sent before any token exists."""
+    delta = choice.get("delta") or {}
+    return bool(choice.get("finish_reason")) or any(value for key, value in delta.items() if key != "role")

@@ -1,0 +1,90 @@
+"""Prompts: the built-in workloads, or a user's JSONL or CSV file."""
+
+import csv
+import io
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from configs.errors import UserError
+from configs.text_file import read_text
+
+Conversation = list[dict[str, Any]]
+
+MAX_FILE_BYTES = 64 << 20
+_BUILT_IN = Path(__file__).parent / "prompts"
+
+
+def workload_names() -> list[str]:
+    return sorted(path.stem for path in _BUILT_IN.glob("*.yaml"))
+
+
+def load_prompts(workload: str) -> list[Conversation]:
+    """`workload` is a built-in one's name, or a file."""
+    if workload in workload_names():
+        entries = yaml.safe_load((_BUILT_IN / f"{workload}.yaml").read_bytes())
+        return [_conversation(entry, workload) for entry in entries]
+    path = Path(workload).expanduser()
+    if not path.exists():
+        raise UserError(
+            f"{workload}: no such file or workload; the workloads are {', '.join(workload_names())}"
+        )
+    text = read_text(path, MAX_FILE_BYTES)
+    rows = _table_rows(path, text) if path.suffix.lower() in (".csv", ".tsv") else _json_lines(path, text)
+    conversations = [_conversation(entry, f"{path}:{line}") for line, entry in rows]
+    if not conversations:
+        raise UserError(f"{path}: holds no prompts")
+    return conversations
+
+
+def _json_lines(path: Path, text: str) -> Iterator[tuple[int, object]]:
+    # Not `splitlines`, which would also split at separators that JSON allows inside a string.
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+        try:
+            if line.strip():
+                yield number, json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{path}:{number}: expected one JSON value on each line: {error}") from None
+
+
+def _table_rows(path: Path, text: str) -> Iterator[tuple[int, object]]:
+    """The `prompt` column. The header may stand below a title, and tells the delimiter."""
+    csv.field_size_limit(MAX_FILE_BYTES)
+    lines = io.StringIO(text, newline=None).readlines()
+    header = next(_headers(lines), None)
+    if header is None:
+        raise UserError(f"{path}: found no column named `prompt`")
+    header_line, delimiter, names = header
+    column = names.index("prompt")
+    reader = csv.reader(lines[header_line:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        for row in reader:
+            line = header_line + reader.line_num
+            if any(cell.strip() for cell in row[len(names) :]):
+                raise UserError(f"{path}:{line}: more cells than the header has; put the prompt in quotes")
+            if len(row) > column and row[column].strip():
+                yield line, row[column]
+    except csv.Error as error:
+        raise UserError(f"{path}:{header_line + reader.line_num}: not valid CSV: {error}") from None
+
+
+def _headers(lines: list[str]) -> Iterator[tuple[int, str, list[str]]]:
+    for number, line in enumerate(lines[:20], 1):
+        for delimiter in ",;\t|":
+            names = [cell.strip().strip('"').lower() for cell in line.split(delimiter)]
+            if "prompt" in names:
+                yield number, delimiter, names
+
+
+def _conversation(entry: object, where: str) -> Conversation:
+    if isinstance(entry, dict):
+        fields = {key.strip().lower(): value for key, value in entry.items()}
+        entry = fields.get("messages") or fields.get("prompt")
+    if isinstance(entry, str) and entry.strip():
+        return [{"role": "user", "content": entry.strip()}]
+    if isinstance(entry, list) and entry and all(isinstance(turn, dict) and "role" in turn for turn in entry):
+        return entry
+    raise UserError(f"{where}: expected a `prompt` with text, or `messages` with roles")

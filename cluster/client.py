@@ -1,0 +1,73 @@
+"""Talking to a running fleet's endpoint."""
+
+import os
+import urllib.error
+import urllib.request
+from dataclasses import dataclass
+from http.client import HTTPException
+
+import msgspec
+
+from configs.errors import UserError
+from configs.fleet import K
+from serve.gateway import API_KEY_VARIABLE
+from serve.reports import FleetReport
+
+DEFAULT_PORT = 8000
+TIMEOUT_S = 45
+
+
+def base_url(url: str) -> str:
+    """Accept an address as people paste it: without a scheme, or with an OpenAI client's `/v1`."""
+    return (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+
+
+def key_headers() -> dict[str, str]:
+    key = os.environ.get(API_KEY_VARIABLE, "").strip()
+    return {"authorization": f"Bearer {key}"} if key else {}
+
+
+@dataclass(frozen=True)
+class FleetClient:
+    url: str
+
+    def report(self) -> FleetReport:
+        return self._speculation("GET", None)
+
+    def set_k(self, model: str | None, k: K) -> FleetReport:
+        return self._speculation("PUT", msgspec.json.encode({"model": model, "k": k}))
+
+    def is_healthy(self) -> bool:
+        try:
+            self._call("GET", "/health", None)
+        except UserError:
+            return False
+        return True
+
+    def _speculation(self, method: str, body: bytes | None) -> FleetReport:
+        try:
+            return msgspec.json.decode(self._call(method, "/speculation", body), type=FleetReport)
+        except msgspec.DecodeError:
+            raise UserError(f"{self.url} answers, but it is not a specfleet endpoint") from None
+
+    def _call(self, method: str, path: str, body: bytes | None) -> bytes:
+        headers = {"content-type": "application/json", **key_headers()}
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            request = urllib.request.Request(base_url(self.url) + path, body, headers, method=method)
+            with direct.open(request, timeout=TIMEOUT_S) as response:
+                return bytes(response.read())
+        except urllib.error.HTTPError as error:
+            raise UserError(refusal_message(self.url, error.code, error.read())) from None
+        except (OSError, ValueError, HTTPException) as error:
+            cause = getattr(error, "reason", error)
+            raise UserError(f"no fleet answers at {self.url} ({cause}); start one, or pass --url") from None
+
+
+def refusal_message(url: str, status: int, body: bytes) -> str:
+    if status == 401:
+        return f"{url} wants its API key; set {API_KEY_VARIABLE}"
+    try:
+        return str(msgspec.json.decode(body)["error"]["message"])
+    except (msgspec.DecodeError, KeyError, TypeError):
+        return f"{url} answered HTTP {status}"

@@ -1,0 +1,39 @@
+"""The terminal. Users' text is printed as it is, never read as markup."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+import msgspec
+from rich.console import Console
+from rich.text import Text
+
+out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+_LINE_PERIOD_S = 15
+
+
+def print_json(content: object, one_line: bool = False) -> None:
+    print(msgspec.json.format(msgspec.json.encode(content), indent=0 if one_line else 2).decode(), flush=True)
+
+
+@contextlib.contextmanager
+def progress(activity: str) -> Iterator[Callable[[], None]]:
+    """Yields a function to call now and then: a spinner on a terminal, an occasional line in a log."""
+    began = printed = time.monotonic()
+    if not err.is_terminal:
+        err.print(f"{activity} ...")
+    with err.status(Text(activity)) as spinner:
+
+        def tick() -> None:
+            nonlocal printed
+            line = f"{activity} ({time.monotonic() - began:.0f} s)"
+            spinner.update(Text(line))
+            if not err.is_terminal and time.monotonic() - printed > _LINE_PERIOD_S:
+                printed = time.monotonic()
+                err.print(line)
+
+        yield tick
+    if err.is_terminal:
+        err.print(f"{activity}: done in {time.monotonic() - began:.0f} s")

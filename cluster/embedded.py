@@ -1,0 +1,148 @@
+"""A Ray cluster of one node that listens on loopback only and contacts nobody."""
+
+import contextlib
+import logging
+import os
+import re
+import secrets
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cluster.processes import interrupt_on_stop_signals, owning_descendants
+from configs.errors import UserError
+
+_ISOLATED = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this keeps Ray on loopback on Linux too.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "none",  # Ray reports even that reporting is off.
+    "RAY_AUTH_MODE": "token",  # Ray runs any code that reaches its ports, and other users share loopback.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOOPBACK_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+# Idle, Ray polls with an eighth of a core. On a CPU, each poll also stalls all of the engine's threads.
+_CALM = {
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "1",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_raylet_check_gc_period_milliseconds": "1000",
+    "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
+    "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",
+    "LOG_NAME_UPDATE_INTERVAL_S": "60",
+}
+_OBJECT_STORE_BYTES = 128 << 20  # Frames travel by gRPC, so the store stays empty.
+_LONGEST_TEMP_PATH = 20  # Ray puts sockets deep inside it, and a socket's path has 107 bytes at most.
+
+
+@dataclass(frozen=True)
+class EmbeddedCluster:
+    folder: Path
+
+    @property
+    def logs(self) -> Path:
+        return self.folder / "session_latest" / "logs"
+
+    def resources(self) -> dict[str, float]:
+        import ray
+
+        return dict(ray.cluster_resources())
+
+    def run(self, applications: Sequence[Any], tick: Callable[[], None]) -> None:
+        """Deploy, and wait until all are running."""
+        from ray import serve
+
+        serve.run_many(
+            applications, wait_for_ingress_deployment_creation=False, wait_for_applications_running=False
+        )
+        while True:
+            states = serve.status().applications
+            for name, state in states.items():
+                if state.status == "DEPLOY_FAILED":
+                    messages = [
+                        state.message,
+                        *(deployment.message for deployment in state.deployments.values()),
+                    ]
+                    raise UserError(f"{name} could not start: {self._cause(messages)} (logs: {self.logs})")
+            if all(state.status == "RUNNING" for state in states.values()):
+                return
+            tick()
+            time.sleep(0.5)
+
+    def _cause(self, messages: list[str]) -> str:
+        """When the engine's own process fails, the replica hears only that it did; the cause is in its log."""
+        cause = _last_error("\n".join(messages))
+        if cause is None or "Engine core initialization failed" in cause:
+            logged = "\n".join(
+                path.read_text(errors="replace") for path in sorted(self.logs.glob("worker-*"))
+            )
+            engine = [
+                line
+                for line in logged.splitlines()
+                if re.match(r"\W*(\d+;?\d*m)*\((EngineCore|Worker)", line)
+            ]
+            cause = _last_error("\n".join(line for line in engine if "initialization failed" not in line))
+        return cause or "its process was killed, perhaps for lack of memory"
+
+
+def _last_error(text: str) -> str | None:
+    found = re.findall(r"(?:\w(?:Error|Exception): |Value error, )(.+)", text)
+    return re.sub(r"\x1b\[[\d;]*m| \[type=.*", "", found[-1]).strip()[:600] if found else None
+
+
+@contextlib.contextmanager
+def embedded_cluster() -> Iterator[EmbeddedCluster]:
+    """Its folder stays afterwards, for the logs."""
+    parent = tempfile.gettempdir()
+    folder = Path(
+        tempfile.mkdtemp(prefix="fleet-", dir=parent if len(parent) <= _LONGEST_TEMP_PATH else "/tmp")
+    )
+    with owning_descendants():
+        _start_ray(folder)
+        try:
+            yield EmbeddedCluster(folder)
+        finally:
+            _stop_ray()
+
+
+def _start_ray(folder: Path) -> None:
+    token = folder / "token"
+    token.write_text(secrets.token_hex(32))
+    os.environ.pop("RAY_AUTH_TOKEN", None)
+    os.environ.update(_CALM | dict(os.environ) | _ISOLATED | {"RAY_AUTH_TOKEN_PATH": str(token)})
+    import ray  # It reads the variables above on import.
+    from ray import serve
+
+    # Ray probes cloud metadata addresses unless this file is in its home. Lend it one; workers get the real one.
+    home = str(Path.home())
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    os.environ["HOME"] = str(folder)
+    try:
+        ray.init(
+            address="local",
+            include_dashboard=False,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            runtime_env={"env_vars": {"HOME": home, "HF_HUB_OFFLINE": "1"}},
+            _temp_dir=str(folder),
+        )
+    finally:
+        os.environ["HOME"] = home
+    interrupt_on_stop_signals()  # Ray has put in a handler of its own.
+    logging.getLogger("ray.serve").disabled = True
+    serve.start(proxy_location="Disabled")
+
+
+def _stop_ray() -> None:
+    import ray
+
+    ray.shutdown()

@@ -1,0 +1,65 @@
+"""A fleet as Ray Serve applications: one for each model, so that changing one restarts no other."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from ray import serve
+
+from configs.fleet import RAY_ACCELERATOR_TYPES, Fleet, Model
+from serve.gateway.deployment import Gateway
+from serve.gateway.targets import TARGET_DEPLOYMENT, application_name
+from serve.target import Target
+
+GATEWAY_APPLICATION = "gateway"
+GPUS_PER_GATEWAY = 2  # docs/performance.md has the measurement behind this.
+MAX_ONGOING_REQUESTS = (
+    4096  # vLLM does the batching and the queueing, so Serve should not hold requests back.
+)
+DRAIN_S = 600
+
+# Each hop between threads costs more than the work done on a frame.
+_ONE_EVENT_LOOP = {
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+}
+_QUIET = {"enable_access_log": False}
+
+
+def gateways_for(fleet: Fleet) -> int:
+    return max(1, math.ceil(sum(model.gpus for model in fleet.models) / GPUS_PER_GATEWAY))
+
+
+def gateway_application(models: Sequence[Model], host: str, port: int, replicas: int) -> serve.RunTarget:
+    deployment = serve.deployment(
+        Gateway,
+        num_replicas=replicas,
+        ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": _ONE_EVENT_LOOP}},
+        logging_config=_QUIET,
+    )
+    return serve.RunTarget(deployment.bind(list(models), host, port), GATEWAY_APPLICATION, route_prefix=None)
+
+
+def model_application(model: Model, on_disk: Model) -> serve.RunTarget:
+    drafter_name = model.speculation and (model.speculation.drafter or model.speculation.method)
+    return target_application(model, Target, on_disk, drafter_name)
+
+
+def target_application(model: Model, target: Callable[..., object], *arguments: object) -> serve.RunTarget:
+    resources = {
+        "num_cpus": 0,
+        "num_gpus": model.gpus,
+        "runtime_env": {"env_vars": _ONE_EVENT_LOOP | model.env},
+    }
+    if model.accelerator in RAY_ACCELERATOR_TYPES:
+        resources["accelerator_type"] = RAY_ACCELERATOR_TYPES[model.accelerator]
+    deployment = serve.deployment(
+        target,
+        name=TARGET_DEPLOYMENT,
+        ray_actor_options=resources,
+        max_ongoing_requests=MAX_ONGOING_REQUESTS,
+        graceful_shutdown_timeout_s=DRAIN_S,
+        health_check_period_s=5,
+        max_constructor_retry_count=1,  # A first load that failed would fail again, minutes later.
+        logging_config=_QUIET,
+    )
+    return serve.RunTarget(deployment.bind(*arguments), application_name(model.name), route_prefix=None)

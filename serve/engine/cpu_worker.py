@@ -1,0 +1,22 @@
+"""The `worker_cls` for CPUs. Importing it replaces parts of torch, so GPU hosts must not."""
+
+from typing import Any
+
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from serve.engine import cpu_matmul, cpu_sampling
+from serve.engine.worker import SteeredWorker
+
+
+class CpuWorker(SteeredWorker, CPUWorker):
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        cpu_sampling.cure_rejection_sampler()
+        if self.model_config.enforce_eager:
+            cpu_matmul.cure_16_bit_matmul()
+        super().load_model(*args, **kwargs)
+
+    def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        if self.use_v2_model_runner:
+            return super().sample_tokens(*args, **kwargs)
+        with cpu_sampling.unfinished_prefills_unseeded(self.model_runner):
+            return super().sample_tokens(*args, **kwargs)

@@ -1,0 +1,129 @@
+"""One request to an in-process ASGI application, answered as frames."""
+
+import asyncio
+import contextlib
+import contextvars
+import itertools
+import logging
+from collections.abc import AsyncGenerator
+
+from starlette.types import ASGIApp, Message, Scope
+
+from serve.errors import Refusal
+from serve.frames import Call, Frame, Headers, Tokens, decode_call, encode
+
+logger = logging.getLogger(__name__)
+
+current_exchange: contextvars.ContextVar["Exchange"] = contextvars.ContextVar("exchange")
+_running: set[asyncio.Task[None]] = set()  # The event loop holds tasks only weakly.
+
+
+async def answer(app: ASGIApp, call: bytes) -> AsyncGenerator[bytes, None]:
+    """An encoded call's encoded frames. Closing it early tells the application that its client has left."""
+    async with contextlib.aclosing(Exchange(decode_call(call)).frames(app)) as frames:
+        async for frame in frames:
+            yield encode(frame)
+
+
+class Exchange:
+    """Gathers what the application writes. Whatever waits when a frame is taken leaves in that frame.
+
+    vLLM opens a stream with status 200 before its engine has looked at the request. So nothing leaves
+    until the engine has admitted it, and a refusal can still have its own status.
+    """
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._asked = False
+        self._admitted = False
+        self._refusal: Refusal | None = None
+        self._status: int | None = None
+        self._headers: Headers = []
+        self._chunks: list[bytes] = []
+        self._tokens: list[Tokens] = []
+        self._finished = False
+        self._written = asyncio.Event()
+        self._client_left = asyncio.Event()
+        self.prompt_numbers = itertools.count()
+
+    def admit(self) -> None:
+        self._admitted = True
+        self._written.set()
+
+    def refuse(self, refusal: Refusal) -> None:
+        if not self._admitted:
+            self._refusal = refusal
+
+    def record(self, tokens: Tokens) -> None:
+        self._tokens.append(tokens)
+
+    async def frames(self, app: ASGIApp) -> AsyncGenerator[Frame, None]:
+        context = contextvars.copy_context()
+        context.run(current_exchange.set, self)
+        task = asyncio.create_task(self._run(app), context=context)
+        _running.add(task)
+        task.add_done_callback(_running.discard)
+        try:
+            while not self._finished:
+                await self._written.wait()
+                self._written.clear()
+                if not self._finished and self._admitted and (self._status or self._chunks):
+                    yield self._take()
+            yield self._take()
+        finally:
+            # Not `task.cancel()`: vLLM runs its handler in a further task, which only a disconnect stops.
+            self._client_left.set()
+
+    def _take(self) -> Frame:
+        if self._refusal:
+            body = self._refusal.body(self._call.path)
+            return Frame(body, [], True, self._refusal.status, [(b"content-type", b"application/json")])
+        frame = Frame(b"".join(self._chunks), self._tokens, self._finished, self._status, self._headers)
+        self._chunks, self._tokens, self._status, self._headers = [], [], None, []
+        return frame
+
+    async def _run(self, app: ASGIApp) -> None:
+        try:
+            await app(self._scope(), self._receive, self._send)
+        except Exception:
+            logger.exception("%s failed", self._call.path)
+            if not self._finished:
+                self._fail(Refusal(500, "the engine failed while answering"))
+        finally:
+            self._finished = True
+            self._written.set()
+
+    def _fail(self, refusal: Refusal) -> None:
+        if self._admitted and self._status is None:
+            self._chunks.append(refusal.event(self._call.path))
+        else:
+            self._refusal = self._refusal or refusal
+
+    def _scope(self) -> Scope:
+        return {
+            "type": "http",
+            "asgi": {"version": "3.0", "spec_version": "2.3"},  # From 2.4, Starlette ignores disconnects.
+            "http_version": "1.1",
+            "scheme": "http",
+            "method": self._call.method,
+            "path": self._call.path,
+            "raw_path": self._call.path.encode(),
+            "root_path": "",
+            "query_string": b"",
+            "headers": self._call.headers,
+        }
+
+    async def _receive(self) -> Message:
+        if not self._asked:
+            self._asked = True
+            return {"type": "http.request", "body": self._call.body}
+        await self._client_left.wait()
+        return {"type": "http.disconnect"}
+
+    async def _send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self._status, self._headers = message["status"], list(message["headers"])
+        else:
+            self._chunks.append(message.get("body", b""))
+            self._finished = not message.get("more_body", False)
+        self._written.set()

@@ -1,0 +1,3 @@
+"""The endpoint: it checks the key, routes by model name and relays frames."""
+
+API_KEY_VARIABLE = "SPECFLEET_API_KEY"

@@ -1,0 +1,90 @@
+"""Prometheus metrics: ours from a replica's report, and all replicas' joined into one page."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.parser import text_string_to_metric_families
+
+from serve.reports import SpeculationState, Traffic
+
+_RUNNING, _WAITING, _KV_USE = (
+    "vllm:num_requests_running",
+    "vllm:num_requests_waiting",
+    "vllm:kv_cache_usage_perc",
+)
+_FIRST_TOKEN, _PER_TOKEN = "vllm:time_to_first_token_seconds", "vllm:request_time_per_output_token_seconds"
+
+
+@dataclass(frozen=True)
+class _Families:
+    families: Iterable[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.families
+
+
+def exposition(families: Iterable[Metric]) -> bytes:
+    return generate_latest(_Families(families))
+
+
+def joined(pages: Iterable[tuple[Mapping[str, str], bytes]]) -> list[Metric]:
+    """One family for each name, with every page's samples under that page's labels."""
+    families: dict[str, Metric] = {}
+    for labels, page in pages:
+        for family in text_string_to_metric_families(page.decode()):
+            whole = families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+            whole.samples += [
+                sample._replace(labels={**sample.labels, **labels}) for sample in family.samples
+            ]
+    return list(families.values())
+
+
+def speculation_families(state: SpeculationState) -> Iterator[Metric]:
+    gauges = {
+        "k": (state.k, "Draft tokens per step, as settled on or pinned."),
+        "k_pinned": (state.mode != "adaptive", "1 while K is pinned."),
+        "accepted_length": (state.accepted_length, "Tokens that a request gains in a step, lately."),
+        "estimated_gain": (state.estimated_gain, "Predicted throughput over that of no speculation."),
+        "drafter_useless": (state.drafter_useless, "1 while almost no draft is accepted."),
+    }
+    for name, (value, meaning) in gauges.items():
+        if value is not None:
+            yield GaugeMetricFamily(f"specfleet_{name}", meaning, float(value))
+    counters = (
+        ("drafted_tokens", "Draft tokens verified.", "position", enumerate(state.drafted_tokens, 1)),
+        ("accepted_tokens", "Draft tokens accepted.", "position", enumerate(state.accepted_tokens, 1)),
+        ("steps", "Decoding steps, by the K chosen.", "k", enumerate(state.steps_by_k)),
+    )
+    for name, meaning, label, counts in counters:
+        family = CounterMetricFamily(f"specfleet_{name}", meaning, labels=[label])
+        for index, count in counts:
+            family.add_metric([str(index)], count)
+        yield family
+
+
+class TrafficMeter:
+    """Reads load and latency from vLLM's metrics. Latency is the mean over the last readings that saw any."""
+
+    def __init__(self, registry: CollectorRegistry, readings: int) -> None:
+        names = [_RUNNING, _WAITING, _KV_USE, f"{_FIRST_TOKEN}_sum", f"{_PER_TOKEN}_sum"]
+        self._registry = registry.restricted_registry(
+            [*names, f"{_FIRST_TOKEN}_count", f"{_PER_TOKEN}_count"]
+        )
+        self._totals = {name: deque([(0.0, 0.0)], maxlen=readings) for name in (_FIRST_TOKEN, _PER_TOKEN)}
+
+    def read(self) -> Traffic:
+        values = {
+            sample.name: sample.value for family in self._registry.collect() for sample in family.samples
+        }
+        means = []
+        for name, totals in self._totals.items():
+            seconds, count = values.get(f"{name}_sum", 0.0), values.get(f"{name}_count", 0.0)
+            if count > totals[-1][1]:
+                totals.append((seconds, count))
+            means.append((seconds - totals[0][0]) / (count - totals[0][1]) if count else None)
+        return Traffic(
+            int(values.get(_RUNNING, 0)), int(values.get(_WAITING, 0)), values.get(_KV_USE, 0.0), *means
+        )

@@ -1,0 +1,52 @@
+"""What `/speculation` says of each model and replica."""
+
+import msgspec
+
+from configs.fleet import K
+
+
+class SpeculationState(msgspec.Struct, frozen=True):
+    """The scheduler's own account. Lists go by draft position, and counts run from the engine's start."""
+
+    k: int
+    """What the controller has settled on, or the pin. A probe may differ for a step or two."""
+    mode: K
+    reason: str
+    tokens_per_s: dict[int, float]
+    acceptance: list[float]
+    estimated_gain: float | None
+    drafter_useless: bool
+    drafted_tokens: list[int]
+    accepted_tokens: list[int]
+    steps_by_k: list[int]
+    accepted_length: float | None
+    """Tokens that a request gains in a step, lately: 1 without speculation."""
+
+
+class Traffic(msgspec.Struct, frozen=True):
+    running: int = 0
+    waiting: int = 0
+    kv_use: float = 0.0
+    time_to_first_token_s: float | None = None
+    time_per_token_s: float | None = None
+
+
+class ReplicaReport(msgspec.Struct, frozen=True):
+    replica: str
+    runner: str
+    traffic: Traffic
+    speculation: SpeculationState | None
+    warnings: list[str]
+
+
+class ModelReport(msgspec.Struct, frozen=True):
+    name: str
+    method: str | None
+    drafter: str | None
+    k: K | None
+    max_k: int | None
+    replicas: list[ReplicaReport]
+
+
+class FleetReport(msgspec.Struct, frozen=True):
+    models: list[ModelReport]

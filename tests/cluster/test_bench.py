@@ -1,0 +1,116 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from cluster.bench.figures import Figures, LatencyTarget
+from cluster.bench.rivals import Rival, table
+from cluster.bench.scenario import scenarios_for
+from cluster.bench.traffic import Answer, PhaseRun
+from cluster.bench.workloads import load_prompts, workload_names
+from configs.errors import UserError
+from configs.fleet import Model
+from serve.launch import engine_options
+
+PROMPTS = [[{"role": "user", "content": text}] for text in ("Hi, Zoë", "Two\nlines")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        (
+            "a.jsonl",
+            '{"prompt": "Hi, Zoë"}\n{"messages": [{"role": "user", "content": "Two\\nlines"}]}'.encode(),
+        ),
+        ("a.jsonl", '\ufeff{"Prompt": "Hi, Zoë"}\r\n\r\n"Two\\nlines"\r\n'.encode()),
+        ("a.csv", 'id,prompt\n1,"Hi, Zoë"\n2,"Two\nlines"\n'.encode()),
+        ("a.CSV", 'My export\r\n\r\n Prompt ;id\r\nHi, Zoë;1\r\n;\r\n"Two\r\nlines";2\r\n'.encode("utf-16")),
+        ("a.tsv", 'prompt\tid\nHi, Zoë\t1\n"Two\nlines"\t2\n'.encode()),
+    ],
+)
+def test_prompt_files_read_the_same_however_they_were_saved(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    assert load_prompts(str(tmp_path / name)) == PROMPTS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.jsonl", '"fine"\n{oops', "a.jsonl:2: expected one JSON value"),
+        ("a.jsonl", '{"text": "x"}', "a.jsonl:1: expected a `prompt`"),
+        ("a.jsonl", "\n", "holds no prompts"),
+        ("a.csv", "question\nx", "no column named `prompt`"),
+        ("a.csv", "id,prompt\n1,Hi, you", "a.csv:2: more cells"),
+        ("a.csv", 'id,prompt\n1,"Hi\n2,there', "not valid CSV"),
+    ],
+)
+def test_a_bad_prompt_file_is_refused_with_its_line(tmp_path, name, content, cause):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(UserError, match=cause):
+        load_prompts(str(tmp_path / name))
+
+
+def test_every_workload_is_crossed_with_every_load():
+    assert workload_names() == ["chat", "code", "code-edit", "maths", "multi-turn"]
+    scenarios = scenarios_for(["chat,code"], "1,8", "0.5", "shifting", {"temperature": 0.7, "requests": None})
+    assert [each.name for each in scenarios[:3]] == ["chat, 1 at once", "chat, 8 at once", "chat, 0.5/s"]
+    assert (len(scenarios), scenarios[1].phases[0].requests) == (7, 16)
+    assert {phase.temperature for each in scenarios for phase in each.phases} == {0.7}
+
+
+@pytest.mark.parametrize("load", ["0", "x", "1.5"])
+def test_a_bad_concurrency_is_refused(load):
+    with pytest.raises(UserError, match=f"--concurrency {load}"):
+        scenarios_for([], load, None, None, {})
+
+
+def test_goodput_counts_only_answers_within_the_target():
+    answers = [Answer(11, 0.5, 1.5), Answer(11, 3.0, 4.0), Answer(2, 0.5, 1.5)]
+    figures = Figures.of([PhaseRun(4.0, answers, ["refused"])], LatencyTarget(1.0, 0.2))
+    assert (figures.tokens_per_s, figures.goodput_tokens_per_s) == (6.0, 2.75)
+    assert (figures.requests, figures.failures, figures.per_token_s.p50) == (4, 1, 0.1)
+
+
+def test_a_rival_differs_from_us_only_in_who_sets_k():
+    model = Model(
+        name="m", model="a/b", accelerator="cpu", engine={"seed": 3}, speculation={"drafter": "a/c"}
+    )
+    ours, (_, theirs) = engine_options(model), Rival.parse("vllm:3").launch(model, {})
+    assert {key for key in ours if ours[key] != theirs.get(key)} == {"scheduler_cls", "speculative_config"}
+    assert theirs["speculative_config"] == {
+        "method": "draft_model",
+        "model": "a/c",
+        "num_speculative_tokens": 3,
+    }
+
+
+def test_the_table_covers_every_batch_up_to_the_largest_measured():
+    assert table({1: 5, 8: 3, 32: 0}) == [(1, 2, 5), (3, 16, 3), (17, 32, 0)]
+
+
+def bench(*words):
+    return json.loads(subprocess.check_output([sys.executable, "-m", "cluster", "bench", "--json", *words]))
+
+
+@pytest.mark.engine
+def test_a_comparison_pairs_the_fleet_with_plain_vllm_and_with_itself(tiny, tmp_path):
+    engine = {"kv_cache_memory_bytes": "16M", "chat_template": "{{ messages[-1].content }}"}
+    model = {"name": "t", "model": str(tiny / "target"), "engine": engine}
+    (tmp_path / "fleet.yaml").write_text(
+        json.dumps({"models": [model | {"speculation": {"drafter": str(tiny / "drafter")}}]})
+    )
+    options = (
+        "--against",
+        "vllm:2,pinned:0",
+        "--repeats",
+        "2",
+        "--max-tokens",
+        "8",
+        "--plot",
+        tmp_path / "p.svg",
+    )
+    comparison = bench(tmp_path / "fleet.yaml", *options)["comparison"]
+    assert [outcome["rival"] for outcome in comparison["outcomes"]] == ["vllm:2", "pinned:0"]
+    assert comparison["footprints"].keys() == {"specfleet", "vllm:2"}
+    assert "pinned:0" in (tmp_path / "p.svg").read_text()

@@ -1,0 +1,99 @@
+"""Real servers for tests, and short ways to ask them things."""
+
+import contextlib
+import json
+import time
+from dataclasses import dataclass
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from cluster.bench.servers import Server, fleet_server, vllm_server
+from configs.checkpoints import fetched
+from configs.fleet import Fleet, Model
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """One model on one server."""
+
+    server: Server
+    model: str
+    http: httpx.Client
+
+    def named(self, model):
+        return Endpoint(self.server, model, self.http)
+
+    def post(self, path, **body):
+        return self.http.post(path, json={"model": self.model, **body})
+
+    def ask(self, path, **body):
+        response = self.post(path, **body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    @contextlib.contextmanager
+    def stream(self, path, **body):
+        with self.http.stream("POST", path, json={"model": self.model, "stream": True, **body}) as response:
+            assert response.status_code == 200, response.read()
+            yield (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
+
+    def set_k(self, k):
+        self.http.put("/speculation", json={"model": self.model, "k": k}).raise_for_status()
+
+    def replica(self):
+        models = self.http.get("/speculation").json()["models"]
+        return next((r for model in models if model["name"] == self.model for r in model["replicas"]), None)
+
+    def speculation(self):
+        return self.replica()["speculation"]
+
+    @contextlib.contextmanager
+    def counting(self):
+        """Yields a dict that gets, at the end, how much each of the engine's counts grew inside."""
+        before, grown = self.speculation(), {}
+        yield grown
+        after = self.speculation()
+        for key in ("drafted_tokens", "accepted_tokens", "steps_by_k"):
+            grown[key] = [new - old for new, old in zip(after[key], before[key], strict=True)]
+
+    def samples(self):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        return [
+            sample for family in families for sample in family.samples if sample.labels["model"] == self.model
+        ]
+
+    def metric(self, name):
+        return sum(sample.value for sample in self.samples() if sample.name == name)
+
+
+def _endpoint(server, model):
+    return Endpoint(server, model, httpx.Client(base_url=server.url, timeout=600, trust_env=False))
+
+
+@contextlib.contextmanager
+def serving(*models, flags=()):
+    with fleet_server(Fleet.model_validate({"models": models}), *flags) as server:
+        yield _endpoint(server, models[0]["name"])
+
+
+@contextlib.contextmanager
+def plain_vllm(checkpoint, **options):
+    """Stock `vllm serve` in float32: no speculation, and none of our code."""
+    model = fetched(Model(name="plain", model=str(checkpoint), accelerator="cpu"))
+    stock = {
+        "served_model_name": "plain",
+        "dtype": "float32",
+        "enforce_eager": True,
+        "kv_cache_memory_bytes": "512M",
+    }
+    with vllm_server(model, stock | options) as server:
+        yield _endpoint(server, "plain")
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (outcome := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.2)
+    return outcome

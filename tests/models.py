@@ -1,0 +1,66 @@
+"""The checkpoints that tests serve: real ones from the hub, and tiny ones made here. Run it to download."""
+
+import copy
+import shutil
+
+from configs.checkpoints import Checkpoint
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
+TINY_CONTEXT = 256
+TINY_DRAFTER_CONTEXT = 160
+
+
+def folder(name):
+    return str(Checkpoint(name).fetch())
+
+
+def build_tiny(root):
+    """A two-layer Llama over bytes, and a noisy copy with a shorter context, which drafts for it fairly well."""
+    import torch
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+    # The last byte-level symbol gives way to the end-of-text token. ASCII does not use it.
+    symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet())[:-1], "</s>"]
+    bytewise = Tokenizer(models.BPE({symbol: n for n, symbol in enumerate(symbols)}, []))
+    bytewise.pre_tokenizer, bytewise.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=bytewise, eos_token="</s>")
+
+    torch.manual_seed(0)
+    shape = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = LlamaConfig(
+        vocab_size=256,
+        num_hidden_layers=2,
+        max_position_embeddings=TINY_CONTEXT,
+        initializer_range=0.1,
+        eos_token_id=255,
+        **shape,
+    )
+    target = LlamaForCausalLM(config)
+    drafter = copy.deepcopy(target)
+    drafter.config.max_position_embeddings = TINY_DRAFTER_CONTEXT
+    for weight in drafter.parameters():
+        weight.data += 0.003 * torch.randn_like(weight)
+    for name, model in (("target", target), ("drafter", drafter)):
+        model.save_pretrained(root / name)
+        tokenizer.save_pretrained(root / name)
+    return root
+
+
+def build_random_drafter(root):
+    """SmolLM2's vocabulary with random weights."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    config = AutoConfig.from_pretrained(folder(SMALL), num_hidden_layers=4, tie_word_embeddings=False)
+    AutoModelForCausalLM.from_config(config).save_pretrained(root)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(f"{folder(SMALL)}/{name}", root)
+    return root
+
+
+if __name__ == "__main__":
+    for name in (SMALL, MEDIUM):
+        folder(name)

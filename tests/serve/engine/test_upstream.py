@@ -1,0 +1,85 @@
+"""Our reliance on vLLM's private parts. A failure here means that upstream has changed."""
+
+import pytest
+import torch
+from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_only
+from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
+
+from configs.errors import UserError
+from configs.fleet import Model
+from configs.loading import load_fleet, recipe_names
+from serve.engine import cpu_matmul, cpu_sampling
+from serve.engine.server import parse_options
+from serve.launch import engine_options
+
+
+def test_stock_expansion_still_loses_the_temperatures_and_ours_does_not():
+    from vllm.utils.cpu_triton_utils import _expand_kernel_impl
+
+    temperatures, ends, stock = torch.tensor([0.5, 0.7, 0.0]), torch.tensor([2, 2, 3]), torch.full((3,), -9.0)
+    _expand_kernel_impl(stock, temperatures, ends, 0, 1)
+    assert stock.tolist() == [-9, -9, -9]
+    assert cpu_sampling.expand_batch_to_tokens(temperatures, ends, 3, 0, 1).tolist() == [0.5, 0.5, 1]
+
+
+def test_stock_top_k_still_fails_without_rows():
+    with pytest.raises(RuntimeError, match="numel"):
+        apply_top_k_only(torch.empty(0, 8), torch.empty(0, dtype=torch.int32))
+
+
+def test_a_cpu_generator_still_cannot_be_rewound():
+    with pytest.raises(RuntimeError, match="offset"):
+        torch.Generator().get_offset()
+
+
+def test_the_cured_matmul_is_as_exact_as_bfloat16_allows(monkeypatch):
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: False)
+    torch.manual_seed(0)
+    layer, x = (
+        torch.nn.Linear(96, 40, dtype=torch.bfloat16).requires_grad_(False),
+        torch.randn(5, 96).bfloat16(),
+    )
+    expected = x.double() @ layer.weight.double().T + layer.bias
+    cpu_matmul.dispatch(layer, remove_weight=True)
+    assert layer.weight.numel() == 0
+    torch.testing.assert_close(
+        layer.cpu_linear(x, layer.weight, layer.bias).double(), expected, rtol=2**-8, atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("recipe", recipe_names())
+def test_vllm_accepts_each_recipe(recipe):
+    args = parse_options(engine_options(load_fleet(recipe).fleet.models[0]))
+    assert (args.served_model_name, args.speculative_config["num_speculative_tokens"]) == (["chat"], 7)
+
+
+def test_options_of_every_kind_reach_vllm():
+    options = {
+        "enable_prefix_caching": False,
+        "disable_log_stats": False,
+        "trust_remote_code": "true",
+        "seed": -1,
+    }
+    args = parse_options(
+        options | {"hf_overrides": {"a": [1]}, "allowed_origins": ["x"], "chat_template": "--{{ x }}"}
+    )
+    assert (args.enable_prefix_caching, args.disable_log_stats, args.trust_remote_code) == (
+        False,
+        False,
+        True,
+    )
+    assert (args.seed, args.hf_overrides, args.allowed_origins, args.chat_template) == (
+        -1,
+        {"a": [1]},
+        ["x"],
+        "--{{ x }}",
+    )
+    with pytest.raises(UserError, match="dtype"):
+        parse_options({"dtype": "float7"})
+
+
+@pytest.mark.parametrize("batch", [1, 4, 8, 256])
+def test_graphs_are_captured_for_every_k_near_the_largest_batch(batch):
+    model = Model(name="m", model="a/b", engine={"max_num_seqs": batch}, speculation={"drafter": "a/c"})
+    table = engine_options(model)["speculative_config"]["num_speculative_tokens_per_batch_size"]
+    assert build_dynamic_sd_schedule_lookup(table, batch, 7)[1:][-8:] == list(range(8))[-batch:]

@@ -1,0 +1,44 @@
+"""On PYTHONPATH beside Triton, this has vLLM run as on a GPU: its V2 runner, scheduled asynchronously."""
+
+import importlib.abc
+import importlib.machinery
+import sys
+
+
+def _admit_triton(run):
+    """vLLM's CPU build takes Triton only with a CPU backend. The interpreter needs none, so feign one."""
+    from types import SimpleNamespace
+
+    from triton.backends import backends
+
+    backends["cpu"] = SimpleNamespace(driver=SimpleNamespace(is_active=lambda: False))
+    run()
+    del backends["cpu"]
+
+
+def _keep_asynchronous(run):
+    run()
+    platform = sys.modules["vllm.platforms.cpu"].CpuPlatform
+    check = platform.check_and_update_config.__func__
+
+    def check_and_update_config(cls, config):
+        check(cls, config)
+        config.scheduler_config.async_scheduling = True
+
+    platform.check_and_update_config = classmethod(check_and_update_config)
+
+
+_AROUND_IMPORT = {"vllm.triton_utils.importing": _admit_triton, "vllm.platforms.cpu": _keep_asynchronous}
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    def find_spec(self, name, path, target=None):
+        if name not in _AROUND_IMPORT:
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        execute = spec.loader.exec_module
+        spec.loader.exec_module = lambda module: _AROUND_IMPORT[name](lambda: execute(module))
+        return spec
+
+
+sys.meta_path.insert(0, _Finder())

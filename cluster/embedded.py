@@ -78,7 +78,7 @@ class EmbeddedCluster:
             time.sleep(0.5)
 
     def _cause(self, messages: list[str]) -> str:
-        """When the engine's own process fails, the replica hears only that it did; the cause is in its log."""
+        """If the engine's process fails, the replica hears only that it did; the cause is in its log."""
         cause = _last_error("\n".join(messages))
         if cause is None or "Engine core initialization failed" in cause:
             logged = "\n".join(
@@ -121,7 +121,7 @@ def _start_ray(folder: Path) -> None:
     import ray  # It reads the variables above on import.
     from ray import serve
 
-    # Ray probes cloud metadata addresses unless this file is in its home. Lend it one; workers get the real one.
+    # Ray probes cloud metadata addresses unless its home holds this file. Workers get the real home.
     home = str(Path.home())
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     os.environ["HOME"] = str(folder)

@@ -29,12 +29,12 @@ def serve(source: str, bind: str, port: int, gateways: int | None, allow_anonymo
             f"anyone who reaches {bind} could use it; set {API_KEY_VARIABLE} or pass --allow-anonymous"
         )
     try:
-        with host.reserve_port(address, port) as holder:
+        with host.reserved_port(address, port) as port:
             fleet = runnable_fleet(source)
             on_disk = [download(model) for model in fleet.models]
             err.print("Starting Ray ...")
             with embedded_cluster() as cluster:
-                client = _deploy(cluster, fleet, on_disk, address, holder.getsockname()[1], gateways)
+                client = _deploy(cluster, fleet, on_disk, address, port, gateways)
                 _announce(fleet, client.url, cluster)
                 _watch(client, cluster)
     except KeyboardInterrupt:

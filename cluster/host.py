@@ -1,8 +1,10 @@
 """Whether this host can run a fleet: its vLLM, its port, its memory and its GPUs."""
 
+import contextlib
 import errno
 import ipaddress
 import socket
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
@@ -51,22 +53,24 @@ def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
 
 
-def reserve_port(address: str, port: int) -> socket.socket:
-    """A socket that keeps the port for our gateways, from every other server, until it is closed."""
-    holder = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # Closing connections do not count as taken.
-    try:
-        holder.bind((address, port))
-    except OSError as error:
-        holder.close()
-        if error.errno == errno.EADDRINUSE:
-            raise UserError(
-                f"port {port} is already in use on {address}; choose another with --port"
-            ) from None
-        raise UserError(f"cannot listen on {address} port {port}: {error.strerror}") from None
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-    return holder
+@contextlib.contextmanager
+def reserved_port(address: str, port: int) -> Iterator[int]:
+    """Checks that the port is free (0 picks one), and keeps it for our gateways, which share it."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    with socket.socket(family) as holder, socket.socket(socket.AF_UNIX) as claim:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # Closing connections do not count.
+        try:
+            holder.bind((address, port))
+            port = holder.getsockname()[1]
+            # Until a gateway listens, a second fleet would pass the check above, and then share our clients.
+            claim.bind(f"\0specfleet {address} {port}")
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise UserError(
+                    f"port {port} is already in use on {address}; choose another with --port"
+                ) from None
+            raise UserError(f"cannot listen on {address} port {port}: {error.strerror}") from None
+        yield port
 
 
 def require_memory(fleet: Fleet) -> None:
@@ -74,8 +78,9 @@ def require_memory(fleet: Fleet) -> None:
     available = available_memory()
     if needed > available:
         raise UserError(
-            f"not enough memory: this fleet needs about {needed / GIB:.1f} GiB, and {available / GIB:.1f} GiB is "
-            "free; lower kv_cache_memory_bytes, or serve a smaller model such as the recipe cpu-tiny"
+            f"not enough memory: this fleet needs about {needed / GIB:.1f} GiB, and "
+            f"{available / GIB:.1f} GiB is free; lower kv_cache_memory_bytes, "
+            "or serve a smaller model such as the recipe cpu-tiny"
         )
 
 

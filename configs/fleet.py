@@ -37,6 +37,10 @@ _SET_ELSEWHERE = {
     "api_key": "set SPECFLEET_API_KEY",
     "scheduler_cls": "remove it",
     "worker_cls": "remove it",
+    **dict.fromkeys(
+        ("ssl_keyfile", "ssl_certfile", "allowed_origins", "allowed_methods", "allowed_headers"),
+        "TLS and CORS belong to a proxy in front of the endpoint",
+    ),
 }
 _DRAFTER_SET_ELSEWHERE = {
     "model": "use `drafter`",
@@ -94,7 +98,7 @@ def _vllm_options(set_elsewhere: Mapping[str, str]) -> AfterValidator:
         options = _underscored(options)
         for key in options:
             if key in set_elsewhere:
-                raise ValueError(f"specfleet sets `{key}` itself; {set_elsewhere[key]}")
+                raise ValueError(f"`{key}` cannot be set here; {set_elsewhere[key]}")
         return options
 
     return AfterValidator(checked)

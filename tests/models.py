@@ -16,7 +16,7 @@ def folder(name):
 
 
 def build_tiny(root):
-    """A two-layer Llama over bytes, and a noisy copy with a shorter context, which drafts for it fairly well."""
+    """A two-layer Llama over bytes, and a noisy copy with a shorter context, which drafts fairly well."""
     import torch
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast

@@ -1,4 +1,4 @@
-"""A fleet against its rivals, in interleaved pairs: a shared machine's speed drifts by more than they differ."""
+"""A fleet against its rivals, in interleaved pairs: a machine's speed drifts more than they differ."""
 
 import asyncio
 import contextlib

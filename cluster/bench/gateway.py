@@ -11,7 +11,7 @@ from cluster.bench.figures import Spread
 from cluster.bench.traffic import session
 from cluster.console import progress
 from cluster.embedded import embedded_cluster
-from cluster.host import reserve_port
+from cluster.host import reserved_port
 from configs.fleet import Model
 
 RUN_S = 4
@@ -30,11 +30,10 @@ class GatewayLoad:
 
 def measure_gateway(repeats: int, loads: Sequence[tuple[int, int]] = LOADS) -> list[GatewayLoad]:
     model = Model(name="simulated", model="simulated/none", accelerator="cpu")
-    with reserve_port("127.0.0.1", 0) as holder, embedded_cluster() as cluster, progress("Measuring") as tick:
+    with reserved_port("127.0.0.1", 0) as port, embedded_cluster() as cluster, progress("Measuring") as tick:
         from cluster.bench.token_source import TokenSource  # These import Ray, so they follow its start.
         from serve.applications import gateway_application, target_application
 
-        port = holder.getsockname()[1]
         cluster.run(
             [target_application(model, TokenSource), gateway_application([model], "127.0.0.1", port, 1)], tick
         )

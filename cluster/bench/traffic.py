@@ -56,7 +56,7 @@ def session() -> aiohttp.ClientSession:
 async def send(
     endpoint: Endpoint, scenario: Scenario, repeat: int, on_answer: Callable[[], None]
 ) -> list[PhaseRun]:
-    """Each repeat takes the next prompts in turn. The same repeat always sends the same, at the same times."""
+    """Each repeat takes the next prompts in turn. A repeat always sends the same, at the same times."""
     async with session() as http:
         return [await _run_phase(http, endpoint, phase, repeat, on_answer) for phase in scenario.phases]
 

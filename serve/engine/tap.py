@@ -39,7 +39,7 @@ class TappedLLM(AsyncLLM):
                 yield output
 
     def _refuse_what_would_kill_the_engine(self, params: Any) -> None:
-        # V1's rejection sampler takes these few logprobs for the whole vocabulary's, and fails on their shape.
+        # V1's rejection sampler takes these few logprobs for the whole vocabulary's, and crashes.
         config = self.vllm_config
         if (
             getattr(params, "logprob_token_ids", None)

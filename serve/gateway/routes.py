@@ -35,7 +35,14 @@ MODEL_ROUTES = (
     "/detokenize",
 )
 PIN_TIMEOUT_S = 30.0
-_WITHHELD_HEADERS = (b"authorization", b"x-api-key", b"content-type", b"content-length", b"transfer-encoding")
+_WITHHELD_HEADERS = (
+    b"authorization",
+    b"x-api-key",
+    b"origin",
+    b"content-type",
+    b"content-length",
+    b"transfer-encoding",
+)
 
 
 class _Addressed(msgspec.Struct):

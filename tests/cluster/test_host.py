@@ -21,8 +21,8 @@ def test_a_containers_limit_bounds_the_free_memory(tmp_path, membership, folder,
 
 
 def test_a_reserved_port_is_refused_to_a_second_fleet_before_anything_listens():
-    with host.reserve_port("127.0.0.1", 0) as holder, pytest.raises(UserError, match="already in use"):
-        host.reserve_port(*holder.getsockname())
+    with host.reserved_port("127.0.0.1", 0) as port, pytest.raises(UserError, match="already in use"):
+        host.reserved_port("127.0.0.1", port).__enter__()
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,8 @@ pytestmark = pytest.mark.install
 ROOT = Path(__file__).parents[2]
 ASK = """
 import openai, subprocess, sys
-server = subprocess.Popen([sys.argv[1], "serve", "cpu-tiny", "--port", "0"], stdout=subprocess.PIPE, text=True)
+command = [sys.argv[1], "serve", "cpu-tiny", "--port", "0"]
+server = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
 try:
     url = next(line for line in server.stdout if line.startswith("Ready at")).split()[2].rstrip(".")
     question = [{"role": "user", "content": "What is the capital of France?"}]

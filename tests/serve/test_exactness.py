@@ -21,8 +21,9 @@ pytestmark = pytest.mark.engine
 
 COMPLETIONS = "/v1/completions"
 MAX_K = 4
+TESTS = Path(__file__).parents[1]
 V2_ENV = {
-    "PYTHONPATH": f"{Path(__file__).parents[1] / 'v2_on_cpu'}:{Path(sys.prefix, 'triton')}",
+    "PYTHONPATH": f"{TESTS / 'v2_on_cpu'}:{Path(sys.prefix, 'triton')}:{TESTS.parent}",
     "TRITON_INTERPRET": "1",
     "VLLM_USE_V2_MODEL_RUNNER": "1",
 }

@@ -28,7 +28,17 @@ def _keep_asynchronous(run):
     platform.check_and_update_config = classmethod(check_and_update_config)
 
 
-_AROUND_IMPORT = {"vllm.triton_utils.importing": _admit_triton, "vllm.platforms.cpu": _keep_asynchronous}
+def _truncate_with_torch(run):
+    """The interpreter cannot run vLLM's kernel for `top_k` and `top_p`."""
+    run()
+    sys.modules["vllm.v1.sample.ops.topk_topp_sampler"].HAS_TRITON = False
+
+
+_AROUND_IMPORT = {
+    "vllm.v1.sample.ops.topk_topp_sampler": _truncate_with_torch,
+    "vllm.triton_utils.importing": _admit_triton,
+    "vllm.platforms.cpu": _keep_asynchronous,
+}
 
 
 class _Finder(importlib.abc.MetaPathFinder):

@@ -61,14 +61,14 @@ def test_options_of_every_kind_reach_vllm():
         "seed": -1,
     }
     args = parse_options(
-        options | {"hf_overrides": {"a": [1]}, "allowed_origins": ["x"], "chat_template": "--{{ x }}"}
+        options | {"hf_overrides": {"a": [1]}, "allowed_media_domains": ["x"], "chat_template": "--{{ x }}"}
     )
     assert (args.enable_prefix_caching, args.disable_log_stats, args.trust_remote_code) == (
         False,
         False,
         True,
     )
-    assert (args.seed, args.hf_overrides, args.allowed_origins, args.chat_template) == (
+    assert (args.seed, args.hf_overrides, args.allowed_media_domains, args.chat_template) == (
         -1,
         {"a": [1]},
         ["x"],

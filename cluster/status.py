@@ -79,6 +79,10 @@ def _speculation(state: SpeculationState) -> list[tuple[str, str]]:
         ),
         ("accepted length", f"{state.accepted_length:.2f} tokens a step" if state.accepted_length else "-"),
         ("accepted/drafted", "  ".join(f"{hits}/{drafts}" for hits, drafts in positions if drafts) or "-"),
+        (
+            "prompt lookup",
+            f"{state.lookup_accepted_tokens}/{state.lookup_tokens}" if state.lookup_tokens else "-",
+        ),
     ]
 
 

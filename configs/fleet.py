@@ -152,7 +152,13 @@ class Speculation(Section):
     max_k: Annotated[Count, Field(le=K_LIMIT)] = Field(
         default_factory=lambda given: max(DEFAULT_MAX_K, given["k"] if given["k"] != "adaptive" else 0)
     )
+    lookup: bool = True
     engine: Annotated[dict[str, JsonValue], _vllm_options(_DRAFTER_SET_ELSEWHERE)] = {}
+
+    @property
+    def looks_up(self) -> bool:
+        """Whether repeats may stand in for the drafter. Without a drafter, lookup is the method itself."""
+        return self.lookup and self.drafter is not None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -160,6 +166,10 @@ class Speculation(Section):
             raise ValueError(f"method {self.method} needs a `drafter`: a hub name or a folder")
         if not METHODS[self.method].needs_drafter and self.drafter is not None:
             raise ValueError(f"method {self.method} uses no `drafter`; remove {self.drafter!r}")
+        if self.looks_up and self.engine.get("draft_sample_method") == "probabilistic":
+            raise ValueError(
+                "probabilistic drafts beside prompt lookup would bias the output; set `lookup: false`"
+            )
         if self.max_k > K_LIMIT:
             raise ValueError(f"k is {self.k}, above the limit of {K_LIMIT}")
         if self.k != "adaptive" and self.k > self.max_k:

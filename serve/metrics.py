@@ -53,6 +53,10 @@ def speculation_families(state: SpeculationState) -> Iterator[Metric]:
     for name, (value, meaning) in gauges.items():
         if value is not None:
             yield GaugeMetricFamily(f"specfleet_{name}", meaning, float(value))
+    yield CounterMetricFamily("specfleet_lookup_tokens", "Looked-up tokens verified.", state.lookup_tokens)
+    yield CounterMetricFamily(
+        "specfleet_lookup_accepted_tokens", "And accepted.", state.lookup_accepted_tokens
+    )
     counters = (
         ("drafted_tokens", "Draft tokens verified.", "position", enumerate(state.drafted_tokens, 1)),
         ("accepted_tokens", "Draft tokens accepted.", "position", enumerate(state.accepted_tokens, 1)),

@@ -18,6 +18,8 @@ class SpeculationState(msgspec.Struct, frozen=True):
     drafter_useless: bool
     drafted_tokens: list[int]
     accepted_tokens: list[int]
+    lookup_tokens: int
+    lookup_accepted_tokens: int
     steps_by_k: list[int]
     accepted_length: float | None
     """Tokens that a request gains in a step, lately: 1 without speculation."""

@@ -51,11 +51,11 @@ class Target:
 
     async def sync(self) -> None:
         """Bring the engine's K in line with the operator's, and take note of its state."""
-        if not self._model.speculation:
+        if not (speculation := self._model.speculation):
             return
         async with self._syncing:
             k = await live_state.operators_k(self._model.name).get()
-            state = await self._engine.steer(self._model.speculation.k if k is None else k)
+            state = await self._engine.steer(speculation.k if k is None else k, speculation.looks_up)
             warned, self._state = self._warnings(), state
         for warning in set(self._warnings()).difference(warned):
             logger.warning(warning)

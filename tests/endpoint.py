@@ -56,6 +56,8 @@ class Endpoint:
         after = self.speculation()
         for key in ("drafted_tokens", "accepted_tokens", "steps_by_k"):
             grown[key] = [new - old for new, old in zip(after[key], before[key], strict=True)]
+        for key in ("lookup_tokens", "lookup_accepted_tokens"):
+            grown[key] = after[key] - before[key]
 
     def samples(self):
         families = text_string_to_metric_families(self.http.get("/metrics").text)

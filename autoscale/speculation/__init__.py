@@ -2,5 +2,6 @@
 
 from autoscale.speculation.controller import Controller
 from autoscale.speculation.messages import Explanation, Knowledge, Load, Plan, Reason, Step
+from autoscale.speculation.repeats import Repeat, Repeats
 
-__all__ = ["Controller", "Explanation", "Knowledge", "Load", "Plan", "Reason", "Step"]
+__all__ = ["Controller", "Explanation", "Knowledge", "Load", "Plan", "Reason", "Repeat", "Repeats", "Step"]

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import numpy as np
 
 from autoscale.speculation.acceptance import Acceptance, Counts
-from autoscale.speculation.catch_up import CatchUp
 from autoscale.speculation.cost import StepCost, Work
 from autoscale.speculation.ease import Ease
+from autoscale.speculation.lookup import LookupTerms, lookup_terms
 from autoscale.speculation.messages import Explanation, Knowledge, Load, Plan, Reason, Step
 from autoscale.speculation.options import Forecast, Option, forecast
 from autoscale.speculation.probing import HORIZON_STEPS, Prober
@@ -34,7 +34,7 @@ class Controller:
         self._cost = StepCost(self._max_k)
         self._prober = Prober(seed)
         self._pending: dict[int, list[Step]] = {}  # By the longest draft verified.
-        self._catch_up = CatchUp()
+        self._lookup = LookupTerms()
         self._forecast: Forecast | None = None
         self._steps_to_review = 0
         self._best = Option(0)
@@ -57,7 +57,12 @@ class Controller:
             option, reason = self._best, Reason.BEST
         self._prober.tick(option.k)
         lengths = self._forecast.lengths(option, load)
-        self._last = Plan(option.k if option.k in lengths else max(lengths), lengths, reason)
+        lookup = self._lookup if load.matches and self._pinned is None else LookupTerms()
+        if option.k and any(lookup.beats_drafter) and not self._acceptance.undecided:
+            lengths = tuple(
+                0 if lookup.beats_drafter[m] else n for m, n in zip(load.matches, lengths, strict=True)
+            )
+        self._last = Plan(option.k if option.k in lengths else max(lengths), lengths, reason, lookup.lengths)
         return self._last
 
     def choose(self, load: Load) -> int:
@@ -66,7 +71,6 @@ class Controller:
     def observe(self, step: Step) -> None:
         if step.verified:
             self._learn(step)
-        self._catch_up.follow(step)
 
     def forget(self, request_id: str) -> None:
         self._ease.forget(request_id)
@@ -123,11 +127,12 @@ class Controller:
                 draft_tokens=sum(step.verified),
                 context_tokens=step.load.context_tokens,
                 prefill_tokens=step.load.prefill_tokens,
+                caught_up_tokens=step.caught_up_tokens,
             )
-            if step.drafted and self._catch_up.asleep:
-                self._catch_up.record(self._cost.excess_s(work, step.seconds))
-            else:
-                self._cost.record(work, step.seconds)
+            self._cost.record(work, step.seconds)
+        if step.looked_up:
+            step = step.drafters_part()
+            longest = min(max(step.verified), self._max_k)
         self._pending.setdefault(longest, []).append(step)
         if len(self._pending[longest]) > MAX_PENDING_STEPS:
             self._count_pending()
@@ -139,22 +144,30 @@ class Controller:
         ease = self._ease.of(load.requests) if load.requests and self._max_k else None
         ks = sorted({0, self._pinned or 0, *self.choices})
         outlook = forecast(load, ks, self._acceptance, ease, self._cost)
-        self._best = self._settle(outlook)
+        wake_s = self._cost.wake_s(load)
+        self._best = self._settle(outlook, wake_s)
+        if load.matches and self._max_k:
+            self._lookup = lookup_terms(outlook, self._best, self._max_k, self._cost)
         self._probing = []
         if self._cost.ready and self._pinned is None:
-            noise, wake_s, undecided = self._cost.noise, self._catch_up.seconds, self._acceptance.undecided
+            noise, undecided = self._cost.noise, self._acceptance.undecided
             if probe := self._prober.pick(outlook, self._best, self.choices, noise, wake_s, undecided):
                 self._probing = [probe.option] * probe.steps
         wait = min(load.decoding // REQUESTS_PER_SKIP, MAX_PENDING_STEPS) if self._cost.ready else 0
         self._steps_to_review = max(len(self._probing), wait)
         return outlook
 
-    def _settle(self, outlook: Forecast) -> Option:
+    def _settle(self, outlook: Forecast, wake_s: float) -> Option:
+        if self._acceptance.useless:  # However cheap its drafts seem: noise can hide a small loss for long.
+            return Option(self.choices[0])
         settled = self._best if self._best in outlook.options else Option(self._best.k)
         scores = np.log(outlook.tokens_per_s) - DOUBT_SHARE * outlook.doubt(settled)
-        margin = MARGIN + self._catch_up.seconds / outlook.seconds[0] / HORIZON_STEPS
+        waking = wake_s / outlook.seconds[0] / HORIZON_STEPS
         merits = {
-            option: score + margin * (option == settled) - TRIM_MARGIN * option.trimmed
+            option: score
+            + MARGIN * (option == settled)
+            - waking * (option.k > 0)
+            - TRIM_MARGIN * option.trimmed
             for option, score in zip(outlook.options, scores.tolist(), strict=True)
             if option.k in self.choices
         }

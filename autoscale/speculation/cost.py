@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autoscale.speculation.belief import Belief, Floats
+from autoscale.speculation.messages import Load
 
 
 class Work(NamedTuple):
@@ -28,16 +29,28 @@ class Work(NamedTuple):
     draft_tokens: int
     context_tokens: int
     prefill_tokens: int = 0
+    caught_up_tokens: int = 0
 
     def amounts(self) -> tuple[float, ...]:
         """In the order of `GUESSES`."""
-        requests, passes, longest, drafts, context, prefill = self
+        requests, passes, longest, drafts, context, prefill, caught_up = self
         tokens = requests + drafts
-        return prefill, tokens, requests, context, passes, passes * requests, passes > 0, longest > 0
+        return (
+            prefill,
+            tokens,
+            requests,
+            context,
+            passes,
+            passes * requests,
+            passes > 0,
+            longest > 0,
+            caught_up,
+            caught_up > 0,
+        )
 
 
 # Each kind of work's cost, as a share of an empty step's. Engines differ from these by orders of magnitude.
-GUESSES = (0.02, 0.03, 0.003, 1e-5, 0.12, 0.003, 0.06, 0.04)
+GUESSES = (0.02, 0.03, 0.003, 1e-5, 0.12, 0.003, 0.06, 0.04, 0.003, 0.12)
 GUESS_SPREAD = 1.3  # Like every spread here, a standard deviation of a logarithm.
 KNEE_SPREAD, STAIR_SPREAD = 0.15, 0.05  # By token count: smooth, and from knot to knot.
 DRAFTING_SPREAD = 0.08  # Shared by every K above 0.
@@ -87,10 +100,13 @@ class StepCost:
         logs, slopes = self._linearise(works)
         return np.exp(logs), self.belief.joint_doubt(slopes)
 
-    def excess_s(self, work: Work, seconds: float) -> float:
-        """The part of a step's time that neither its work nor noise explains."""
-        (log,), (slope,) = self._linearise([work])
-        return seconds - math.exp(log + math.sqrt(self.belief.doubt(slope) + self.noise**2))
+    def wake_s(self, load: Load) -> float:
+        """What it would take for the drafter to catch up."""
+        if not load.backlog_tokens:
+            return 0.0
+        asleep = Work(max(load.decoding, 1), 0, 0, 0, load.context_tokens)
+        (before, after), _ = self._linearise([asleep, asleep._replace(caught_up_tokens=load.backlog_tokens)])
+        return math.exp(after) - math.exp(before)
 
     def record(self, work: Work, seconds: float) -> None:
         self._steps += 1

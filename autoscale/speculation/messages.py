@@ -1,7 +1,8 @@
 """What an engine tells the controller, and what it hears back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
+from operator import mul
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,12 @@ class Load:
     """Prompt tokens computed in this step."""
     requests: tuple[str, ...] | None = None
     """The decoding requests that may get drafts. None means all of them, unnamed."""
+    backlog_tokens: int = 0
+    """What a sleeping drafter would have to read before it could draft for them."""
+    matches: tuple[int, ...] = ()
+    """For each of `requests`, how many of its last tokens repeat earlier text. Empty without lookup."""
+    repeat_chances: tuple[float, ...] = ()
+    """That a repeat goes on for one more token, by the length of its match."""
 
     @property
     def draftable(self) -> int:
@@ -33,6 +40,18 @@ class Step:
     accepted: tuple[int, ...]
     seconds: float
     requests: tuple[str, ...] | None = None
+    looked_up: frozenset[str] = frozenset()
+    """The requests whose drafts came from a repeat."""
+    caught_up_tokens: int = 0
+    """Missed tokens that the drafter read within `seconds`."""
+
+    def drafters_part(self) -> "Step":
+        """This step, as if the requests that looked their drafts up had had none."""
+        if not self.looked_up or self.requests is None:
+            return self
+        drafted = [request not in self.looked_up for request in self.requests]
+        verified, accepted = (tuple(map(mul, counts, drafted)) for counts in (self.verified, self.accepted))
+        return replace(self, verified=verified, accepted=accepted, looked_up=frozenset())
 
 
 class Reason(StrEnum):
@@ -49,6 +68,8 @@ class Plan:
     k: int
     lengths: tuple[int, ...]
     reason: Reason
+    lookup_lengths: tuple[int, ...] = ()
+    """For a request that gets nothing from the drafter: how much of its repeat to verify, by its match."""
 
 
 @dataclass(frozen=True)

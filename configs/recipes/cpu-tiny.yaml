@@ -8,7 +8,7 @@ models:
       max_model_len: 4096
       kv_cache_memory_bytes: 512M
       enable_auto_tool_choice: true
-      tool_call_parser: hermes
+      tool_call_parser: xlam
     speculation:
       method: draft_model
       drafter: HuggingFaceTB/SmolLM2-135M-Instruct

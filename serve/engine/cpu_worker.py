@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from serve.engine import cpu_matmul, cpu_sampling
+from serve.engine import cpu_drafter, cpu_matmul, cpu_sampling
 from serve.engine.worker import SteeredWorker
 
 
@@ -14,6 +14,13 @@ class CpuWorker(SteeredWorker, CPUWorker):
         if self.model_config.enforce_eager:
             cpu_matmul.cure_16_bit_matmul()
         super().load_model(*args, **kwargs)
+        # Not a cure, so a benchmark's rival, which has vLLM's own scheduler, goes without.
+        steered = self.scheduler_config.scheduler_cls is not None
+        if steered and self.model_config.enforce_eager and self.speculative_config.uses_draft_model():
+            runner = self.model_runner
+            cpu_drafter.fuse_small_operations(
+                (runner.speculator if self.use_v2_model_runner else runner.drafter).model
+            )
 
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
         if self.use_v2_model_runner:

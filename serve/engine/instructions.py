@@ -1,13 +1,32 @@
 """What the scheduler tells the workers about a step, beyond what vLLM does."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 _ATTRIBUTE = "specfleet_instructions"
+
+
+class Span(NamedTuple):
+    """Positions of a request that the drafter has yet to read."""
+
+    request: str
+    start: int
+    end: int
+
+
+class Lookup(NamedTuple):
+    """The request's drafts in this step are the tokens that stand this far back in its own text."""
+
+    request: str
+    distance: int
 
 
 @dataclass(frozen=True)
 class Instructions:
     drafter_runs: bool
+    catch_up: Sequence[Span] = ()
+    lookups: Sequence[Lookup] = ()
 
 
 def instruct(scheduler_output: object, instructions: Instructions) -> None:

@@ -1,6 +1,5 @@
 """The scheduler seam: asks the K controller for a plan every step, and tells it how the step went."""
 
-import math
 import time
 from collections import deque
 from dataclasses import dataclass
@@ -16,9 +15,12 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
-from autoscale.speculation import Controller, Knowledge, Load, Step
+from autoscale.speculation import Controller, Knowledge, Step
 from configs.fleet import K
-from serve.engine.instructions import Instructions, instruct
+from serve.engine.abilities import can_look_up, can_sleep, drafter_reach
+from serve.engine.instructions import Instructions, Lookup, instruct
+from serve.engine.ledger import Ledger, Write
+from serve.engine.planner import Drafting, Planner, Scheduled
 from serve.engine.tally import Tally
 from serve.reports import SpeculationState
 
@@ -27,35 +29,40 @@ UTILITY = "ask_specfleet_scheduler"
 
 @dataclass(frozen=True)
 class _InFlight:
-    load: Load
-    passes: int
+    drafting: Drafting
     decoders: list[str]
     """The requests that decode in this step. One whose prefill ends in it is not among them."""
+    looked_up: frozenset[str]
 
 
 class SteeredScheduler(Scheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        max_k = self.num_spec_tokens
+        max_k, config = self.num_spec_tokens, self.vllm_config
         # vLLM prepares for the longest draft; `schedule` then asks for less.
         self.dynamic_sd_lookup = [max_k] * (self.max_num_running_reqs + 1)
         self._controller = Controller(choices=range(max_k + 1))
         self._tally = Tally(max_k)
-        self._drafter_reach = _drafter_reach(self.vllm_config)
-        self._lengths: dict[str, int] = {}
+        self._ledger = (
+            Ledger(self.block_size, self._blocks_of) if can_sleep(config, self.kv_cache_config) else None
+        )
+        self._planner = Planner(
+            self._controller, drafter_reach(config), self._ledger, self.max_num_scheduled_tokens
+        )
+        self._looks_up = False
         self._in_flight: deque[_InFlight] = deque()
         self._step_began: float | None = None
-        self._previous_passes = 0
+        self._previous: Drafting | None = None
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
-        for request in self.running:
-            # A new list: under asynchronous scheduling, requests share one list of placeholders.
-            request.spec_token_ids = request.spec_token_ids[: self._lengths.get(request.request_id, 0)]
         now = time.perf_counter()
+        lookups = self._set_drafts()
         output = super().schedule(*args, **kwargs)
         if output.num_scheduled_tokens:
             self._step_began = self._step_began or now
-            self._plan(output)
+            self._plan(
+                output, [each for each in lookups if each.request in output.scheduled_spec_decode_tokens]
+            )
         return output
 
     def update_from_output(self, scheduled: SchedulerOutput, result: ModelRunnerOutput) -> Any:
@@ -67,14 +74,14 @@ class SteeredScheduler(Scheduler):
         return outputs
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
-        self._lengths.pop(request.request_id, None)
-        self._controller.forget(request.request_id)
+        self._planner.forget(request.request_id)
         self._step_began = self._step_began if self.running or self._in_flight else None
         return super()._free_request(request, *args, **kwargs)
 
-    def steer(self, k: K) -> SpeculationState:
+    def steer(self, k: K, lookup: bool) -> SpeculationState:
         """Pin K or free it, and say how things stand."""
         self._controller.pin(None if k == "adaptive" else k)
+        self._looks_up = lookup and k == "adaptive" and can_look_up(self.vllm_config)
         explanation = self._controller.explain()
         return SpeculationState(
             k=explanation.best_k if k == "adaptive" else k,
@@ -86,6 +93,8 @@ class SteeredScheduler(Scheduler):
             drafter_useless=explanation.drafter_useless,
             drafted_tokens=self._tally.drafted_tokens,
             accepted_tokens=self._tally.accepted_tokens,
+            lookup_tokens=self._tally.lookup_tokens,
+            lookup_accepted_tokens=self._tally.lookup_accepted_tokens,
             steps_by_k=list(self._tally.steps_by_k),
             accepted_length=self._tally.accepted_length,
         )
@@ -96,52 +105,84 @@ class SteeredScheduler(Scheduler):
     def adopt(self, knowledge: object) -> None:
         self._controller.adopt(msgspec.convert(knowledge, Knowledge))
 
-    def _plan(self, output: SchedulerOutput) -> None:
-        batch = [self.requests[request_id] for request_id in output.num_scheduled_tokens]
-        decoders, prefill_tokens = [], 0
-        for request in batch:
-            request_id = request.request_id
-            new_tokens = output.num_scheduled_tokens[request_id]
+    def _set_drafts(self) -> list[Lookup]:
+        """Cut the drafter's tokens to the planned lengths, and give a repeat to those that have none."""
+        lengths = self._planner.lengths
+        for request in self.running:
+            # A new list: under asynchronous scheduling, requests share one list of placeholders.
+            request.spec_token_ids = request.spec_token_ids[: lengths.get(request.request_id, 0)]
+        if not self._looks_up:
+            return []
+        # A grammar has checked the drafter's tokens, and would not see a lookup's.
+        texts = [
+            (request.request_id, request.all_token_ids)
+            for request in self.running
+            if not request.is_prefill_chunk and not request.use_structured_output and _may_speculate(request)
+        ]
+        lookups = []
+        for request_id, (repeat, length) in self._planner.look_up(texts).items():
+            request = self.requests[request_id]
+            if self.use_v2_model_runner:
+                request.spec_token_ids = [-1] * length
+            else:
+                request.spec_token_ids = repeat.continuation(request.all_token_ids, length)
+            lookups.append(Lookup(request_id, repeat.distance))
+        return lookups
+
+    def _plan(self, output: SchedulerOutput, lookups: list[Lookup]) -> None:
+        admitted = {
+            new.req_id for new in output.scheduled_new_reqs
+        } | output.scheduled_cached_reqs.resumed_req_ids
+        batch, decoders, prefill_tokens = [], [], 0
+        for request_id, new_tokens in output.num_scheduled_tokens.items():
+            request = self.requests[request_id]
             if new_tokens - len(output.scheduled_spec_decode_tokens.get(request_id, ())) == 1:
                 decoders.append(request_id)
             else:
                 prefill_tokens += new_tokens
-        contexts = [request.num_computed_tokens for request in batch]
-        within_reach = max(contexts) < self._drafter_reach
-        decoding = [request for request in batch if not request.is_prefill_chunk]
-        draftable = tuple(
-            request.request_id for request in decoding if within_reach and _may_speculate(request)
-        )
-        load = Load(len(decoding), self.get_request_counts()[1], sum(contexts), prefill_tokens, draftable)
+            start = request.num_computed_tokens - new_tokens
+            write = Write(request_id, min(start, request.num_tokens - 1), request.num_computed_tokens)
+            if self._ledger and request_id in admitted:
+                self._ledger.admit(write)
+            batch.append(Scheduled(write, start, not request.is_prefill_chunk, _may_speculate(request)))
 
-        plan = self._controller.plan(load)
-        self._lengths.update(dict.fromkeys(output.num_scheduled_tokens, 0))
-        self._lengths.update(zip(draftable, plan.lengths, strict=True))
-        self._tally.steps_by_k[plan.k] += bool(decoding)
-        self._in_flight.append(_InFlight(load, plan.k, decoders))
-        output.num_spec_tokens_to_schedule = plan.k
-        instruct(output, Instructions(drafter_runs=within_reach))
+        drafting = self._planner.plan(batch, self.get_request_counts()[1], prefill_tokens, self._looks_up)
+        self._tally.steps_by_k[drafting.passes] += drafting.load.decoding > 0
+        self._in_flight.append(_InFlight(drafting, decoders, frozenset(each.request for each in lookups)))
+        output.num_spec_tokens_to_schedule = drafting.passes
+        instruct(output, Instructions(drafting.runs, drafting.catch_up, lookups))
 
     def _observe(self, scheduled: SchedulerOutput, result: ModelRunnerOutput) -> None:
-        step, now = self._in_flight.popleft(), time.perf_counter()
+        flight, now = self._in_flight.popleft(), time.perf_counter()
         seconds, self._step_began = now - (self._step_began or now), now
-        # On a GPU, V2 hands its tokens over before it drafts, so the passes are timed with the next step.
+        # On a GPU, V2 hands its tokens over before it drafts, so drafting is timed with the next step.
         late = self.use_v2_model_runner and self.vllm_config.device_config.device_type != "cpu"
-        passes, self._previous_passes = self._previous_passes if late else step.passes, step.passes
+        timed, self._previous = (late and self._previous) or flight.drafting, flight.drafting
 
         requests, verified, accepted = [], [], []
         ungrammatical = scheduled.num_invalid_spec_tokens or {}
-        for request_id in step.decoders:
+        for request_id in flight.decoders:
             row = result.req_id_to_index.get(request_id)
             if row is not None and result.sampled_token_ids[row] and request_id in self.requests:
                 drafts = scheduled.scheduled_spec_decode_tokens.get(request_id, ())
                 requests.append(request_id)
                 verified.append(len(drafts) - ungrammatical.get(request_id, 0))
                 accepted.append(len(result.sampled_token_ids[row]) - 1)
-        self._tally.record(verified, accepted)
-        self._controller.observe(
-            Step(step.load, passes, tuple(verified), tuple(accepted), seconds, tuple(requests))
+        step = Step(
+            flight.drafting.load,
+            timed.passes,
+            tuple(verified),
+            tuple(accepted),
+            seconds,
+            tuple(requests),
+            looked_up=flight.looked_up,
+            caught_up_tokens=sum(span.end - span.start for span in timed.catch_up),
         )
+        self._tally.record(step)
+        self._controller.observe(step)
+
+    def _blocks_of(self, request_id: str) -> list[int]:
+        return list(self.kv_cache_manager.get_block_ids(request_id)[0])
 
 
 class AsyncSteeredScheduler(SteeredScheduler, AsyncScheduler):
@@ -163,15 +204,3 @@ def _ask_scheduler(core: EngineCore, method: str, arguments: list[object]) -> ob
 def _may_speculate(request: Request) -> bool:
     """Verifying a draft uses up random numbers, so a seeded request's text would change with K."""
     return bool(request.sampling_params.sampling_type != SamplingType.RANDOM_SEED)
-
-
-def _drafter_reach(config: VllmConfig) -> float:
-    """The context length from which the drafter cannot run, for any request in the batch.
-
-    There, V1 drafts token 0 for the whole batch, and V2 reads past the end of a shorter drafter's positions.
-    """
-    drafter, target_length = config.speculative_config.draft_model_config, config.model_config.max_model_len
-    length = drafter.max_model_len if drafter else target_length
-    if config.use_v2_model_runner and length >= target_length:
-        return math.inf
-    return float(length - config.num_speculative_tokens)

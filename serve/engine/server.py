@@ -86,8 +86,8 @@ class Engine:
         timing = "asynchronous" if config.scheduler_config.async_scheduling else "synchronous"
         return f"{'V2' if config.use_v2_model_runner else 'V1'}, {timing}"
 
-    async def steer(self, k: K) -> SpeculationState:
-        return msgspec.convert(await self._ask_scheduler("steer", k), SpeculationState)
+    async def steer(self, k: K, lookup: bool) -> SpeculationState:
+        return msgspec.convert(await self._ask_scheduler("steer", k, lookup), SpeculationState)
 
     async def knowledge(self) -> Knowledge:
         return msgspec.convert(await self._ask_scheduler("knowledge"), Knowledge)

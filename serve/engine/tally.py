@@ -1,7 +1,8 @@
 """Running counts of what was drafted and accepted."""
 
 from collections import Counter
-from collections.abc import Sequence
+
+from autoscale.speculation import Step
 
 _KEPT_PER_STEP = 0.98
 
@@ -12,13 +13,17 @@ class Tally:
         self._verified: Counter[int] = Counter()
         self._accepted: Counter[int] = Counter()
         self._recent_tokens = self._recent_requests = 0.0
+        self.lookup_tokens = self.lookup_accepted_tokens = 0
         self.steps_by_k = [0] * (max_k + 1)
 
-    def record(self, verified: Sequence[int], accepted: Sequence[int]) -> None:
-        self._verified.update(verified)
-        self._accepted.update(accepted)
-        self._recent_tokens = self._recent_tokens * _KEPT_PER_STEP + len(accepted) + sum(accepted)
-        self._recent_requests = self._recent_requests * _KEPT_PER_STEP + len(accepted)
+    def record(self, step: Step) -> None:
+        drafted = step.drafters_part()
+        self._verified.update(drafted.verified)
+        self._accepted.update(drafted.accepted)
+        self.lookup_tokens += sum(step.verified) - sum(drafted.verified)
+        self.lookup_accepted_tokens += sum(step.accepted) - sum(drafted.accepted)
+        self._recent_tokens = self._recent_tokens * _KEPT_PER_STEP + len(step.accepted) + sum(step.accepted)
+        self._recent_requests = self._recent_requests * _KEPT_PER_STEP + len(step.accepted)
 
     @property
     def drafted_tokens(self) -> list[int]:

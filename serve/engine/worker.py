@@ -8,31 +8,23 @@ from typing import Any
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu_worker import Worker
 
-from serve.engine.instructions import Instructions, instructions_in
+from serve.engine.instructions import instructions_in
+from serve.engine.runners import RunnerAdapter, V1Adapter, V2Adapter
 
 
 class SteeredWorker(Worker):
-    _instructions: Instructions | None = None
+    _adapter: RunnerAdapter | None = None
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         _exit_with_parent()
         super().load_model(*args, **kwargs)
-        if self.use_v2_model_runner and self.model_runner.speculator is not None:
-            self._let_speculator_rest(self.model_runner.speculator)
+        if self.speculative_config:
+            self._adapter = (V2Adapter if self.use_v2_model_runner else V1Adapter)(self.model_runner)
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
-        self._instructions = instructions_in(scheduler_output)
+        if self._adapter:
+            self._adapter.begin_step(instructions_in(scheduler_output))
         return super().execute_model(scheduler_output)
-
-    def _let_speculator_rest(self, speculator: Any) -> None:
-        propose = speculator.propose
-
-        def propose_if_told(batch: Any, *args: Any, **kwargs: Any) -> Any:
-            if self._instructions and not self._instructions.drafter_runs:
-                return speculator.draft_tokens[: batch.num_reqs]  # None of them will be verified.
-            return propose(batch, *args, **kwargs)
-
-        speculator.propose = propose_if_told
 
 
 def _exit_with_parent() -> None:

@@ -102,7 +102,8 @@ class Engine:
     def _step(self, decoding: list[Request], prefill: int) -> float:
         machine, running = self.machine, list(self._running.values())
         context = sum(request.context for request in running)
-        load = Load(len(running), 0, context, prefill, tuple(request.name for request in running))
+        backlog = sum(request.missed for request in running) if machine.catch_up_s else 0
+        load = Load(len(running), 0, context, prefill, tuple(request.name for request in running), backlog)
         plan = self.controller.plan(load)
         self.plans.append(plan)
 
@@ -119,7 +120,15 @@ class Engine:
 
         names = tuple(request.name for request in decoding)
         self._unreported.append(
-            Step(load, plan.k, verified, accepted, self._time(decode_s + prefill_s), names)
+            Step(
+                load,
+                plan.k,
+                verified,
+                accepted,
+                self._time(decode_s + prefill_s),
+                names,
+                caught_up_tokens=backlog * (plan.k > 0),
+            )
         )
         if len(self._unreported) > machine.lag:
             self.controller.observe(self._unreported.popleft())

@@ -136,7 +136,10 @@ def test_ctrl_c_while_starting_leaves_nothing(fleet_file, once_running):
     ("engine", "cause"),
     [
         ({"max_modle_len": 64}, "did you mean `max_model_len`?"),  # Found by the replica.
-        ({"kv_cache_memory_bytes": 1000}, "KV cache"),  # Found by the engine's own process.
+        (
+            {"kv_cache_memory_bytes": 1000},
+            "memory for the cache blocks",
+        ),  # Found by the engine's own process.
     ],
 )
 def test_an_engine_that_cannot_start_says_why(fleet_file, engine, cause):

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.engine
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 ENGINE = {"dtype": "float32", "max_model_len": 1024, "kv_cache_memory_bytes": "512M", "max_num_seqs": 4}
-TOOLS = {"enable_auto_tool_choice": True, "tool_call_parser": "hermes"}
+TOOLS = {"enable_auto_tool_choice": True, "tool_call_parser": "xlam"}
 COUNTING = {"prompt": "1, 2, 3, 4, 5, 6,", "temperature": 0}
 CITY = {
     "type": "object",
@@ -66,7 +66,8 @@ def client(ours):
 
 def essence(answer):
     choice = answer["choices"][0]
-    return choice.get("text") or choice["message"]["content"], choice["finish_reason"], answer["usage"]
+    usage = {key: count for key, count in answer["usage"].items() if count is not None}
+    return choice.get("text") or choice["message"]["content"], choice["finish_reason"], usage
 
 
 def specfleet(ours, *words):
@@ -108,8 +109,8 @@ def test_greedy_chat_is_plain_vllms(ours, plain, k):
 
 def test_k_jumps_mid_stream_and_acceptance_returns(ours, plain):
     """Field case 3."""
-    request = {**COUNTING, "max_tokens": 200}
-    jumps, text, tokens = [(20, 3), (36, 0), (150, 7)], "", 0
+    request = {**COUNTING, "max_tokens": 185}
+    jumps, text, tokens = [(16, 3), (32, 0), (145, 7)], "", 0
     ours.set_k(7)
     with ours.stream(COMPLETIONS, **request, return_token_ids=True) as chunks:
         for chunk in chunks:

@@ -187,6 +187,35 @@ def test_a_request_beyond_the_drafter_gets_no_junk_drafts(fleet, name):
     assert sum(counts["drafted_tokens"]) == 0
 
 
+@pytest.mark.parametrize("name", DRAFTED)
+def test_a_drafter_that_slept_through_a_cached_prefix_drafts_as_if_it_had_not(fleet, name):
+    """Field case 14. The salt decides whether the prefix is found in the cache."""
+    ours = fleet.named(name)
+    request = {"prompt": text(9, 100), "temperature": 0, "max_tokens": 30, "ignore_eos": True}
+    with k_held(ours, 0):
+        outcome(ours, **request | {"max_tokens": 1}, cache_salt="asleep")
+    with k_held(ours, 3):
+        with ours.counting() as awake:
+            outcome(ours, **request, cache_salt="awake")
+        hits = ours.metric("vllm:prefix_cache_hits_total")
+        with ours.counting() as caught_up:
+            outcome(ours, **request, cache_salt="asleep")
+    assert ours.metric("vllm:prefix_cache_hits_total") == hits + 96
+    assert caught_up["accepted_tokens"] == awake["accepted_tokens"]
+    assert sum(awake["accepted_tokens"]) > 10
+
+
+@pytest.mark.parametrize("name", DRAFTED)
+def test_repeats_are_looked_up_and_the_output_stays_plain_vllms(fleet, plain, name):
+    ours = fleet.named(name)
+    repetitive = {"temperature": 0, "max_tokens": 60, "allowed_token_ids": [50, 51]}
+    with ours.counting() as counts, k_held(ours, "adaptive"):
+        for penalty in (0, 0.1):  # A growing penalty breaks the repeats now and then.
+            requests = [repetitive | {"prompt": text(n, 20), "frequency_penalty": penalty} for n in range(2)]
+            assert outcomes(ours, requests) == outcomes(plain, requests)
+    assert counts["lookup_tokens"] > counts["lookup_accepted_tokens"] > 30
+
+
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 GREEDY_OPTIONS = [
     {},
@@ -211,9 +240,9 @@ SAMPLED_OPTIONS = [
 ]
 
 
-@pytest.mark.parametrize("seed", [1, 2])
-def test_every_option_in_one_crowded_batch(ours, plain, seed):
-    """Field case 11 too. Aborts, preemption, chunked prefills and prefix hits, while K jumps."""
+@pytest.mark.parametrize(("seed", "k"), [(1, "jumping"), (2, "adaptive")])
+def test_every_option_in_one_crowded_batch(ours, plain, seed, k):
+    """Field case 11 too. Aborts, preemption, chunked prefills and prefix hits."""
     rng, shared = random.Random(seed), text(seed, 64)
 
     def request(temperature, options):
@@ -232,7 +261,7 @@ def test_every_option_in_one_crowded_batch(ours, plain, seed):
 
     counters = ("vllm:num_preemptions_total", "vllm:prefix_cache_hits_total")
     before = [ours.metric(name) for name in counters]
-    with k_held(ours, "jumping"), ThreadPoolExecutor(len(abandoned)) as pool:
+    with k_held(ours, k), ThreadPoolExecutor(len(abandoned)) as pool:
         leaving = pool.map(abandon, abandoned)
         answers = outcomes(ours, requests)
         list(leaving)

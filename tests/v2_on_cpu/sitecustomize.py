@@ -3,12 +3,11 @@
 import importlib.abc
 import importlib.machinery
 import sys
+from types import SimpleNamespace
 
 
 def _admit_triton(run):
     """vLLM's CPU build takes Triton only with a CPU backend. The interpreter needs none, so feign one."""
-    from types import SimpleNamespace
-
     from triton.backends import backends
 
     backends["cpu"] = SimpleNamespace(driver=SimpleNamespace(is_active=lambda: False))
@@ -34,7 +33,20 @@ def _truncate_with_torch(run):
     sys.modules["vllm.v1.sample.ops.topk_topp_sampler"].HAS_TRITON = False
 
 
+def _store_under_any_mask(run):
+    """The interpreter leaves some masks as integers, and then refuses them."""
+    run()
+    builder = sys.modules["triton.runtime.interpreter"].InterpreterBuilder
+    store = builder.create_masked_store
+
+    def create_masked_store(self, pointers, values, mask, *args):
+        return store(self, pointers, values, SimpleNamespace(data=mask.data.astype(bool)), *args)
+
+    builder.create_masked_store = create_masked_store
+
+
 _AROUND_IMPORT = {
+    "triton.runtime.interpreter": _store_under_any_mask,
     "vllm.v1.sample.ops.topk_topp_sampler": _truncate_with_torch,
     "vllm.triton_utils.importing": _admit_triton,
     "vllm.platforms.cpu": _keep_asynchronous,

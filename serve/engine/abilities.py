@@ -1,0 +1,38 @@
+"""What the drafter and the model runner of an engine allow."""
+
+import math
+
+from vllm.config import VllmConfig
+from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig
+
+
+def can_look_up(config: VllmConfig) -> bool:
+    """Asynchronous V1 holds a request's latest tokens in no one place."""
+    return bool(config.use_v2_model_runner or not config.scheduler_config.async_scheduling)
+
+
+def can_sleep(config: VllmConfig, caches: KVCacheConfig) -> bool:
+    """Only a draft model can catch up from tokens alone, and only if its cache keeps every position."""
+    group, *others = caches.kv_cache_groups
+    layers = getattr(group.kv_cache_spec, "kv_cache_specs", {"": group.kv_cache_spec}).values()
+    parallel = config.parallel_config
+    return (
+        config.speculative_config.uses_draft_model()
+        and not config.speculative_config.use_heterogeneous_vocab
+        and can_look_up(config)
+        and not others
+        and all(type(layer) is FullAttentionSpec for layer in layers)
+        and parallel.decode_context_parallel_size == parallel.pipeline_parallel_size == 1
+    )
+
+
+def drafter_reach(config: VllmConfig) -> float:
+    """The context length from which the drafter cannot run, for any request in the batch.
+
+    There, V1 drafts token 0 for the whole batch, and V2 reads past the end of a shorter drafter's positions.
+    """
+    drafter, target_length = config.speculative_config.draft_model_config, config.model_config.max_model_len
+    length = drafter.max_model_len if drafter else target_length
+    if config.use_v2_model_runner and length >= target_length:
+        return math.inf
+    return float(length - config.num_speculative_tokens)

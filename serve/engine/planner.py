@@ -1,0 +1,95 @@
+"""Turns the controller's plans into each request's drafts: from the drafter, from a repeat, or none."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from autoscale.speculation import Controller, Load, Repeat, Repeats
+from serve.engine.instructions import Span
+from serve.engine.ledger import Ledger, Write
+
+
+class Scheduled(NamedTuple):
+    """A request's part in a step."""
+
+    write: Write
+    latest_start: int
+    """Where its positions begin if every draft in flight is accepted."""
+    will_decode: bool
+    may_speculate: bool
+
+
+@dataclass(frozen=True)
+class Drafting:
+    """What the drafter does in a step."""
+
+    load: Load
+    passes: int
+    runs: bool
+    catch_up: Sequence[Span]
+
+
+class Planner:
+    def __init__(self, controller: Controller, reach: float, ledger: Ledger | None, budget: int) -> None:
+        """Without a ledger the drafter cannot sleep. `budget` bounds the tokens caught up in one step."""
+        self._controller = controller
+        self._reach = reach
+        self._ledger = ledger
+        self._budget = budget
+        self._repeats = Repeats()
+        self._repeating: dict[str, Repeat] = {}
+        self._lookup_lengths: Sequence[int] = ()
+        self.lengths: dict[str, int] = {}
+        """How many of the drafter's tokens each request has verified in its next step."""
+
+    def look_up(self, texts: Sequence[tuple[str, Sequence[int]]]) -> dict[str, tuple[Repeat, int]]:
+        """Of these requests, the ones that have no draft but a repeat worth verifying, with its length."""
+        self._repeating = self._repeats.follow(texts)
+        return {
+            request: (repeat, length)
+            for request, repeat in self._repeating.items()
+            if self._lookup_lengths
+            and not self.lengths.get(request)
+            and (length := self._lookup_lengths[repeat.match])
+        }
+
+    def plan(self, batch: Sequence[Scheduled], waiting: int, prefill_tokens: int, lookup: bool) -> Drafting:
+        ledger, writes = self._ledger, [each.write for each in batch]
+        within_reach = max(write.end for write in writes) < self._reach
+        draftable = [each for each in batch if each.will_decode and each.may_speculate and within_reach]
+        requests = tuple(each.write.request for each in draftable)
+        load = Load(
+            decoding=sum(each.will_decode for each in batch),
+            waiting=waiting,
+            context_tokens=sum(write.end for write in writes),
+            prefill_tokens=prefill_tokens,
+            requests=requests,
+            backlog_tokens=sum(ledger.missed(each.write) for each in draftable) if ledger else 0,
+            matches=tuple(self._match(request) for request in requests) if lookup else (),
+            repeat_chances=self._repeats.chances if lookup else (),
+        )
+        plan = self._controller.plan(load)
+        self._lookup_lengths = plan.lookup_lengths
+        lengths = dict(zip(requests, plan.lengths, strict=True))
+        spans: Sequence[Span] = ()
+        if ledger and plan.k:
+            wanted = (
+                (each.write.request, each.latest_start) for each in draftable if lengths[each.write.request]
+            )
+            spans = ledger.catch_up(wanted, self._budget)
+            lengths = {request: length for request, length in lengths.items() if ledger.is_current(request)}
+        passes = max(lengths.values(), default=0)
+        if ledger:
+            ledger.record(writes, drafter_runs=passes > 0)
+        self.lengths |= {write.request: lengths.get(write.request, 0) for write in writes}
+        return Drafting(load, passes, passes > 0 if ledger else within_reach, spans)
+
+    def forget(self, request: str) -> None:
+        self.lengths.pop(request, None)
+        self._repeats.forget(request)
+        self._controller.forget(request)
+        if self._ledger:
+            self._ledger.forget(request)
+
+    def _match(self, request: str) -> int:
+        return self._repeating[request].match if request in self._repeating else 0

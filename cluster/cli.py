@@ -33,9 +33,7 @@ def serve(
     source: Source = DEFAULT_RECIPE,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = DEFAULT_PORT,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    gateways: Annotated[
-        int | None, typer.Option(min=1, max=64, help="By default, one for every two GPUs.")
-    ] = None,
+    gateways: Annotated[int | None, typer.Option(min=1, max=64, help="By default, one for each GPU.")] = None,
     allow_anonymous: Annotated[
         bool, typer.Option("--allow-anonymous", help="Listen beyond loopback without SPECFLEET_API_KEY.")
     ] = False,

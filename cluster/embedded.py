@@ -37,7 +37,6 @@ _CALM = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "REPORTER_UPDATE_INTERVAL_MS": "60000",
-    "LOG_NAME_UPDATE_INTERVAL_S": "60",
 }
 _OBJECT_STORE_BYTES = 128 << 20  # Frames travel by gRPC, so the store stays empty.
 _LONGEST_TEMP_PATH = 20  # Ray puts sockets deep inside it, and a socket's path has 107 bytes at most.
@@ -137,6 +136,7 @@ def _start_ray(folder: Path) -> None:
         )
     finally:
         os.environ["HOME"] = home
+    ray._private.worker._global_node.kill_log_monitor()  # It polls for logs that we do not print.
     interrupt_on_stop_signals()  # Ray has put in a handler of its own.
     logging.getLogger("ray.serve").disabled = True
     serve.start(proxy_location="Disabled")

@@ -1,6 +1,5 @@
 """A fleet as Ray Serve applications: one for each model, so that changing one restarts no other."""
 
-import math
 from collections.abc import Callable, Sequence
 
 from ray import serve
@@ -11,7 +10,6 @@ from serve.gateway.targets import TARGET_DEPLOYMENT, application_name
 from serve.target import Target
 
 GATEWAY_APPLICATION = "gateway"
-GPUS_PER_GATEWAY = 2  # docs/performance.md has the measurement behind this.
 MAX_ONGOING_REQUESTS = (
     4096  # vLLM does the batching and the queueing, so Serve should not hold requests back.
 )
@@ -26,7 +24,8 @@ _QUIET = {"enable_access_log": False}
 
 
 def gateways_for(fleet: Fleet) -> int:
-    return max(1, math.ceil(sum(model.gpus for model in fleet.models) / GPUS_PER_GATEWAY))
+    """A gateway's core carries about as many tokens as a GPU makes: see docs/performance.md."""
+    return max(1, sum(model.gpus for model in fleet.models))
 
 
 def gateway_application(models: Sequence[Model], host: str, port: int, replicas: int) -> serve.RunTarget:

@@ -5,27 +5,40 @@ K more steps, so neither batching nor speculation can gain. FBGEMM, which torch 
 once for the whole batch and multiplies in float32.
 """
 
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+
 import torch
 from vllm.model_executor.layers import utils as layers
 
 _dispatch = layers.dispatch_cpu_unquantized_gemm
+_MOST_PACKERS = 4  # Each holds a float32 copy of its layer.
 
 
-def cure_16_bit_matmul() -> None:
-    if "fbgemm" in torch.backends.quantized.supported_engines:
-        layers.dispatch_cpu_unquantized_gemm = dispatch
+@contextmanager
+def cured_16_bit_matmul() -> Iterator[None]:
+    """For the layers loaded inside. Packing a layer uses one core and is slow, so several pack at once."""
+    with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_PACKERS)) as packers:
+        if "fbgemm" in torch.backends.quantized.supported_engines:
+            layers.dispatch_cpu_unquantized_gemm = partial(_pack, packers)
+        try:
+            yield
+        finally:
+            layers.dispatch_cpu_unquantized_gemm = _dispatch
 
 
-def dispatch(layer: torch.nn.Module, remove_weight: bool) -> None:
+def _pack(packers: ThreadPoolExecutor, layer: torch.nn.Module, remove_weight: bool) -> None:
     weight = layer.weight
     if weight.is_meta or weight.ndim != 2 or not _falls_back(weight.dtype) or not _fits_float16(weight):
         _dispatch(layer, remove_weight)
         return
-    packed = torch.ops.quantized.linear_prepack_fp16(weight.float(), None)
+    packed = packers.submit(lambda: torch.ops.quantized.linear_prepack_fp16(weight.float(), None))
     multiply = torch.ops.quantized.linear_dynamic_fp16.default
 
     def linear(x: torch.Tensor, _weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        y = multiply(x.float(), packed)
+        y = multiply(x.float(), packed.result())
         return (y if bias is None else y + bias).to(x.dtype)
 
     layer.cpu_linear = linear

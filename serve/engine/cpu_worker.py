@@ -11,12 +11,14 @@ from serve.engine.worker import SteeredWorker
 class CpuWorker(SteeredWorker, CPUWorker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         cpu_sampling.cure_rejection_sampler()
-        if self.model_config.enforce_eager:
-            cpu_matmul.cure_16_bit_matmul()
-        super().load_model(*args, **kwargs)
+        if not self.model_config.enforce_eager:  # The compiler cannot trace what follows.
+            super().load_model(*args, **kwargs)
+            return
+        with cpu_matmul.cured_16_bit_matmul():
+            super().load_model(*args, **kwargs)
         # Not a cure, so a benchmark's rival, which has vLLM's own scheduler, goes without.
         steered = self.scheduler_config.scheduler_cls is not None
-        if steered and self.model_config.enforce_eager and self.speculative_config.uses_draft_model():
+        if steered and self.speculative_config.uses_draft_model():
             runner = self.model_runner
             cpu_drafter.fuse_small_operations(
                 (runner.speculator if self.use_v2_model_runner else runner.drafter).model

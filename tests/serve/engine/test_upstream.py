@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from vllm.model_executor.layers import utils as layers
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_only
 from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
 
@@ -40,7 +41,8 @@ def test_the_cured_matmul_is_as_exact_as_bfloat16_allows(monkeypatch):
         torch.randn(5, 96).bfloat16(),
     )
     expected = x.double() @ layer.weight.double().T + layer.bias
-    cpu_matmul.dispatch(layer, remove_weight=True)
+    with cpu_matmul.cured_16_bit_matmul():
+        layers.dispatch_cpu_unquantized_gemm(layer, remove_weight=True)
     assert layer.weight.numel() == 0
     torch.testing.assert_close(
         layer.cpu_linear(x, layer.weight, layer.bias).double(), expected, rtol=2**-8, atol=1e-5

@@ -1,5 +1,4 @@
 VENV ?= .venv
-PACKAGE ?= --editable .
 RECIPE ?= cpu-demo
 PORT ?= 8000
 PYTHON ?= $(shell for p in python3.11 python3 /usr/bin/python3.11; do \
@@ -16,8 +15,12 @@ pins = awk '/^[a-z]/ { named = /^($(1))==/ } $(3)named' $(2)
 
 .PHONY: install serve test lint lock
 
+ifdef PACKAGE
 install: $(VENV)/.locked
-	$(UV_INSTALL) --quiet --reinstall $(PACKAGE)
+	@$(UV_INSTALL) --quiet --reinstall "$(PACKAGE)"
+else
+install: $(VENV)/.editable
+endif
 
 serve: $(VENV)/.editable
 	@exec "$(BIN)/specfleet" serve $(RECIPE) --port $(PORT)

@@ -28,6 +28,7 @@ _ISOLATED = {
 _CALM = {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "1",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+    "RAY_worker_niceness": "0",  # Engines inherit it. At Ray's 15, every other process would go before them.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
     "RAY_raylet_report_resources_period_milliseconds": "1000",

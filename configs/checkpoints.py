@@ -15,6 +15,7 @@ from configs.errors import UserError
 from configs.fleet import Model
 
 _SIDE_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+_HUB_TIMEOUT_S = 20
 _WEIGHT_PATTERNS = ("*.safetensors", "*.bin")
 
 
@@ -40,6 +41,9 @@ class Checkpoint:
         path = self._config_on_disk()
         if path is None:
             with self._asking_hub():
+                # A download would try an unreachable hub for half a minute. This asks once.
+                url = hub.hf_hub_url(self.name, "config.json", revision=self.revision)
+                hub.get_hf_file_metadata(url, timeout=_HUB_TIMEOUT_S)
                 path = Path(hub.hf_hub_download(self.name, "config.json", revision=self.revision))
         try:
             config = json.loads(path.read_bytes())
@@ -56,13 +60,17 @@ class Checkpoint:
         """The checkpoint's folder, after downloading (or resuming) whatever it lacks."""
         if folder := self.on_disk():
             return folder
-        # The weights come last, so that a snapshot which holds them is whole.
-        for wanted in (_SIDE_FILES, list(self._weights_on_hub())):
-            with self._asking_hub():
-                snapshot = hub.snapshot_download(
-                    self.name, revision=self.revision, allow_patterns=wanted, ignore_patterns="*/*"
+        weights = self._weights_on_hub()
+        with self._asking_hub():
+            snapshot = Path(
+                hub.snapshot_download(
+                    self.name, revision=self.revision, allow_patterns=_SIDE_FILES, ignore_patterns="*/*"
                 )
-        return Path(snapshot)
+            )
+            # Last, so that a snapshot which holds them is whole; in this thread, so that Ctrl-C is heard.
+            for file in weights:
+                hub.hf_hub_download(self.name, file, revision=snapshot.name)
+        return snapshot
 
     @property
     def _is_folder(self) -> bool:

@@ -10,7 +10,7 @@ GIB = 1 << 30
 DEFAULT_CPU_KV_BYTES = 2 * GIB
 """Left alone, vLLM would take nine tenths of the host for its KV cache."""
 
-_PROCESS_BYTES = int(0.7 * GIB)  # Python with torch and vLLM imported.
+_PROCESS_BYTES = int(0.9 * GIB)  # Python with torch and vLLM imported.
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": GIB}
 
 

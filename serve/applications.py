@@ -15,10 +15,12 @@ MAX_ONGOING_REQUESTS = (
 )
 DRAIN_S = 600
 
-# Each hop between threads costs more than the work done on a frame.
-_ONE_EVENT_LOOP = {
+_SERVE_ENV = {
+    # Each hop between threads costs more than the work done on a frame.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    # A request, or an answer that is not streamed, is one message. The default is 4 MB.
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(1 << 30),
 }
 _QUIET = {"enable_access_log": False}
 
@@ -32,14 +34,14 @@ def gateway_application(models: Sequence[Model], host: str, port: int, replicas:
     deployment = serve.deployment(
         Gateway,
         num_replicas=replicas,
-        ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": _ONE_EVENT_LOOP}},
+        ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": _SERVE_ENV}},
         logging_config=_QUIET,
     )
     return serve.RunTarget(deployment.bind(list(models), host, port), GATEWAY_APPLICATION, route_prefix=None)
 
 
 def model_application(model: Model, on_disk: Model) -> serve.RunTarget:
-    drafter_name = model.speculation and (model.speculation.drafter or model.speculation.method)
+    drafter_name = model.speculation and model.speculation.drafter
     return target_application(model, Target, on_disk, drafter_name)
 
 
@@ -47,7 +49,7 @@ def target_application(model: Model, target: Callable[..., object], *arguments: 
     resources = {
         "num_cpus": 0,
         "num_gpus": model.gpus,
-        "runtime_env": {"env_vars": _ONE_EVENT_LOOP | model.env},
+        "runtime_env": {"env_vars": _SERVE_ENV | model.env},
     }
     if model.accelerator in RAY_ACCELERATOR_TYPES:
         resources["accelerator_type"] = RAY_ACCELERATOR_TYPES[model.accelerator]

@@ -61,9 +61,8 @@ class Target:
             logger.warning(warning)
 
     async def report(self) -> ReplicaReport:
-        if not self._syncing.locked():
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(asyncio.shield(self.sync()), STATE_WAIT_S)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.sync(), STATE_WAIT_S)
         return ReplicaReport(
             self._id, self._engine.runner, self._traffic.read(), self._state, self._warnings()
         )
@@ -80,7 +79,7 @@ class Target:
             self._engine.shutdown()
 
     def _warnings(self) -> list[str]:
-        if not (self._state and self._state.drafter_useless):
+        if not (self._drafter_name and self._state and self._state.drafter_useless):
             return []
         return [
             f"almost no draft from {self._drafter_name} is accepted by {self._model.name}, "

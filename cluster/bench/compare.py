@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import statistics
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from cluster.client import FleetClient
 from configs.errors import UserError
 from configs.fleet import Fleet, K, Model
 
+THAW_S = 1.5  # A server that was frozen first runs all its overdue timers.
 WARM_UP = Scenario("warm-up", (Phase(workload="chat", concurrency=1, requests=1, max_tokens=16),))
 
 Run = list[PhaseRun]
@@ -70,9 +72,9 @@ def compare(
     scenarios: Sequence[Scenario],
     repeats: int,
     on_answer: Callable[[], None],
-) -> Comparison:
-    """Rivals start one at a time, so memory must hold two engines. Whichever is not being timed is frozen."""
-    comparison = Comparison()
+    comparison: Comparison,
+) -> None:
+    """Fills `comparison` as it goes, so that an interrupted hour keeps what it has measured."""
     speeds: dict[int, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     with fleet_server(Fleet(models=[model])) as fleet:
         our_k = model.speculation.k if model.speculation else None
@@ -93,7 +95,6 @@ def compare(
                             speeds[batch][rival.k].append(speed)
             comparison.table = {batch: _best(by_k) for batch, by_k in speeds.items()}
         comparison.footprints["specfleet"] = Footprint(fleet.start_s, fleet.memory_bytes())
-    return comparison
 
 
 @contextlib.contextmanager
@@ -118,6 +119,7 @@ def _runner(
         # A new salt keeps the fleet from finding, in its prefix cache, what it answered for an earlier rival.
         endpoint = Endpoint(server.url, model.name, {"cache_salt": secrets.token_hex(8)})
         with other.frozen() if other else contextlib.nullcontext():
+            time.sleep(THAW_S)
             phases = asyncio.run(
                 send(endpoint, scenario, repeat, (lambda: None) if scenario is WARM_UP else on_answer)
             )

@@ -11,7 +11,7 @@ from pathlib import Path
 from rich.progress import MofNCompleteColumn, Progress
 
 from cluster.bench import plots, tables
-from cluster.bench.compare import check_rivals, compare
+from cluster.bench.compare import Comparison, check_rivals, compare
 from cluster.bench.figures import LatencyTarget
 from cluster.bench.gateway import measure_gateway
 from cluster.bench.rivals import Rival
@@ -109,11 +109,15 @@ def comparison(
     rivals = [Rival.parse(word.strip().lower()) for word in against.split(",")]
     model = subject.local_model()
     check_rivals(model, rivals, scenarios)
-    with owning_descendants(), _progress(scenarios, 2 * repeats * len(rivals)) as advance:
-        result = compare(model, rivals, scenarios, repeats, advance)
-    output.show("comparison", result, lambda: tables.show_comparison(result))
-    if output.plot:
-        plots.plot_comparison(result, output.plot)
+    result = Comparison()
+    try:
+        with owning_descendants(), _progress(scenarios, 2 * repeats * len(rivals)) as advance:
+            compare(model, rivals, scenarios, repeats, advance, result)
+    finally:
+        if result.outcomes:
+            output.show("comparison", result, lambda: tables.show_comparison(result))
+            if output.plot:
+                plots.plot_comparison(result, output.plot)
 
 
 def gateway(repeats: int, output: Output) -> None:

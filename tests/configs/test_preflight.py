@@ -1,4 +1,6 @@
 import json
+import os
+import socket
 import subprocess
 import sys
 
@@ -48,6 +50,18 @@ def test_offline_it_says_what_it_could_not_check(fleet_file, monkeypatch):
     findings = preflight(load_fleet(fleet_file(model="nobody/nothing")))
     assert findings.problems == []
     assert "nobody/nothing is not on disk" in findings.unchecked[0]
+
+
+def test_an_unreachable_hub_gets_one_line(fleet_file):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        env = os.environ | {
+            "HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}",
+            "HF_HUB_OFFLINE": "0",
+        }
+        command = [sys.executable, "-m", "cluster", "check", fleet_file(model="nobody/nothing")]
+        (line,) = subprocess.run(command, capture_output=True, text=True, env=env).stderr.splitlines()
+    assert "nobody/nothing is not on disk, and cannot be downloaded" in line
 
 
 @pytest.mark.parametrize(("drafter", "status"), [({}, 0), ({"vocab_size": 1}, 2)])

@@ -264,6 +264,12 @@ def test_errors_are_the_ones_the_client_expects(client):
         client.chat.completions.create(model="chat", messages=says("Hi"), temperature=-1)
 
 
+def test_a_request_and_an_answer_of_many_megabytes_get_through(ours):
+    megabytes = "x" * (6 << 20)
+    answer = ours.ask(COMPLETIONS, prompt="Hi", max_tokens=1, request_id=megabytes)
+    assert megabytes in answer["id"]
+
+
 def send_and_stay(ours, **body):
     address, content = urlsplit(ours.server.url), json.dumps({"model": ours.model, **body})
     connection = socket.create_connection((address.hostname, address.port))

@@ -34,6 +34,10 @@ _CALM = {
     "RAY_raylet_report_resources_period_milliseconds": "1000",
     "RAY_raylet_check_gc_period_milliseconds": "1000",
     "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
+    "RAY_object_manager_timer_freq_ms": "1000",
+    "RAY_local_fs_monitor_interval_ms": "5000",
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "10000",
+    "RAY_kill_idle_workers_interval_ms": "2000",
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
@@ -137,7 +141,9 @@ def _start_ray(folder: Path) -> None:
         )
     finally:
         os.environ["HOME"] = home
-    ray._private.worker._global_node.kill_log_monitor()  # It polls for logs that we do not print.
+    node = ray._private.worker._global_node
+    for unused in (node.kill_log_monitor, node.kill_monitor, node.kill_dashboard):  # They poll for nobody.
+        unused(check_alive=False)
     interrupt_on_stop_signals()  # Ray has put in a handler of its own.
     logging.getLogger("ray.serve").disabled = True
     serve.start(proxy_location="Disabled")

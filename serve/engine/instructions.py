@@ -27,6 +27,8 @@ class Instructions:
     drafter_runs: bool
     catch_up: Sequence[Span] = ()
     lookups: Sequence[Lookup] = ()
+    after_output: bool = False
+    """Draft only after the step's tokens have been handed over, as V2 does by itself on a GPU."""
 
 
 def instruct(scheduler_output: object, instructions: Instructions) -> None:

@@ -24,8 +24,28 @@ class V1Adapter(RunnerAdapter):
         super().__init__(runner)
         # The runner asserts its drafter's class, so it is the runner's method that gives way.
         self._stock_propose, runner.propose_draft_token_ids = runner.propose_draft_token_ids, self._propose
+        self._stock_take, runner.take_draft_token_ids = runner.take_draft_token_ids, self._take
+        self._postponed: tuple[Any, ...] = ()
 
     def _propose(self, *args: Any) -> Any:
+        if self._instructions and self._instructions.after_output:
+            self._postponed = args
+            return [[] for _ in self._runner.input_batch.req_ids]
+        return self._draft(*args)
+
+    @torch.inference_mode()
+    def _take(self) -> Any:
+        """The engine asks for drafts once the step's tokens are on their way to the clients."""
+        runner, args, self._postponed = self._runner, self._postponed, ()
+        if args:
+            step = args[0]
+            if all(_has_ended(runner.requests[request]) for request in runner.input_batch.req_ids):
+                step.num_spec_tokens_to_schedule = 0  # The one pass that is left keeps the cache whole.
+            runner._draft_token_ids = self._draft(*args)
+            runner._copy_draft_token_ids_to_cpu(step)
+        return self._stock_take()
+
+    def _draft(self, *args: Any) -> Any:
         runner, instructions = self._runner, self._instructions
         batch = runner.input_batch
         if instructions and (spans := instructions.catch_up):
@@ -39,6 +59,11 @@ class V1Adapter(RunnerAdapter):
         if instructions and not instructions.drafter_runs and not runner.use_async_scheduling:
             return [[] for _ in batch.req_ids]
         return self._stock_propose(*args)
+
+
+def _has_ended(request: Any) -> bool:
+    output, params = request.output_token_ids, request.sampling_params
+    return bool(output) and (len(output) >= params.max_tokens or output[-1] == params.eos_token_id)
 
 
 class V2Adapter(RunnerAdapter):

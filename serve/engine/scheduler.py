@@ -49,6 +49,11 @@ class SteeredScheduler(Scheduler):
         self._planner = Planner(
             self._controller, drafter_reach(config), self._ledger, self.max_num_scheduled_tokens
         )
+        # A KV connector saves the drafter's cache before the step's output leaves.
+        self._drafts_after_output = bool(self._ledger and not self.use_v2_model_runner and not self.connector)
+        self._drafting_is_late = self._drafts_after_output or (
+            self.use_v2_model_runner and config.device_config.device_type != "cpu"
+        )
         self._looks_up = False
         self._in_flight: deque[_InFlight] = deque()
         self._step_began: float | None = None
@@ -150,14 +155,16 @@ class SteeredScheduler(Scheduler):
         self._tally.steps_by_k[drafting.passes] += drafting.load.decoding > 0
         self._in_flight.append(_InFlight(drafting, decoders, frozenset(each.request for each in lookups)))
         output.num_spec_tokens_to_schedule = drafting.passes
-        instruct(output, Instructions(drafting.runs, drafting.catch_up, lookups))
+        instruct(output, Instructions(drafting.runs, drafting.catch_up, lookups, self._drafts_after_output))
 
     def _observe(self, scheduled: SchedulerOutput, result: ModelRunnerOutput) -> None:
         flight, now = self._in_flight.popleft(), time.perf_counter()
         seconds, self._step_began = now - (self._step_began or now), now
-        # On a GPU, V2 hands its tokens over before it drafts, so drafting is timed with the next step.
-        late = self.use_v2_model_runner and self.vllm_config.device_config.device_type != "cpu"
-        timed, self._previous = (late and self._previous) or flight.drafting, flight.drafting
+        # Drafting that follows a step's output is timed with the next step.
+        timed, self._previous = (
+            (self._drafting_is_late and self._previous) or flight.drafting,
+            flight.drafting,
+        )
 
         requests, verified, accepted = [], [], []
         ungrammatical = scheduled.num_invalid_spec_tokens or {}

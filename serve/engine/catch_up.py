@@ -49,7 +49,7 @@ def catch_up(
         positions=positions,
         is_prefilling=torch.ones(len(spans), dtype=torch.bool),
     )
-    attention = {}
+    attention: dict[str, object] = {}
     for group in drafter.attention_groups:
         attention |= dict.fromkeys(group.layer_names, group.build_metadata_for_drafting(batch, 0))
     slots_by_layer = dict.fromkeys(attention, slots)

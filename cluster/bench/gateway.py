@@ -15,7 +15,7 @@ from cluster.host import reserved_port
 from configs.fleet import Model
 
 RUN_S = 4
-LOADS = ((64, 50), (128, 50), (256, 50))
+LOADS = ((64, 50), (256, 50), (256, 100))
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Results, as pictures."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -35,8 +36,8 @@ def plot_measurements(measurements: Sequence[Measurement], path: Path) -> None:
 def plot_comparison(comparison: Comparison, path: Path) -> None:
     """A panel for each load: each rival's throughput as a share of ours, with the range over the pairs."""
     scenarios = list(dict.fromkeys(outcome.scenario for outcome in comparison.outcomes))
-    columns = min(len(scenarios), 3)
-    rows = -(-len(scenarios) // columns)
+    rows = math.ceil(len(scenarios) / 3)
+    columns = math.ceil(len(scenarios) / rows)
     height = 0.9 + 0.3 * (1 + len(comparison.outcomes) / len(scenarios))
     figure = Figure(figsize=(3.6 * columns + 0.6, height * rows + 0.4), layout="constrained")
     for place, scenario in enumerate(scenarios, 1):

@@ -167,7 +167,9 @@ class SteeredScheduler(Scheduler):
         )
 
         requests, verified, accepted = [], [], []
-        ungrammatical = scheduled.num_invalid_spec_tokens or {}
+        # vLLM also counts as invalid the drafts that it never saw because the worker looked them up.
+        invalid = scheduled.num_invalid_spec_tokens or {}
+        ungrammatical = {request: n for request, n in invalid.items() if request not in flight.looked_up}
         for request_id in flight.decoders:
             row = result.req_id_to_index.get(request_id)
             if row is not None and result.sampled_token_ids[row] and request_id in self.requests:

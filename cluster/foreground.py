@@ -15,6 +15,7 @@ from configs.errors import UserError
 from configs.fleet import Fleet, Model
 from configs.loading import load_fleet
 from configs.preflight import preflight
+from configs.resolution import resolved
 from serve.gateway import API_KEY_VARIABLE
 
 WATCH_PERIOD_S = 5
@@ -49,6 +50,7 @@ def runnable_fleet(source: str) -> Fleet:
     if problems := findings.problems or findings.unchecked[:1]:
         raise UserError(*problems)
     fleet = file.fleet.defaulting_to(host.default_accelerator())
+    fleet = fleet.model_copy(update={"models": list(map(resolved, fleet.models))})
     host.require_memory(fleet)
     return fleet
 

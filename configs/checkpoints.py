@@ -13,9 +13,11 @@ from huggingface_hub.errors import HFValidationError
 
 from configs.errors import UserError
 from configs.fleet import Model
+from configs.model_config import ModelConfig
+
+HUB_TIMEOUT_S = 20
 
 _SIDE_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
-_HUB_TIMEOUT_S = 20
 _WEIGHT_PATTERNS = ("*.safetensors", "*.bin")
 
 
@@ -38,16 +40,18 @@ class Checkpoint:
 
     def config(self) -> dict[str, Any]:
         """`config.json`, with a multimodal model's text settings brought to the top."""
+        return dict(self.model_config().values)
+
+    def model_config(self, timeout_s: float = HUB_TIMEOUT_S) -> ModelConfig:
         path = self._config_on_disk()
         if path is None:
             with self._asking_hub():
                 # A download would try an unreachable hub for half a minute. This asks once.
                 url = hub.hf_hub_url(self.name, "config.json", revision=self.revision)
-                hub.get_hf_file_metadata(url, timeout=_HUB_TIMEOUT_S)
+                hub.get_hf_file_metadata(url, timeout=timeout_s)
                 path = Path(hub.hf_hub_download(self.name, "config.json", revision=self.revision))
         try:
-            config = json.loads(path.read_bytes())
-            return {**config, **(config.get("text_config") or {})}
+            return ModelConfig.of({**json.loads(path.read_bytes())}, self.name)
         except (OSError, ValueError, AttributeError, TypeError) as error:
             raise UserError(f"{path} is not a model's configuration: {error}") from None
 

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -12,20 +12,34 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    GetPydanticSchema,
     JsonValue,
+    SerializerFunctionWrapHandler,
+    ValidationError,
     ValidationInfo,
+    WithJsonSchema,
     field_validator,
+    model_serializer,
     model_validator,
 )
+from pydantic_core import InitErrorDetails, core_schema
 
-from configs.methods import METHODS
+from configs.methods import METHODS, NATIVE, WHOLE_MODEL
 
 K = int | Literal["adaptive"]
+Mistake = tuple[tuple[str | int, ...], str]
+"""The key at fault, and the cause with its cure."""
 K_LIMIT = 32
 DEFAULT_MAX_K = 7
 
 RAY_ACCELERATOR_TYPES = {"MI355X": "AMD-Instinct-MI355X-OAM", "MI300X": "AMD-Instinct-MI300X-OAM"}
 ACCELERATORS = ("cpu", "gpu", *RAY_ACCELERATOR_TYPES)
+
+_METHOD_ALIASES = {alias: name for name, method in METHODS.items() for alias in method.aliases}
+_K_SCHEMA = {
+    "anyOf": [{"type": "integer", "minimum": 0, "maximum": K_LIMIT}, {"enum": ["adaptive", "off", False]}]
+}
+_ENV_SCHEMA = {"type": ["string", "number", "boolean"]}
 
 _SET_ELSEWHERE = {
     "model": "use the model's `model`",
@@ -68,18 +82,35 @@ def suggestion(word: str, known: Iterable[str], otherwise: str = "") -> str:
     return f"did you mean `{close[0]}`?" if close else otherwise or f"use one of {', '.join(names)}"
 
 
-def _one_of(names: Iterable[str]) -> AfterValidator:
+def _one_of(names: Iterable[str], aliases: Mapping[str, str] | None = None) -> GetPydanticSchema:
+    """One of `names`, however it is cased and divided."""
+
     def bare(name: str) -> str:
         return re.sub(r"[-_ ]", "", name.lower())
 
-    by_bare_name = {bare(name): name for name in names}
+    listed = list(names)
+    by_bare_name = {bare(spelling): name for spelling, name in (aliases or {}).items()}
+    by_bare_name |= {bare(name): name for name in listed}
 
     def canonical(value: str) -> str:
         if bare(value) not in by_bare_name:
-            raise ValueError(f"{value!r} is not supported; use one of {', '.join(by_bare_name.values())}")
+            raise ValueError(f"{value!r} is not supported; use one of {', '.join(listed)}")
         return by_bare_name[bare(value)]
 
-    return AfterValidator(canonical)
+    return GetPydanticSchema(
+        lambda source, handler: core_schema.no_info_after_validator_function(canonical, handler(source)),
+        lambda *_: {"type": "string", "enum": listed},
+    )
+
+
+def _refuse(mistakes: Iterable[Mistake]) -> None:
+    """Raise them all at once, each at its own key."""
+    details = [
+        InitErrorDetails(type="value_error", loc=key, input=None, ctx={"error": ValueError(text)})
+        for key, text in mistakes
+    ]
+    if details:
+        raise ValidationError.from_exception_data("fleet", details)
 
 
 def _underscored(mapping: Mapping[Any, Any]) -> dict[str, Any]:
@@ -96,9 +127,8 @@ def _underscored(mapping: Mapping[Any, Any]) -> dict[str, Any]:
 def _vllm_options(set_elsewhere: Mapping[str, str]) -> AfterValidator:
     def checked(options: dict[str, JsonValue]) -> dict[str, JsonValue]:
         options = _underscored(options)
-        for key in options:
-            if key in set_elsewhere:
-                raise ValueError(f"`{key}` cannot be set here; {set_elsewhere[key]}")
+        taken = [key for key in options if key in set_elsewhere]
+        _refuse(((key,), f"`{key}` cannot be set here; {set_elsewhere[key]}") for key in taken)
         return options
 
     return AfterValidator(checked)
@@ -129,7 +159,9 @@ Count = Annotated[int, Field(ge=1), BeforeValidator(_no_boolean)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, str_strip_whitespace=True, use_attribute_docstrings=True
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -145,47 +177,87 @@ class Section(BaseModel):
 
 
 class Speculation(Section):
-    method: Annotated[str, _one_of(METHODS)] = "draft_model"
+    """How a model's tokens are drafted."""
+
     drafter: Checkpoint | None = None
-    placement: Annotated[str, _one_of(["colocated"])] = "colocated"
-    k: Annotated[K, BeforeValidator(parse_k)] = "adaptive"
-    max_k: Annotated[Count, Field(le=K_LIMIT)] = Field(
+    """The drafter's hub name or folder. Native MTP and ngram have none."""
+    method: Annotated[str, _one_of(METHODS, _METHOD_ALIASES)] = Field(
+        default_factory=lambda given: WHOLE_MODEL if given.get("drafter") else NATIVE
+    )
+    """The drafting method. If left out, it is read from the checkpoints."""
+    placement: Annotated[str, _one_of(["colocated"], {"separate": "separate"})] = "colocated"
+    """Where the drafter runs: on the target's devices."""
+    k: Annotated[K, BeforeValidator(parse_k), WithJsonSchema(_K_SCHEMA)] = "adaptive"
+    """Draft tokens per step: a number, `adaptive` or `off`."""
+    max_k: Annotated[int, Field(ge=1, le=K_LIMIT), BeforeValidator(_no_boolean)] = Field(
         default_factory=lambda given: max(DEFAULT_MAX_K, given["k"] if given["k"] != "adaptive" else 0)
     )
+    """The longest draft. If left out, what the drafter's block holds, or else 7, or `k` if that is larger."""
     lookup: bool = True
+    """Whether repeated text may be looked up in place of the drafter's draft, while K is adaptive."""
     engine: Annotated[dict[str, JsonValue], _vllm_options(_DRAFTER_SET_ELSEWHERE)] = {}
+    """Further keys for vLLM's `--speculative-config`."""
+
+    @property
+    def names_method(self) -> bool:
+        """If not, `method` is a guess, until `configs.resolution.resolved` has read the checkpoints."""
+        return "method" in self.model_fields_set
 
     @property
     def looks_up(self) -> bool:
-        """Whether repeats may stand in for the drafter. Without a drafter, lookup is the method itself."""
-        return self.lookup and self.drafter is not None
+        """Whether repeats may stand in for the drafter. For ngram, lookup is the method itself."""
+        return self.lookup and (self.drafter is not None or METHODS[self.method].in_target)
+
+    @model_serializer(mode="wrap")
+    def _without_guesses(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """What is left to the checkpoints must still be, once this is written out and read back."""
+        guesses = {"method", "max_k"} - self.model_fields_set
+        return {key: value for key, value in serialize(self).items() if key not in guesses}
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if METHODS[self.method].needs_drafter and self.drafter is None:
-            raise ValueError(f"method {self.method} needs a `drafter`: a hub name or a folder")
-        if not METHODS[self.method].needs_drafter and self.drafter is not None:
-            raise ValueError(f"method {self.method} uses no `drafter`; remove {self.drafter!r}")
-        if self.looks_up and self.engine.get("draft_sample_method") == "probabilistic":
-            raise ValueError(
-                "probabilistic drafts beside prompt lookup would bias the output; set `lookup: false`"
-            )
-        if self.max_k > K_LIMIT:
-            raise ValueError(f"k is {self.k}, above the limit of {K_LIMIT}")
-        if self.k != "adaptive" and self.k > self.max_k:
-            raise ValueError(f"k is {self.k}, above max_k {self.max_k}; lower k or raise max_k")
+        _refuse(self._conflicts())
         return self
+
+    def _conflicts(self) -> Iterator[Mistake]:
+        method = METHODS[self.method]
+        if method.needs_drafter and self.drafter is None:
+            yield ("method",), f"method {self.method} needs a `drafter`: a hub name or a folder"
+        if not method.needs_drafter and self.drafter is not None:
+            cure = f"remove {self.drafter!r}, or leave `method` out to have it read from the drafter"
+            yield ("method",), f"method {self.method} uses no `drafter`; {cure}"
+        if self.placement != "colocated":
+            cause = method.stays_colocated or "drafters cannot run on devices of their own yet"
+            yield ("placement",), f"'separate' is not supported: {cause}; use `colocated`"
+        if self.looks_up and self.engine.get("draft_sample_method") == "probabilistic":
+            yield (
+                ("engine", "draft_sample_method"),
+                "probabilistic drafts beside prompt lookup would bias the output; "
+                "remove this, or set `lookup: false`",
+            )
+        if self.k != "adaptive" and self.k > K_LIMIT:
+            yield ("k",), f"k is {self.k}, above the limit of {K_LIMIT}; lower it"
+        elif self.k != "adaptive" and self.k > self.max_k:
+            yield ("k",), f"k is {self.k}, above max_k {self.max_k}; lower k or raise max_k"
 
 
 class Model(Section):
+    """A target, and how it is served."""
+
     name: Annotated[str, Field(coerce_numbers_to_str=True)]
+    """What clients pass as `model`."""
     model: Checkpoint
+    """The target's hub name or folder."""
     accelerator: Annotated[str, _one_of(ACCELERATORS)] | None = None
-    """None until the host is known: `gpu` where it has one, otherwise `cpu`."""
+    """What it runs on; `gpu` is any GPU. If left out, whatever the installed vLLM is built for."""
     tensor_parallel: Count = 1
+    """How many devices on one host share each layer."""
     engine: Annotated[dict[str, JsonValue], _vllm_options(_SET_ELSEWHERE)] = {}
-    env: dict[str, Annotated[str, BeforeValidator(_env_text)]] = {}
+    """Any `vllm serve` option, without its dashes."""
+    env: dict[str, Annotated[str, BeforeValidator(_env_text), WithJsonSchema(_ENV_SCHEMA)]] = {}
+    """Environment variables for the engine."""
     speculation: Speculation | None = None
+    """Leave it out for none. `{}` uses the target's own MTP layers."""
 
     @field_validator("name")
     @classmethod
@@ -222,15 +294,18 @@ class Model(Section):
     @model_validator(mode="after")
     def _one_scheduler_sets_k(self) -> Self:
         if self.speculation and self.degree("data_parallel_size") > 1:
-            raise ValueError(
-                "data-parallel ranks cannot agree on K; remove data_parallel_size or speculation"
-            )
+            text = "data-parallel ranks cannot agree on K; remove data_parallel_size or speculation"
+            _refuse([(("engine", "data_parallel_size"), text)])
         return self
 
 
 class Fleet(Section):
-    version: Count = 1
+    """The models that specfleet serves behind one endpoint."""
+
+    version: Annotated[Count, WithJsonSchema({"const": 1})] = 1
+    """The version of this format."""
     models: list[Model] = Field(min_length=1)
+    """Each with a name of its own."""
 
     @field_validator("version")
     @classmethod

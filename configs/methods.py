@@ -17,15 +17,67 @@ class Method:
     """One pass drafts every position, so K trims what is verified. Otherwise K is the number of passes."""
     runners: tuple[Runner, ...] = ("V1", "V2")
     cpu_env: dict[str, str] = field(default_factory=dict)
+    aliases: tuple[str, ...] = ()
+    """Other names for it. Case, dashes and spaces never matter."""
+    marks: tuple[str, ...] = ()
+    """How its checkpoints are known: by all the words of any one mark, each a key of `config.json` or a part
+    of the architecture's name. Where several methods match, the last in the table wins."""
+    anchor_drafts: bool | None = None
+    """Whether a block's first position drafts too, unless the checkpoint says. None: no block bounds K."""
+    stays_colocated: str = ""
+    """Why it can never leave the target's devices, if it cannot."""
 
+    @property
+    def in_target(self) -> bool:
+        """Whether it drafts with layers of the target's own checkpoint."""
+        return self.reads_hidden_states and not self.needs_drafter
+
+
+NATIVE, WHOLE_MODEL = "mtp", "draft_model"
 
 METHODS = {
-    "mtp": Method({"method": "mtp"}, needs_drafter=False),
-    "gemma4_mtp": Method({"method": "mtp"}),
-    "eagle3": Method({"method": "eagle3"}),
-    "peagle": Method({"method": "eagle3", "parallel_drafting": True}, drafts_block=True, runners=("V1",)),
-    "dflash": Method({"method": "dflash"}, drafts_block=True),
-    "dspark": Method({"method": "dspark"}, drafts_block=True, runners=("V2",)),
+    "mtp": Method(
+        {"method": "mtp"},
+        needs_drafter=False,
+        aliases=("native_mtp",),
+        stays_colocated="MTP layers share the target's weights, so they can never run apart from it",
+    ),
+    "gemma4_mtp": Method(
+        {"method": "mtp"},
+        aliases=("gemma4_assistant",),
+        marks=("gemma4 assistant", "gemma4 mtp", "backbone_hidden_size"),
+        stays_colocated="a Gemma 4 assistant shares the target's KV cache, so it can never run apart from it",
+    ),
+    "eagle3": Method(
+        {"method": "eagle3"},
+        marks=("eagle3", "draft_vocab_size", "eagle_aux_hidden_state_layer_ids"),
+    ),
+    "peagle": Method(
+        {"method": "eagle3", "parallel_drafting": True},
+        drafts_block=True,
+        runners=("V1",),
+        aliases=("parallel_eagle",),
+        marks=(
+            "peagle",
+            "eagle3 pard_token",
+            "eagle3 ptd_token_id",
+            "draft_vocab_size pard_token",
+            "draft_vocab_size ptd_token_id",
+        ),
+    ),
+    "dflash": Method(
+        {"method": "dflash"},
+        drafts_block=True,
+        marks=("dflash", "dflash_config", "museglimmerassistant"),
+        anchor_drafts=False,
+    ),
+    "dspark": Method(
+        {"method": "dspark"},
+        drafts_block=True,
+        runners=("V2",),
+        marks=("dspark", "markov_rank", "dspark_block_size"),
+        anchor_drafts=True,
+    ),
     "draft_model": Method({"method": "draft_model"}, reads_hidden_states=False),
     "ngram": Method(
         {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 5},
@@ -33,5 +85,14 @@ METHODS = {
         reads_hidden_states=False,
         # Numba's default threading layer resets OpenMP, which leaves the engine on one thread for good.
         cpu_env={"NUMBA_THREADING_LAYER": "workqueue"},
+        aliases=("prompt_lookup",),
+        stays_colocated="ngram has no drafter to place",
     ),
 }
+
+OTHER_HEADS = {
+    "medusa": ("medusa", "medusa_num_heads"),
+    "mlp_speculator": ("mlp_speculator",),
+    "EAGLE-1 or -2": ("eagle",),
+}
+"""The marks of drafters that no method runs, so that they are not taken for whole models."""

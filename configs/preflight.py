@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from configs.checkpoints import HubUnreachable, checkpoints_of
 from configs.errors import UserError
 from configs.fleet import Model
-from configs.loading import FleetFile
+from configs.loading import FleetFile, load_fleet
 from configs.memory import cpu_kv_bytes
 from configs.yaml_file import Key
 
@@ -19,6 +20,14 @@ _TARGET, _DRAFTER = ("model",), ("speculation", "drafter")
 class Findings:
     problems: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def check_file(file_or_recipe: str | Path) -> Findings:
+    try:
+        return preflight(load_fleet(file_or_recipe))
+    except UserError as error:
+        return Findings(problems=list(error.problems))
 
 
 def preflight(file: FleetFile) -> Findings:

@@ -7,11 +7,13 @@ from typing import TypeVar, get_args
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from configs.catalogue import find
+from configs.catalogue import recipe_names as recipe_names
 from configs.errors import UserError
-from configs.fleet import Fleet, Section, suggestion
-from configs.yaml_file import Key, YamlFile, read_yaml
+from configs.extending import read_extended
+from configs.fleet import Fleet, Model, Section, suggestion
+from configs.yaml_file import Key, YamlFile
 
-RECIPES = Path(__file__).parent / "recipes"
 DEFAULT_RECIPE = "cpu-demo"
 
 S = TypeVar("S", bound=Section)
@@ -23,12 +25,8 @@ class FleetFile:
     source: YamlFile
 
 
-def recipe_names() -> list[str]:
-    return sorted(path.stem for path in RECIPES.glob("*.yaml"))
-
-
 def load_fleet(file_or_recipe: str | Path) -> FleetFile:
-    source = read_yaml(_find(str(file_or_recipe)))
+    source = read_extended(find(str(file_or_recipe)))
     return FleetFile(validated(Fleet, source), source)
 
 
@@ -43,20 +41,13 @@ def validated(schema: type[S], source: YamlFile) -> S:
         ) from None
 
 
-def _find(name: str) -> Path:
-    path = Path(name).expanduser()
-    if name in recipe_names() and not path.is_file():
-        return RECIPES / f"{name}.yaml"
-    if not path.exists():
-        raise UserError(f"{name}: no such file or recipe; the recipes are {', '.join(recipe_names())}")
-    return path
-
-
 def _explain(schema: type[Section], error: ErrorDetails) -> str:
     key = error["loc"]
     match error["type"]:
         case "extra_forbidden":
-            return f"unknown key; {suggestion(str(key[-1]), _section_at(schema, key[:-1]).model_fields)}"
+            section = _section_at(schema, key[:-1])
+            known = [*section.model_fields, *(["extends"] if section in (Fleet, Model) else [])]
+            return f"unknown key; {suggestion(str(key[-1]).lower(), known)}"
         case "missing":
             return "this key is required"
         case "value_error":

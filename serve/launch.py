@@ -99,8 +99,12 @@ def engine_environment(model: Model) -> dict[str, str]:
     env = {"VLLM_NO_USAGE_STATS": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
     if model.on_cpu:
         env |= _cpu_environment(model.tensor_parallel)
-        if model.speculation:
-            env |= METHODS[model.speculation.method].cpu_env
+    if model.speculation:
+        method = METHODS[model.speculation.method]
+        if model.on_cpu:
+            env |= method.cpu_env
+        if len(method.runners) == 1:  # Where both have it, vLLM knows best what the other options allow.
+            env["VLLM_USE_V2_MODEL_RUNNER"] = str(int("V2" in method.runners))
     return env | model.env
 
 

@@ -26,6 +26,28 @@ def can_sleep(config: VllmConfig, caches: KVCacheConfig) -> bool:
     )
 
 
+def drafts_block(config: VllmConfig) -> bool:
+    """Whether drafting takes as long at every K above 0. V2 always runs all of several MTP layers."""
+    drafter = config.speculative_config
+    return bool(drafter.parallel_drafting or (config.use_v2_model_runner and drafter.use_multi_module_mtp()))
+
+
+def keeps_cache(config: VllmConfig) -> bool:
+    """A Gemma 4 assistant reads the target's KV cache and has none, so it misses nothing while it rests."""
+    return not config.speculative_config.use_gemma4_mtp()
+
+
+def can_cut(config: VllmConfig) -> bool:
+    """Whether a confidence head may shorten drafts. Only the last stage of a pipeline would know of it."""
+    drafter = config.speculative_config
+    return bool(
+        drafter.use_dspark()
+        and drafter.draft_sample_method == "greedy"
+        and not drafter.enable_adaptive_verification
+        and config.parallel_config.pipeline_parallel_size == 1
+    )
+
+
 def drafter_reach(config: VllmConfig) -> float:
     """The context length from which the drafter cannot run, for any request in the batch.
 

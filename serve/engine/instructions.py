@@ -1,10 +1,11 @@
-"""What the scheduler tells the workers about a step, beyond what vLLM does."""
+"""What the scheduler tells the workers about a step, beyond what vLLM does, and what they answer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 _ATTRIBUTE = "specfleet_instructions"
+_CUTS = "specfleet_cuts"
 
 
 class Span(NamedTuple):
@@ -22,6 +23,13 @@ class Lookup(NamedTuple):
     distance: int
 
 
+class Bar(NamedTuple):
+    """Of these requests' drafts in this step, verify only tokens that are this likely to be accepted."""
+
+    least_chance: float
+    requests: frozenset[str]
+
+
 @dataclass(frozen=True)
 class Instructions:
     drafter_runs: bool
@@ -29,6 +37,7 @@ class Instructions:
     lookups: Sequence[Lookup] = ()
     after_output: bool = False
     """Draft only after the step's tokens have been handed over, as V2 does by itself on a GPU."""
+    bar: Bar | None = None
 
 
 def instruct(scheduler_output: object, instructions: Instructions) -> None:
@@ -39,3 +48,12 @@ def instruct(scheduler_output: object, instructions: Instructions) -> None:
 def instructions_in(scheduler_output: object) -> Instructions | None:
     """None for a warm-up run, and under vLLM's own scheduler."""
     return getattr(scheduler_output, _ATTRIBUTE, None)
+
+
+def report_cuts(runner_output: object, cuts: dict[str, int]) -> None:
+    setattr(runner_output, _CUTS, cuts)
+
+
+def cuts_in(runner_output: object) -> dict[str, int]:
+    """How many of each request's scheduled draft tokens fell below the bar, and were not verified."""
+    return getattr(runner_output, _CUTS, {})

@@ -24,14 +24,17 @@ class Drafting:
     """What the drafter does in a step."""
 
     load: Load
-    passes: int
+    k: int
     runs: bool
     catch_up: Sequence[Span]
 
 
 class Planner:
-    def __init__(self, controller: Controller, reach: float, ledger: Ledger | None, budget: int) -> None:
-        """Without a ledger the drafter cannot sleep. `budget` bounds the tokens caught up in one step."""
+    def __init__(
+        self, controller: Controller, reach: float, ledger: Ledger | None, budget: int, cached: bool = True
+    ) -> None:
+        """A drafter with a cache sleeps only with a ledger. `budget` bounds a step's catch-up, in tokens."""
+        self._sleeps = ledger is not None or not cached
         self._controller = controller
         self._reach = reach
         self._ledger = ledger
@@ -78,11 +81,11 @@ class Planner:
             )
             spans = ledger.catch_up(wanted, self._budget)
             lengths = {request: length for request, length in lengths.items() if ledger.is_current(request)}
-        passes = max(lengths.values(), default=0)
+        k = max(lengths.values(), default=0)
         if ledger:
-            ledger.record(writes, drafter_runs=passes > 0)
+            ledger.record(writes, drafter_runs=k > 0)
         self.lengths |= {write.request: lengths.get(write.request, 0) for write in writes}
-        return Drafting(load, passes, passes > 0 if ledger else within_reach, spans)
+        return Drafting(load, k, k > 0 if self._sleeps else within_reach, spans)
 
     def forget(self, request: str) -> None:
         self.lengths.pop(request, None)

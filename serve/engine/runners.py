@@ -1,11 +1,16 @@
 """Binds the scheduler's instructions to each of vLLM's two model runners."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import copy
 from typing import Any
 
 import torch
 
+from serve.engine.abilities import can_cut
 from serve.engine.catch_up import Drafter, catch_up
-from serve.engine.instructions import Instructions
+from serve.engine.confidence import Confidence, shortened
+from serve.engine.instructions import Instructions, instructions_in, report_cuts
 
 
 class RunnerAdapter:
@@ -13,8 +18,13 @@ class RunnerAdapter:
         self._runner = runner
         self._instructions: Instructions | None = None
 
-    def begin_step(self, instructions: Instructions | None) -> None:
-        self._instructions = instructions
+    def begin_step(self, step: Any) -> Any:
+        """The step that the runner is to execute."""
+        self._instructions = instructions_in(step)
+        return step
+
+    def end_step(self, output: Any) -> None:
+        pass
 
 
 class V1Adapter(RunnerAdapter):
@@ -45,7 +55,7 @@ class V1Adapter(RunnerAdapter):
             runner._copy_draft_token_ids_to_cpu(step)
         return self._stock_take()
 
-    def _draft(self, *args: Any) -> Any:
+    def _draft(self, step: Any, *args: Any) -> Any:
         runner, instructions = self._runner, self._instructions
         batch = runner.input_batch
         if instructions and (spans := instructions.catch_up):
@@ -58,7 +68,11 @@ class V1Adapter(RunnerAdapter):
             catch_up(drafter, spans, [batch.token_ids_cpu_tensor[row] for row in rows], blocks)
         if instructions and not instructions.drafter_runs and not runner.use_async_scheduling:
             return [[] for _ in batch.req_ids]
-        return self._stock_propose(*args)
+        if runner.speculative_config.parallel_drafting and step.num_spec_tokens_to_schedule:
+            # P-EAGLE's slots are laid out for the whole block. The scheduler cuts it to K.
+            step = copy(step)
+            step.num_spec_tokens_to_schedule = runner.num_spec_tokens
+        return self._stock_propose(step, *args)
 
 
 def _has_ended(request: Any) -> bool:
@@ -72,10 +86,14 @@ class V2Adapter(RunnerAdapter):
     def __init__(self, runner: Any) -> None:
         super().__init__(runner)
         self._stock_propose, runner.speculator.propose = runner.speculator.propose, self._propose
+        confident = can_cut(runner.vllm_config) and Confidence.is_in(runner.speculator)
+        self._confidence = Confidence(runner.speculator) if confident else None
+        self._cuts: dict[str, int] = {}
 
     @torch.inference_mode()
-    def begin_step(self, instructions: Instructions | None) -> None:
-        super().begin_step(instructions)
+    def begin_step(self, step: Any) -> Any:
+        super().begin_step(step)
+        instructions = self._instructions
         if instructions and instructions.lookups:
             states = self._runner.req_states
             pairs = [
@@ -85,6 +103,13 @@ class V2Adapter(RunnerAdapter):
             ahead = torch.arange(states.num_speculative_steps, device=states.device) % distances
             sources = states.total_len.gpu[rows] - distances + ahead
             states.draft_tokens[rows[:, 0]] = states.all_token_ids.gpu[rows, sources].long()
+        bar = instructions and instructions.bar
+        self._cuts = self._confidence.cuts(step, bar) if self._confidence and bar else {}
+        return shortened(step, self._cuts) if self._cuts else step
+
+    def end_step(self, output: Any) -> None:
+        if self._cuts:
+            report_cuts(output.model_runner_output, self._cuts)
 
     def _propose(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
         speculator, instructions = self._runner.speculator, self._instructions
@@ -98,14 +123,29 @@ class V2Adapter(RunnerAdapter):
                 speculator.vllm_config, speculator.model, speculator.attn_groups[0], tables.block_sizes[0]
             )
             catch_up(drafter, spans, texts, tables.input_block_tables[0][rows])
+        config, k = speculator.speculative_config, kwargs["num_speculative_tokens"]
         if instructions.drafter_runs:
-            if not speculator.speculative_config.uses_draft_model():
-                return self._stock_propose(batch, *args, **kwargs)
-            # A draft model would make every pass that it was configured for, whatever K is.
-            configured = speculator.num_speculative_steps
-            speculator.num_speculative_steps = max(kwargs["num_speculative_tokens"], 1)
-            try:
-                self._stock_propose(batch, *args, **kwargs)
-            finally:
-                speculator.num_speculative_steps = configured
+            if config.uses_draft_model():
+                # It would make every pass that it was configured for, whatever K is. A head heeds K.
+                with _replaced(speculator, "num_speculative_steps", max(k, 1)):
+                    self._stock_propose(batch, *args, **kwargs)
+            elif config.parallel_drafting and not k:
+                # Only store the context. A graph would draft the block too, and `is_profile` avoids graphs.
+                with _replaced(speculator, "_generate_draft", lambda *_, **__: None):
+                    self._stock_propose(batch, *args, **kwargs, is_profile=True)
+            else:
+                drafts = self._stock_propose(batch, *args, **kwargs)
+                if self._confidence:
+                    self._confidence.note(batch.req_ids)
+                return drafts
         return speculator.draft_tokens[: batch.num_reqs]  # The runner blanks those beyond K.
+
+
+@contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    stock = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, stock)

@@ -16,9 +16,10 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
 from autoscale.speculation import Controller, Knowledge, Step
+from autoscale.speculation.blocks import BlockController
 from configs.fleet import K
-from serve.engine.abilities import can_look_up, can_sleep, drafter_reach
-from serve.engine.instructions import Instructions, Lookup, instruct
+from serve.engine.abilities import can_cut, can_look_up, can_sleep, drafter_reach, drafts_block, keeps_cache
+from serve.engine.instructions import Bar, Instructions, Lookup, cuts_in, instruct
 from serve.engine.ledger import Ledger, Write
 from serve.engine.planner import Drafting, Planner, Scheduled
 from serve.engine.tally import Tally
@@ -41,13 +42,18 @@ class SteeredScheduler(Scheduler):
         max_k, config = self.num_spec_tokens, self.vllm_config
         # vLLM prepares for the longest draft; `schedule` then asks for less.
         self.dynamic_sd_lookup = [max_k] * (self.max_num_running_reqs + 1)
-        self._controller = Controller(choices=range(max_k + 1))
+        self._drafts_block, self._cuts = drafts_block(config), can_cut(config)
+        self._controller = (BlockController if self._drafts_block else Controller)(choices=range(max_k + 1))
         self._tally = Tally(max_k)
         self._ledger = (
             Ledger(self.block_size, self._blocks_of) if can_sleep(config, self.kv_cache_config) else None
         )
         self._planner = Planner(
-            self._controller, drafter_reach(config), self._ledger, self.max_num_scheduled_tokens
+            self._controller,
+            drafter_reach(config),
+            self._ledger,
+            self.max_num_scheduled_tokens,
+            keeps_cache(config),
         )
         # A KV connector saves the drafter's cache before the step's output leaves.
         self._drafts_after_output = bool(self._ledger and not self.use_v2_model_runner and not self.connector)
@@ -151,11 +157,26 @@ class SteeredScheduler(Scheduler):
                 self._ledger.admit(write)
             batch.append(Scheduled(write, start, not request.is_prefill_chunk, _may_speculate(request)))
 
+        bar = self._bar(output, lookups)  # It goes with the last plan, whose drafts this step verifies.
         drafting = self._planner.plan(batch, self.get_request_counts()[1], prefill_tokens, self._looks_up)
-        self._tally.steps_by_k[drafting.passes] += drafting.load.decoding > 0
+        self._tally.steps_by_k[drafting.k] += drafting.load.decoding > 0
         self._in_flight.append(_InFlight(drafting, decoders, frozenset(each.request for each in lookups)))
-        output.num_spec_tokens_to_schedule = drafting.passes
-        instruct(output, Instructions(drafting.runs, drafting.catch_up, lookups, self._drafts_after_output))
+        output.num_spec_tokens_to_schedule = drafting.k
+        instruct(
+            output, Instructions(drafting.runs, drafting.catch_up, lookups, self._drafts_after_output, bar)
+        )
+
+    def _bar(self, output: SchedulerOutput, lookups: list[Lookup]) -> Bar | None:
+        """A lookup has no confidence, and a grammar's masks are made for the draft as it was scheduled."""
+        controller = self._controller
+        if not (self._cuts and isinstance(controller, BlockController) and controller.least_chance()):
+            return None
+        requests = frozenset(
+            request
+            for request, drafts in output.scheduled_spec_decode_tokens.items()
+            if len(drafts) > 1 and not self.requests[request].use_structured_output
+        ).difference(each.request for each in lookups)
+        return Bar(controller.least_chance(), requests) if requests else None
 
     def _observe(self, scheduled: SchedulerOutput, result: ModelRunnerOutput) -> None:
         flight, now = self._in_flight.popleft(), time.perf_counter()
@@ -167,19 +188,21 @@ class SteeredScheduler(Scheduler):
         )
 
         requests, verified, accepted = [], [], []
+        if cuts := cuts_in(result):  # vLLM's own metrics then leave them out too.
+            scheduled.num_invalid_spec_tokens = (scheduled.num_invalid_spec_tokens or {}) | cuts
         # vLLM also counts as invalid the drafts that it never saw because the worker looked them up.
         invalid = scheduled.num_invalid_spec_tokens or {}
-        ungrammatical = {request: n for request, n in invalid.items() if request not in flight.looked_up}
+        unverified = {request: n for request, n in invalid.items() if request not in flight.looked_up}
         for request_id in flight.decoders:
             row = result.req_id_to_index.get(request_id)
             if row is not None and result.sampled_token_ids[row] and request_id in self.requests:
                 drafts = scheduled.scheduled_spec_decode_tokens.get(request_id, ())
                 requests.append(request_id)
-                verified.append(len(drafts) - ungrammatical.get(request_id, 0))
+                verified.append(len(drafts) - unverified.get(request_id, 0))
                 accepted.append(len(result.sampled_token_ids[row]) - 1)
         step = Step(
             flight.drafting.load,
-            timed.passes,
+            min(timed.k, 1) if self._drafts_block else timed.k,
             tuple(verified),
             tuple(accepted),
             seconds,

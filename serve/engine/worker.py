@@ -8,7 +8,6 @@ from typing import Any
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu_worker import Worker
 
-from serve.engine.instructions import instructions_in
 from serve.engine.runners import RunnerAdapter, V1Adapter, V2Adapter
 
 
@@ -23,8 +22,14 @@ class SteeredWorker(Worker):
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
         if self._adapter:
-            self._adapter.begin_step(instructions_in(scheduler_output))
+            scheduler_output = self._adapter.begin_step(scheduler_output)
         return super().execute_model(scheduler_output)
+
+    def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().sample_tokens(*args, **kwargs)
+        if self._adapter and output:
+            self._adapter.end_step(output)
+        return output
 
 
 def _exit_with_parent() -> None:

@@ -5,28 +5,22 @@ import itertools
 import json
 import random
 import string
-import sys
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from scipy.stats import chisquare
 
 from tests.endpoint import eventually, plain_vllm, serving
+from tests.heads import build_heads, own_choices, speculation
 from tests.models import TINY_CONTEXT, TINY_DRAFTER_CONTEXT
+from tests.v2_on_cpu.environment import V2_ENV
 
 pytestmark = pytest.mark.engine
 
 COMPLETIONS = "/v1/completions"
 MAX_K = 4
-TESTS = Path(__file__).parents[1]
-V2_ENV = {
-    "PYTHONPATH": f"{TESTS / 'v2_on_cpu'}:{Path(sys.prefix, 'triton')}:{TESTS.parent}",
-    "TRITON_INTERPRET": "1",
-    "VLLM_USE_V2_MODEL_RUNNER": "1",
-}
 SETUPS = {"v1": {}, "v2": {"env": V2_ENV}, "tp2": {"tensor_parallel": 2}, "ngram": {}}
 DRAFTED = ["v1", "v2", "tp2"]
 
@@ -38,7 +32,12 @@ def plain(tiny):
 
 
 @pytest.fixture(scope="module")
-def fleet(tiny):
+def heads(tiny, tmp_path_factory):
+    return build_heads(tmp_path_factory.mktemp("heads"), tiny / "target")
+
+
+@pytest.fixture(scope="module")
+def fleet(tiny, heads):
     # Small steps and few blocks, so that prefills are chunked and requests are preempted.
     engine = {"dtype": "float32", "block_size": 32, "max_num_batched_tokens": 96, "max_num_seqs": 16}
     engine |= {"kv_cache_memory_bytes": "16M", "num_gpu_blocks_override": 20}
@@ -47,6 +46,7 @@ def fleet(tiny):
         source = {"method": "ngram"} if name == "ngram" else {"drafter": str(tiny / "drafter")}
         common = {"name": name, "model": str(tiny / "target"), "accelerator": "cpu", "engine": engine}
         models.append(common | setup | {"speculation": {"max_k": MAX_K, **source}})
+    models.append({"name": "eagle3", "accelerator": "cpu", "engine": engine} | speculation(heads, "eagle3"))
     with serving(*models) as endpoint:
         yield endpoint
 
@@ -113,6 +113,23 @@ def test_greedy_output_is_plain_vllms(ours, plain, k):
         assert used == [k]
     if k == 3 and ours.model in DRAFTED:
         assert 0 < counts["accepted_tokens"][2] < counts["drafted_tokens"][2]
+
+
+@pytest.mark.parametrize("k", [3, "adaptive", "jumping"])
+def test_a_head_leaves_greedy_output_the_targets_own(fleet, heads, k):
+    """In a crowd that is preempted, beside sampled requests. `engine/test_methods.py` has the other heads."""
+    ours, rng = fleet.named("eagle3"), random.Random(k)
+    prompts = [rng.choices(range(250), k=rng.randint(40, 120)) for _ in range(8)]
+    requests = [{"prompt": prompt, "temperature": 0, "max_tokens": 60} for prompt in prompts]
+    sampled = [{"prompt": text(n, 30), "temperature": 1, "top_k": 2, "max_tokens": 60} for n in range(2)]
+    with ours.counting() as counts, k_held(ours, k):
+        outputs = [choices[0][0] for choices, _ in outcomes(ours, requests + sampled)[: len(requests)]]
+    assert outputs == [
+        tokens for tokens, _ in own_choices(heads / "llama", zip(prompts, outputs, strict=True))
+    ]
+    assert 0 < counts["accepted_tokens"][0] < counts["drafted_tokens"][0]
+    if k == "jumping":
+        assert sum(map(bool, counts["steps_by_k"])) >= 3
 
 
 def test_a_seed_gives_the_same_text_whatever_k_does(ours):

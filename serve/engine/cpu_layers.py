@@ -1,0 +1,75 @@
+"""Cures for two layers on CPUs. `tests/serve/engine/test_cpu_layers.py` notices when one is not needed."""
+
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch.nn import functional
+from vllm import _custom_ops as ops
+from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
+
+
+def cure_context_keys(model: torch.nn.Module) -> None:
+    """DFlash and DSpark normalise all layers' keys at once, which a CPU does with layer 0's weights."""
+    for module in model.modules():
+        if hasattr(module, "_k_norm_weights"):
+            module._normalize_context_k = partial(normalise_by_layer, module)
+
+
+def normalise_by_layer(head: Any, keys: torch.Tensor) -> torch.Tensor:
+    normalised = torch.empty_like(keys)
+    for out, layer_keys, weight in zip(normalised, keys, head._k_norm_weights, strict=True):
+        ops.rms_norm(out, layer_keys, weight, head._rms_norm_eps)
+    return normalised
+
+
+def cure_linear_attention() -> None:
+    """vLLM keeps a gated delta net's convolution history as if every draft were whole, and so errs."""
+    gdn_attention._spec_forward = verify_linear_attention
+
+
+def verify_linear_attention(
+    layer: Any,
+    batch: Any,
+    inputs: torch.Tensor,
+    b: torch.Tensor,
+    a: torch.Tensor,
+    histories: torch.Tensor,
+    states: torch.Tensor,
+    width: int,
+    _history_length: int,
+) -> torch.Tensor:
+    requests = batch.num_spec_decodes
+    starts = batch.spec_query_start_loc[: requests + 1].int().contiguous()
+    slots = batch.spec_state_indices_tensor[:requests].int().contiguous()
+    accepted = batch.num_accepted_tokens[:requests].int().contiguous()
+    weight = gdn_attention._unpacked_conv_weight(layer).unsqueeze(1)
+    mixed = torch.empty_like(inputs)
+    for (start, end), slot, kept in zip(
+        pairwise(starts.tolist()), slots[:, 0].tolist(), accepted.tolist(), strict=True
+    ):
+        if end > start:
+            history = histories[slot]
+            window = torch.cat(
+                [history[:, kept - 1 : kept + width - 2], inputs[start:end].T.to(history.dtype)], dim=1
+            )
+            mixed[start:end] = functional.conv1d(window, weight, layer.conv1d.bias, groups=len(window)).T
+            history[:, : window.shape[1] - 1] = window[:, 1:]
+    query, key, value = layer.rearrange_mixed_qkv(
+        functional.silu(mixed) if layer.activation == "silu" else mixed
+    )
+    return ops.fused_sigmoid_gating_delta_rule_update_spec_cpu(
+        A_log=layer.A_log,
+        dt_bias=layer.dt_bias,
+        q=query.squeeze(0),
+        k=key.squeeze(0),
+        v=value.squeeze(0),
+        a=a,
+        b=b,
+        initial_state_source=states,
+        spec_state_indices=slots,
+        num_accepted_tokens=accepted,
+        cu_seqlens=starts,
+        use_qk_l2norm_in_kernel=True,
+    )

@@ -1,0 +1,173 @@
+"""Tiny checkpoints of the real architectures that draft from hidden states, with their targets.
+
+Every model here says only `a` or `b`, so a head with random weights is right about half of the time.
+"""
+
+import json
+import shutil
+
+from tests.models import TINY_CONTEXT
+
+A, B, MASK = 64, 65, 254
+BLOCK = 4
+BAR = 0.4  # DSpark's random confidences fall on both sides of it.
+WIDTH, VOCABULARY, RANK = 128, 256, 16
+SHAPE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": WIDTH,
+    "intermediate_size": 2 * WIDTH,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": TINY_CONTEXT,
+    "tie_word_embeddings": False,
+    "initializer_range": 0.1,
+    "bos_token_id": None,
+    "eos_token_id": 255,
+}
+# Each method's target and drafter. vLLM lets a path that holds a method's name overrule `method`.
+FOLDERS = {
+    "mtp": ("mimo", None),
+    "gemma4_mtp": ("gemma", "assistant"),
+    "eagle3": ("llama", "eagle3"),
+    "peagle": ("llama", "peagle"),
+    "dflash": ("llama", "dflash"),
+    "dspark": ("llama", "dspark"),
+    "draft_model": ("llama", "small"),
+}
+
+
+def speculation(root, method):
+    """A model's `model` and `speculation`, for a fleet file."""
+    target, drafter = FOLDERS[method]
+    source = {"drafter": str(root / drafter)} if drafter else {}
+    return {"model": str(root / target), "speculation": {"method": method, "max_k": BLOCK, **source}}
+
+
+def build_heads(root, tokenizer_folder):
+    import torch
+    from safetensors.torch import save_file
+
+    torch.manual_seed(0)
+    for name, config, weights in (*_llamas(), *_eagles(), *_blocks(), _mimo(), *_gemmas()):
+        (root / name).mkdir()
+        (root / name / "config.json").write_text(json.dumps(config | {"dtype": "float32"}))
+        save_file({key: weight.clone() for key, weight in weights.items()}, root / name / "model.safetensors")
+        for file in tokenizer_folder.glob("tokenizer*"):
+            shutil.copy(file, root / name)
+    return root
+
+
+def own_choices(folder, texts):
+    """For each prompt and output: Transformers' best token at each place in the output, and its logprob."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    for prompt, output in texts:
+        with torch.no_grad():
+            best = (
+                model(torch.tensor([prompt + output])).logits[0, len(prompt) - 1 : -1].log_softmax(-1).max(-1)
+            )
+        yield best.indices.tolist(), best.values.tolist()
+
+
+def _random(*shape):
+    import torch
+
+    return torch.randn(shape) / shape[-1] ** 0.5
+
+
+def _two_words(rows=VOCABULARY, width=WIDTH):
+    weight = 0 * _random(rows, width)
+    weight[A] = 3 * _random(width)
+    weight[B] = -weight[A]
+    return weight
+
+
+def _norms(*names):
+    return {f"{name}.weight": 1 + _random(WIDTH) for name in names}
+
+
+def _made(config, architecture=None):
+    """The `config.json` and the weights of a new model of Transformers'."""
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_config(config)
+    config.architectures = [architecture or type(model).__name__]
+    weights = model.state_dict()
+    weights["lm_head.weight"] = _two_words(*weights["lm_head.weight"].shape)
+    return json.loads(config.to_json_string(use_diff=False)), weights
+
+
+def _layers(weights):
+    return {name.removeprefix("model."): w for name, w in weights.items() if name.startswith("model.layers.")}
+
+
+def _llamas():
+    from transformers import LlamaConfig
+
+    for name, layers in (("llama", 4), ("small", 1)):
+        yield name, *_made(LlamaConfig(num_hidden_layers=layers, **SHAPE))
+
+
+def _eagles():
+    from transformers import LlamaConfig
+
+    config, weights = _made(LlamaConfig(num_hidden_layers=1, **SHAPE), "LlamaForCausalLMEagle3")
+    config |= {"draft_vocab_size": VOCABULARY // 2, "eagle_aux_hidden_state_layer_ids": [1, 2, 3]}
+    weights = _layers(weights) | _norms("norm", "layers.0.hidden_norm")
+    for name in (f"layers.0.self_attn.{part}_proj.weight" for part in "qkv"):
+        weights[name] = _random(len(weights[name]), 2 * WIDTH)  # It reads a token and a hidden state.
+    weights |= {
+        "fc.weight": _random(WIDTH, 3 * WIDTH),
+        "lm_head.weight": _two_words(VOCABULARY // 2),
+        "d2t": (0 * _random(VOCABULARY // 2)).long(),
+    }
+    yield "eagle3", config, weights
+    yield "peagle", config | {"pard_token": MASK}, weights | {"mask_hidden": _random(1, 3 * WIDTH)}
+
+
+def _blocks():
+    from transformers import Qwen3Config
+
+    config, weights = _made(Qwen3Config(num_hidden_layers=2, **SHAPE), "DFlashDraftModel")
+    weights = _layers(weights) | _norms("norm", "hidden_norm") | {"fc.weight": _random(WIDTH, 2 * WIDTH)}
+    taps = {"mask_token_id": MASK, "target_layer_ids": [0, 2]}
+    yield "dflash", config | {"block_size": BLOCK + 1, "dflash_config": taps}, weights
+
+    config = config | taps | {"architectures": ["Qwen3DSparkModel"], "block_size": BLOCK, "markov_rank": RANK}
+    heads = {
+        "markov_head.markov_w1.weight": _random(VOCABULARY, RANK),
+        "markov_head.markov_w2.weight": _two_words(width=RANK),
+        "confidence_head.proj.weight": _random(1, WIDTH),
+        "confidence_head.proj.bias": 1 + 0 * _random(1),
+    }
+    yield "dspark", config | {"enable_confidence_head": True}, weights | heads
+
+
+def _mimo():
+    """MiMo is Qwen2 with one more layer, which predicts a further token."""
+    from transformers import Qwen2Config
+
+    config, weights = _made(Qwen2Config(num_hidden_layers=2, **SHAPE), "MiMoForCausalLM")
+    layer = {name.removeprefix("layers.0."): w for name, w in _layers(weights).items() if ".0." in name}
+    layer |= _norms("token_layernorm", "hidden_layernorm", "final_layernorm")
+    layer["input_proj.weight"] = _random(WIDTH, 2 * WIDTH)
+    weights |= {f"model.mtp_layers.0.{name}": weight for name, weight in layer.items()}
+    return "mimo", config | {"num_nextn_predict_layers": 1}, weights
+
+
+def _gemmas():
+    from transformers import Gemma4AssistantConfig, Gemma4TextConfig
+
+    def text(**changes):
+        plain = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "global_head_dim": 64}
+        layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+        return Gemma4TextConfig(sliding_window=32, **SHAPE | plain | layers | changes)
+
+    yield "gemma", *_made(text())
+    narrower = text(hidden_size=WIDTH // 2, tie_word_embeddings=True)
+    config, weights = _made(Gemma4AssistantConfig(text_config=narrower, backbone_hidden_size=WIDTH))
+    weights["model.embed_tokens.weight"] = weights.pop("lm_head.weight")
+    yield "assistant", config, weights

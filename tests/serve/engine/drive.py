@@ -1,0 +1,162 @@
+"""Runs methods in engines inside this process, one after another, and writes down what each did.
+
+    python -m tests.serve.engine.drive CHECKPOINTS REPORTS METHOD...
+
+The environment chooses the model runner, which is why this is a process of its own.
+"""
+
+import functools
+import itertools
+import json
+import os
+import random
+import sys
+import traceback
+from collections import Counter
+from pathlib import Path
+
+from vllm import LLM, SamplingParams
+from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.model_executor.models import registry
+from vllm.platforms import current_platform
+from vllm.sampling_params import StructuredOutputsParams
+
+from autoscale.speculation import Plan, Reason
+from configs.fleet import Model
+from serve.engine.instructions import instructions_in
+from serve.launch import engine_options
+from tests.heads import BAR, BLOCK, speculation
+
+# Small steps, so that prefills are chunked and share their steps with decoding.
+ENGINE = {"dtype": "float32", "block_size": 32, "max_num_batched_tokens": 64, "max_num_seqs": 4}
+ENGINE |= {"kv_cache_memory_bytes": 2**24, "distributed_executor_backend": "uni"}
+KS = (BLOCK, BLOCK, 1, 0, 3, 2, 0, 0)
+
+
+class Driven:
+    """An engine, with a record of each step's K, the drafter's passes and what the controller was told."""
+
+    def __init__(self, root, method):
+        model = Model(name="tiny", accelerator="cpu", engine=ENGINE, **speculation(root, method))
+        self.engine = LLM(**engine_options(model)).llm_engine
+        core = self.engine.engine_core.engine_core
+        self.scheduler, worker = core.scheduler, core.model_executor.driver_worker.worker
+        self.runner, self.asynchronous = worker.model_runner, core.async_scheduling
+        self.v2 = worker.use_v2_model_runner
+        self.drafter = self.runner.speculator if self.v2 else self.runner.drafter
+        self.steps, self.observed, self.numbers = [], [], itertools.count()
+        spy(self.runner, "execute_model", self._executing)
+        spy(self.drafter.model, "forward", lambda *_, **__: self.steps[-1].update(["passes"]))
+        spy(self.scheduler._controller, "observe", self.observed.append)
+
+    def _executing(self, step, *_, **__):
+        if step.num_scheduled_tokens:
+            catches_up = int(bool(instructions_in(step).catch_up))
+            self.steps.append(Counter(k=step.num_spec_tokens_to_schedule, passes=0, catches_up=catches_up))
+
+    def generate(self, lengths, tokens, ks, lookup=False, grammar=None):
+        """Greedy text for prompts of these lengths, with the next of `ks` in force at each step."""
+        self.steps, self.observed[:] = [], []
+        for place, length in enumerate(lengths):
+            regex = StructuredOutputsParams(regex="[ab]+") if place == grammar else None
+            params = SamplingParams(temperature=0, max_tokens=tokens, logprobs=0, structured_outputs=regex)
+            prompt = random.Random(length).choices(range(250), k=length)
+            self.engine.add_request(str(next(self.numbers)), {"prompt_token_ids": prompt}, params)
+        ks, done = itertools.cycle(ks), []
+        while self.engine.has_unfinished_requests() or self.scheduler._in_flight:
+            self.scheduler.steer(next(ks), lookup)
+            done += [output for output in self.engine.step() if output.finished]
+        texts = [
+            {
+                "prompt": request.prompt_token_ids,
+                "grammar": grammar is not None and len(request.prompt_token_ids) == lengths[grammar],
+                "output": list(choice.token_ids),
+                "logprobs": [
+                    at[token].logprob for at, token in zip(choice.logprobs, choice.token_ids, strict=True)
+                ],
+            }
+            for request in done
+            for choice in request.outputs
+        ]
+        drafts = [
+            {"verified": verified, "accepted": accepted, "looked_up": request in step.looked_up}
+            for step in self.observed
+            for request, verified, accepted in zip(step.requests, step.verified, step.accepted, strict=True)
+        ]
+        steps = [{**ran, "told": told.drafted} for ran, told in zip(self.steps, self.observed, strict=True)]
+        return {"texts": texts, "drafts": drafts, "steps": steps}
+
+
+def spy(owner, name, see):
+    stock = getattr(owner, name)
+    setattr(owner, name, lambda *args, **kwargs: (see(*args, **kwargs), stock(*args, **kwargs))[1])
+
+
+def with_lookup(driven):
+    """How long steps take decides what a free controller plans, so the plans are fixed here."""
+
+    def plan(load):
+        lengths = tuple(0 if match > 2 else 3 for match in load.matches)
+        return Plan(max(lengths, default=0), lengths, Reason.BEST, (BLOCK,) * len(load.repeat_chances))
+
+    driven.scheduler._controller.plan = plan
+    try:
+        return driven.generate((7, 12), 18, ["adaptive"], lookup=True)
+    finally:
+        del driven.scheduler._controller.plan
+
+
+def with_a_bar(driven):
+    """Each draft's confidences, as the head gave them, beside how much of it the target then verified."""
+    rows, latest = [], {}
+
+    def executing(step, *_, **__):
+        rows.extend(
+            {"confidences": latest[request], "verified": len(drafts), "grammar": request in grammars()}
+            for request, drafts in step.scheduled_spec_decode_tokens.items()
+        )
+
+    def grammars():
+        return {name for name, request in driven.scheduler.requests.items() if request.use_structured_output}
+
+    def drafted(batch, _):
+        latest.update(zip(batch.req_ids, driven.drafter.draft_token_confidence_probs.tolist(), strict=False))
+
+    spy(driven.runner, "execute_model", executing)
+    spy(driven.runner.draft_tokens_handler, "set_draft_tokens", drafted)
+    driven.scheduler._controller.least_chance = lambda: BAR
+    return driven.generate((6, 11, 15), 10, [BLOCK], grammar=2) | {"rows": rows}
+
+
+def report(root, method):
+    driven = Driven(root, method)
+    try:
+        found = {
+            "v2": driven.v2,
+            "asynchronous": driven.asynchronous,
+            "jumping": driven.generate((9, 30, 70), 16, KS),
+            "lookup": with_lookup(driven),
+            "adaptive": driven.generate((70,), 5, ["adaptive"]),
+        }
+        if getattr(driven.drafter, "use_confidence_head", False):
+            found["bar"] = with_a_bar(driven)
+        return found
+    finally:
+        driven.engine.engine_core.shutdown()
+        cleanup_dist_env_and_memory()
+
+
+if __name__ == "__main__":
+    checkpoints, reports, *methods = sys.argv[1:]
+    registry._run_in_subprocess = lambda inspect: inspect()  # A process for each architecture takes 10 s.
+    # It fails when it runs twice in a process.
+    current_platform.register_triton_kernel_overrides = functools.cache(
+        current_platform.register_triton_kernel_overrides
+    )
+    for name in methods:
+        try:
+            found = report(Path(checkpoints), name)
+        except Exception:
+            found = {"error": traceback.format_exc()}
+        Path(reports, f"{name}.json").write_text(json.dumps(found))
+    os._exit(0)

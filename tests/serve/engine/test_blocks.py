@@ -1,0 +1,51 @@
+"""The controller for block drafters, on made-up step costs."""
+
+import random
+
+import pytest
+
+from autoscale.speculation import Load, Reason, Step
+from autoscale.speculation.blocks import BlockController
+
+STREAMS, MAX_K = 8, 7
+LOAD = Load(decoding=STREAMS, waiting=0, context_tokens=1000, prefill_tokens=0)
+
+
+def taught(token_s, unequal_factor=1.0):
+    """A controller that has seen every K, with drafts that were cut and drafts that were not."""
+    controller, rng = BlockController(range(MAX_K + 1)), random.Random(0)
+    for step in range(900):
+        controller.plan(LOAD)
+        k = rng.randint(0, MAX_K)
+        verified = (k, *(rng.randint(min(k, 1), k) if step % 2 else k for _ in range(STREAMS - 1)))
+        accepted = tuple(
+            next((n for n in range(length) if rng.random() > 0.8), length) for length in verified
+        )
+        seconds = 0.01 + 0.002 * (k > 0) + token_s * (STREAMS + sum(verified))
+        seconds *= unequal_factor if len(set(verified)) > 1 else 1
+        controller.observe(Step(LOAD, min(k, 1), verified, accepted, seconds))
+    while controller.plan(LOAD).reason is not Reason.BEST:
+        pass
+    return controller
+
+
+def test_where_verifying_is_free_the_whole_block_is_verified():
+    controller = taught(token_s=0)
+    explanation = controller.explain()
+    assert explanation.best_k == MAX_K
+    assert explanation.gain == pytest.approx(sum(0.8**n for n in range(MAX_K + 1)) / 1.2, rel=0.15)
+    assert controller.least_chance() == 0
+
+
+def test_the_bar_rises_with_the_cost_of_verifying():
+    assert 0 < taught(token_s=0.0002).least_chance() < taught(token_s=0.0008).least_chance() < 1
+
+
+def test_nothing_is_cut_where_unequal_lengths_cost_more_than_they_save():
+    assert taught(token_s=0.0002, unequal_factor=1.6).least_chance() == 0
+
+
+def test_nothing_is_cut_from_a_pinned_k():
+    controller = taught(token_s=0.0008)
+    controller.pin(3)
+    assert (controller.plan(LOAD).k, controller.least_chance()) == (3, 0)

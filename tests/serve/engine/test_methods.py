@@ -1,0 +1,128 @@
+"""Every method on each runner that has it, with our scheduler and worker. `drive.py` runs the engines."""
+
+import json
+import os
+import subprocess
+import sys
+from itertools import accumulate
+from operator import mul
+
+import pytest
+
+from configs.fleet import Model
+from configs.methods import METHODS
+from serve.launch import engine_environment
+from tests.heads import BAR, BLOCK, FOLDERS, build_heads, own_choices
+from tests.v2_on_cpu.environment import ROOT, V2_ENV
+
+RUNS = [
+    (method, runner)
+    for method in FOLDERS
+    for runner in METHODS[method].runners
+    if METHODS[method].reads_hidden_states or runner == "V2"
+]
+# The passes that keep a drafter's cache whole. On V2 a block drafter stores its context without one.
+PASSES_AT_K_0 = {
+    ("mtp", "V1"),
+    ("mtp", "V2"),
+    ("eagle3", "V1"),
+    ("eagle3", "V2"),
+    ("peagle", "V1"),
+    ("dflash", "V1"),
+}
+every_run = pytest.mark.parametrize(("method", "runner"), RUNS)
+
+
+@pytest.fixture(scope="module")
+def heads(tiny, tmp_path_factory):
+    return build_heads(tmp_path_factory.mktemp("heads"), tiny / "target")
+
+
+@pytest.fixture(scope="module")
+def report(heads, tmp_path_factory):
+    """Both runners work at once, on a core each."""
+    root, processes = tmp_path_factory.mktemp("reports"), {}
+    for runner, env in (("V1", {}), ("V2", V2_ENV)):
+        model = Model(name="tiny", model="a/b", accelerator="cpu", env=env | {"OMP_NUM_THREADS": "1"})
+        (root / runner).mkdir()
+        methods = [method for method, its_runner in RUNS if its_runner == runner]
+        with (root / runner / "log").open("w") as log:
+            processes[runner] = subprocess.Popen(
+                [sys.executable, "-m", "tests.serve.engine.drive", heads, root / runner, *methods],
+                env=os.environ | engine_environment(model) | {"VLLM_HOST_IP": "127.0.0.1"},
+                cwd=ROOT,
+                stdout=log,
+                stderr=log,
+            )
+
+    def read(method, runner):
+        assert processes[runner].wait() == 0, (root / runner / "log").read_text()[-4000:]
+        found = json.loads((root / runner / f"{method}.json").read_text())
+        assert "error" not in found, found["error"]
+        return found
+
+    yield read
+    for process in processes.values():
+        process.kill()
+        process.wait()
+
+
+def assert_the_targets_own(heads, method, run):
+    """With two words, a fault could leave the text as it is. It would not leave the logprobs."""
+    texts = run["texts"]
+    own = own_choices(heads / FOLDERS[method][0], [(text["prompt"], text["output"]) for text in texts])
+    for text, (tokens, logprobs) in zip(texts, own, strict=True):
+        assert text["output"] == tokens
+        if not text["grammar"]:
+            assert text["logprobs"] == pytest.approx(logprobs, abs=1e-3)
+
+
+@pytest.mark.engine
+@every_run
+def test_output_is_the_targets_own_while_k_changes(report, heads, method, runner):
+    found = report(method, runner)
+    assert (found["v2"], found["asynchronous"]) == (runner == "V2", runner == "V2")
+    for name in ("jumping", "adaptive"):
+        assert_the_targets_own(heads, method, found[name])
+    drafts = found["jumping"]["drafts"]
+    assert {draft["verified"] for draft in drafts} == set(range(BLOCK + 1))
+    assert any(draft["accepted"] > 1 for draft in drafts)
+    assert any(draft["accepted"] < draft["verified"] for draft in drafts)
+
+
+@pytest.mark.engine
+@every_run
+def test_k_sets_the_passes_of_a_sequential_drafter_and_the_controller_is_told_them(report, method, runner):
+    steps = report(method, runner)["jumping"]["steps"]
+    assert {step["k"] for step in steps} == set(range(BLOCK + 1))
+    for step in steps:
+        passes = min(step["k"], 1) if METHODS[method].drafts_block else step["k"]
+        assert step["told"] == passes
+        assert step["passes"] - step["catches_up"] == max(passes, (method, runner) in PASSES_AT_K_0)
+
+
+@pytest.mark.engine
+@every_run
+def test_lookups_beside_the_drafter_leave_the_output_the_targets_own(report, heads, method, runner):
+    run = report(method, runner)["lookup"]
+    assert_the_targets_own(heads, method, run)
+    assert {draft["looked_up"] for draft in run["drafts"] if draft["accepted"]} == {True, False}
+
+
+@pytest.mark.engine
+def test_dsparks_confidence_in_a_draft_decides_how_much_of_it_is_verified(report, heads):
+    run = report("dspark", "V2")["bar"]
+    assert_the_targets_own(heads, "dspark", run)
+    for row in run["rows"]:
+        likely = sum(chance >= BAR for chance in accumulate(row["confidences"], mul))
+        assert row["verified"] == (BLOCK if row["grammar"] else max(likely, 1))
+    lengths = {row["verified"] for row in run["rows"]}
+    assert len(lengths) >= 3
+    assert {draft["verified"] for draft in run["drafts"]} == lengths
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_method_that_one_runner_has_gets_that_runner(method):
+    drafter = {"drafter": "a/c"} if METHODS[method].needs_drafter else {}
+    env = engine_environment(Model(name="m", model="a/b", speculation={"method": method, **drafter}))
+    assert env.get("VLLM_USE_V2_MODEL_RUNNER") == {"peagle": "0", "dspark": "1"}.get(method)

@@ -14,7 +14,7 @@ from configs.checkpoints import checkpoints_of, fetched
 from configs.errors import UserError
 from configs.fleet import Fleet, Model
 from configs.loading import load_fleet
-from configs.preflight import preflight
+from configs.preflight import check_file
 from configs.resolution import resolved
 from serve.gateway import API_KEY_VARIABLE
 
@@ -44,12 +44,14 @@ def serve(source: str, bind: str, port: int, gateways: int | None, allow_anonymo
 
 def runnable_fleet(source: str) -> Fleet:
     """The fleet, once everything that can be checked in a moment has been."""
-    file = load_fleet(source)
+    accelerator = host.default_accelerator()
+    findings = check_file(source, serving_on=accelerator)
+    if findings.problems:
+        raise UserError(*findings.problems)
     host.require_pinned_vllm()
-    findings = preflight(file)
-    if problems := findings.problems or findings.unchecked[:1]:
-        raise UserError(*problems)
-    fleet = file.fleet.defaulting_to(host.default_accelerator())
+    for warning in findings.warnings:
+        err.print(f"warning: {warning}", style="yellow")
+    fleet = load_fleet(source).fleet.defaulting_to(accelerator)
     fleet = fleet.model_copy(update={"models": list(map(resolved, fleet.models))})
     host.require_memory(fleet)
     return fleet

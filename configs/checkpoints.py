@@ -1,7 +1,9 @@
 """Checkpoints in a folder or on the model hub. The hub is asked only for what is not on disk."""
 
 import json
-from collections.abc import Iterator
+import threading
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +20,7 @@ from configs.model_config import ModelConfig
 HUB_TIMEOUT_S = 20
 
 _SIDE_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+_LARGEST_CONFIG = 32 << 20
 _WEIGHT_PATTERNS = ("*.safetensors", "*.bin")
 
 
@@ -30,30 +33,25 @@ class Checkpoint:
     name: str
     """A hub name, or an absolute folder."""
     revision: str | None = None
+    has_tokenizer: bool = True
+    """A drafter uses its target's, so it may come without one."""
 
     def on_disk(self) -> Path | None:
         """The folder that holds all of the checkpoint, if there is one."""
         config = self._config_on_disk()
         if config is None:
             return None
-        return config.parent if self._is_folder or _is_whole(config.parent) else None
+        return config.parent if self._is_folder or _is_whole(config.parent, self.has_tokenizer) else None
 
     def config(self) -> dict[str, Any]:
         """`config.json`, with a multimodal model's text settings brought to the top."""
         return dict(self.model_config().values)
 
     def model_config(self, timeout_s: float = HUB_TIMEOUT_S) -> ModelConfig:
-        path = self._config_on_disk()
-        if path is None:
-            with self._asking_hub():
-                # A download would try an unreachable hub for half a minute. This asks once.
-                url = hub.hf_hub_url(self.name, "config.json", revision=self.revision)
-                hub.get_hf_file_metadata(url, timeout=timeout_s)
-                path = Path(hub.hf_hub_download(self.name, "config.json", revision=self.revision))
-        try:
-            return ModelConfig.of({**json.loads(path.read_bytes())}, self.name)
-        except (OSError, ValueError, AttributeError, TypeError) as error:
-            raise UserError(f"{path} is not a model's configuration: {error}") from None
+        outcome = read_configs([self], timeout_s)[self]
+        if isinstance(outcome, UserError):
+            raise outcome
+        return outcome
 
     def weight_bytes(self) -> int:
         if folder := self.on_disk():
@@ -91,6 +89,22 @@ class Checkpoint:
             cached = hub.try_to_load_from_cache(self.name, "config.json", revision=self.revision)
         return Path(cached) if isinstance(cached, str) else None
 
+    def _config_from_hub(self, timeout_s: float) -> ModelConfig:
+        """One request. The hub client's download makes three, and tries a dead hub for half a minute."""
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        with self._asking_hub():
+            answer = hub.get_session().get(
+                hub.hf_hub_url(self.name, "config.json", revision=self.revision),
+                headers=build_hf_headers(),
+                timeout=timeout_s,
+                follow_redirects=True,
+            )
+            answer.raise_for_status()
+            if "html" in answer.headers.get("content-type", ""):
+                raise ConnectionError("a web page answered in place of the hub")
+        return _parsed(answer.content, f"{self.name}'s config.json", self.name)
+
     def _weights_on_hub(self) -> dict[str, int]:
         with self._asking_hub():
             files = list(hub.list_repo_tree(self.name, revision=self.revision))
@@ -118,16 +132,66 @@ class Checkpoint:
                 ) from None
             if isinstance(error, OSError) and error.filename:
                 raise UserError(f"cannot store {self.name}: {error}; set HF_HOME to another folder") from None
-            cause = "HF_HUB_OFFLINE is set" if hub_constants.HF_HUB_OFFLINE else str(error).partition("\n")[0]
-            raise HubUnreachable(f"{self.name} is not on disk, and cannot be downloaded: {cause}") from None
+            raise self._unreachable(str(error).partition("\n")[0]) from None
+
+    def _unreachable(self, cause: str) -> HubUnreachable:
+        cause = "HF_HUB_OFFLINE is set" if hub_constants.HF_HUB_OFFLINE else cause
+        return HubUnreachable(f"{self.name} is not on disk, and cannot be downloaded: {cause}")
+
+
+def read_configs(
+    checkpoints: Iterable[Checkpoint], timeout_s: float
+) -> dict[Checkpoint, ModelConfig | UserError]:
+    """Each one's configuration, or why not. The hub is asked for all at once, and has `timeout_s` in all."""
+    outcomes: dict[Checkpoint, ModelConfig | UserError] = {}
+
+    def ask_hub(checkpoint: Checkpoint) -> None:
+        try:
+            outcomes[checkpoint] = checkpoint._config_from_hub(2 * timeout_s)
+        except UserError as error:
+            outcomes[checkpoint] = error
+
+    threads = []
+    for checkpoint in checkpoints:
+        try:
+            if path := checkpoint._config_on_disk():
+                with path.open("rb") as file:
+                    outcomes[checkpoint] = _parsed(file.read(_LARGEST_CONFIG), str(path), checkpoint.name)
+                continue
+            outcomes[checkpoint] = checkpoint._unreachable(f"the hub did not answer in {timeout_s:g} s")
+            if not hub_constants.HF_HUB_OFFLINE:
+                # A name lookup or a trickling answer outlasts any timeout, so nothing waits for this thread.
+                threads.append(threading.Thread(target=ask_hub, args=[checkpoint], daemon=True))
+        except OSError as error:
+            outcomes[checkpoint] = UserError(f"cannot read {error.filename}: {error.strerror}")
+        except UserError as error:
+            outcomes[checkpoint] = error
+    deadline = time.monotonic() + timeout_s
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(0.0, deadline - time.monotonic()))
+    return dict(outcomes)
+
+
+def _parsed(content: bytes, place: str, name: str) -> ModelConfig:
+    if json.detect_encoding(content) != "utf-8":
+        raise UserError(f"vLLM cannot read {place}; save it as UTF-8, without a byte-order mark (BOM)")
+    try:
+        values = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{place} is not a model's configuration: {error}; download it again") from None
+    if not isinstance(values, dict):
+        raise UserError(f"{place} is not a model's configuration: it holds no keys; download it again")
+    return ModelConfig.of(values, name)
 
 
 def checkpoints_of(model: Model) -> list[Checkpoint]:
     """The target, then its drafter if it has one, each at the revision that its `engine` names."""
     options = (model.engine, model.speculation.engine if model.speculation else {})
     return [
-        Checkpoint(name, str(engine["revision"]) if engine.get("revision") else None)
-        for name, engine in zip(model.checkpoints, options, strict=False)
+        Checkpoint(name, str(engine["revision"]) if engine.get("revision") else None, is_target)
+        for name, engine, is_target in zip(model.checkpoints, options, (True, False), strict=False)
     ]
 
 
@@ -144,10 +208,11 @@ def _weights_in(folder: Path) -> list[Path]:
     return next((found for pattern in _WEIGHT_PATTERNS if (found := sorted(folder.glob(pattern)))), [])
 
 
-def _is_whole(snapshot: Path) -> bool:
-    """Whether a cached download was finished: every shard is there, and so is a tokenizer."""
+def _is_whole(snapshot: Path, has_tokenizer: bool) -> bool:
+    """Whether a cached download was finished: every shard is there, and so is its tokenizer."""
     weights = _weights_in(snapshot)
-    if not weights or not any(any(snapshot.glob(name)) for name in ("tokenizer.*", "vocab.*", "*.model")):
+    tokenizer = any(any(snapshot.glob(name)) for name in ("tokenizer.*", "vocab.*", "*.model"))
+    if not weights or (has_tokenizer and not tokenizer):
         return False
     shards = weights[-1].stem.rpartition("-of-")[2]
     return not shards.isdecimal() or len(weights) >= int(shards)

@@ -5,20 +5,71 @@ from pathlib import PurePath
 from configs.methods import METHODS, OTHER_HEADS, WHOLE_MODEL
 from configs.model_config import ModelConfig
 
+_TAPS = {
+    "aux_hidden_state_layer_ids": 0,
+    "eagle_aux_hidden_state_layer_ids": 0,
+    "dflash_config.target_layer_ids": 1,
+    "dspark_target_layer_ids": 0,
+    "target_layer_ids": 1,
+    "dflash_config.layer_ids": 0,
+    "eagle_config.layer_ids": 0,
+    "eagle_config.eagle_aux_hidden_state_layer_ids": 0,
+}
 
-def method_of(drafter: ModelConfig) -> str:
+
+def method_of(drafter: ModelConfig, claimed: str | None = None) -> str:
     """The method it was made for. That may be one that is not in the table, such as `medusa`."""
     if declared := drafter.text("speculators_model_type", "speculators_config.algorithm"):
-        return next((name for name in METHODS if declared.lower().startswith(name)), declared)
-    label = drafter.label
-    if drafter.layers == 1:  # The first EAGLE heads call themselves Llamas. Only their names tell.
-        label += " " + PurePath(drafter.name).name.lower().replace("eagle-3", "eagle3")
+        return next((name for name in METHODS if declared.lower().startswith(name)), declared[:60])
+    found = _marked(drafter, drafter.label)
+    if found is None and drafter.layers == 1:
+        # Some EAGLE heads call themselves Llamas. Then only their names tell, or the fleet file.
+        name = PurePath(drafter.name).name.lower().replace("eagle-3", "eagle3")
+        found = claimed if claimed == "eagle3" else _marked(drafter, name) if "eagle" in name else None
+    return found or WHOLE_MODEL
+
+
+def _marked(drafter: ModelConfig, label: str) -> str | None:
     marks = {name: method.marks for name, method in reversed(METHODS.items())} | OTHER_HEADS
     for name, alternatives in marks.items():
-        for signs in alternatives:
-            if all(sign in label or drafter.get(sign) is not None for sign in signs.split()):
-                return name
-    return WHOLE_MODEL
+        if any(all(word in label or drafter.get(word) for word in mark.split()) for mark in alternatives):
+            return name
+    return None
+
+
+def unsupported(drafter: ModelConfig, method: str) -> str:
+    known = ", ".join(name for name in METHODS if METHODS[name].needs_drafter)
+    return f"{drafter.name} is a drafter for {method}, which is not supported; use one for {known}"
+
+
+def without_mtp(target: ModelConfig) -> str:
+    own = [name for name, m in METHODS.items() if m.target_family and m.target_family in target.label]
+    kind = f" (its own is for {own[0]})" if own else ""
+    return f"{target.name} has no MTP layers; name a `drafter`{kind}, or use `method: ngram`"
+
+
+def tapped_layers(drafter: ModelConfig) -> tuple[list[int], int]:
+    """The target's layers as it lists them, and what to add so that 0 is the first layer's input."""
+    return next(((taps, shift) for key, shift in _TAPS.items() if (taps := drafter.numbers(key))), ([], 0))
+
+
+def attends_both_ways(drafter: ModelConfig) -> bool:
+    """Whether any layer of a block drafter does. Unless it says otherwise, only sliding layers are causal."""
+    if (causal := drafter.get("is_causal", "dflash_config.causal")) is not None:
+        return not causal
+    if drafter.text("speculators_model_type").startswith("dflash"):
+        return drafter.get("sliding_window_non_causal") is not False
+    return set(drafter.words("layer_types")) != {"sliding_attention"}
+
+
+def needs_v2(drafter: ModelConfig) -> str | None:
+    """The part of a block drafter that the V1 model runner lacks, if there is one."""
+    kinds = set(drafter.words("layer_types"))
+    if "sliding_attention" in kinds and len(kinds) > 1:
+        return "both sliding and full layers"
+    if "dflash2" in drafter.label or "lilicorr" in drafter.label:
+        return "a candidate head"
+    return None
 
 
 def block_size(drafter: ModelConfig) -> int:
@@ -34,4 +85,4 @@ def longest_draft(method: str, drafter: ModelConfig) -> int | None:
         anchor_drafts = said
     elif drafter.get("speculators_model_type"):
         anchor_drafts = False
-    return block_size(drafter) - (not anchor_drafts)
+    return max(1, block_size(drafter) - (not anchor_drafts))

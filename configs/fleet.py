@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -35,6 +36,8 @@ DEFAULT_MAX_K = 7
 RAY_ACCELERATOR_TYPES = {"MI355X": "AMD-Instinct-MI355X-OAM", "MI300X": "AMD-Instinct-MI300X-OAM"}
 ACCELERATORS = ("cpu", "gpu", *RAY_ACCELERATOR_TYPES)
 
+BIASED_BY_TRIMMING = "probabilistic drafts that are trimmed by confidence would bias the output; remove this"
+
 _METHOD_ALIASES = {alias: name for name, method in METHODS.items() for alias in method.aliases}
 _K_SCHEMA = {
     "anyOf": [{"type": "integer", "minimum": 0, "maximum": K_LIMIT}, {"enum": ["adaptive", "off", False]}]
@@ -46,6 +49,7 @@ _SET_ELSEWHERE = {
     "served_model_name": "use the model's `name`",
     "tensor_parallel_size": "use the model's `tensor_parallel`",
     "speculative_config": "use the model's `speculation`",
+    **dict.fromkeys(("spec_method", "spec_model", "spec_tokens"), "use the model's `speculation`"),
     "host": "use `specfleet serve --host`",
     "port": "use `specfleet serve --port`",
     "api_key": "set SPECFLEET_API_KEY",
@@ -61,6 +65,7 @@ _DRAFTER_SET_ELSEWHERE = {
     "method": "use `method`",
     "num_speculative_tokens": "use `max_k`",
     "num_speculative_tokens_per_batch_size": "use `k`",
+    "tensor_parallel_size": "a drafter is split as its target is",
 }
 
 
@@ -127,8 +132,8 @@ def _underscored(mapping: Mapping[Any, Any]) -> dict[str, Any]:
 def _vllm_options(set_elsewhere: Mapping[str, str]) -> AfterValidator:
     def checked(options: dict[str, JsonValue]) -> dict[str, JsonValue]:
         options = _underscored(options)
-        taken = [key for key in options if key in set_elsewhere]
-        _refuse(((key,), f"`{key}` cannot be set here; {set_elsewhere[key]}") for key in taken)
+        cures = {key: set_elsewhere.get(key.partition(".")[0]) for key in options}
+        _refuse(((key,), f"`{key}` cannot be set here; {cure}") for key, cure in cures.items() if cure)
         return options
 
     return AfterValidator(checked)
@@ -136,9 +141,12 @@ def _vllm_options(set_elsewhere: Mapping[str, str]) -> AfterValidator:
 
 def _locate_checkpoint(name: str, info: ValidationInfo) -> str:
     """Make a folder absolute, from the fleet file's own folder. Leave a hub name alone."""
-    path = Path((info.context or {}).get("folder", "."), Path(name).expanduser())
-    if name.startswith(("~", ".", "/")) or path.is_dir():
-        return str(path.resolve())
+    try:
+        path = Path((info.context or {}).get("folder", "."), Path(name).expanduser())
+        if name.startswith(("~", ".", "/")) or path.is_dir():
+            return str(path.resolve())
+    except (OSError, RuntimeError) as error:  # Such as `~` before a user that does not exist.
+        raise ValueError(f"{name!r} cannot be found ({error}); give the folder's full path") from None
     return name
 
 
@@ -229,7 +237,15 @@ class Speculation(Section):
         if self.placement != "colocated":
             cause = method.stays_colocated or "drafters cannot run on devices of their own yet"
             yield ("placement",), f"'separate' is not supported: {cause}; use `colocated`"
-        if self.looks_up and self.engine.get("draft_sample_method") == "probabilistic":
+        if str(self.engine.get("enable_adaptive_verification")).lower() in ("true", "1"):
+            yield (
+                ("engine", "enable_adaptive_verification"),
+                "vLLM's adaptive verification would fight the controller that chooses K; remove this",
+            )
+        sampled = self.engine.get("draft_sample_method") == "probabilistic"
+        if sampled and method.trims_by_confidence:
+            yield ("engine", "draft_sample_method"), BIASED_BY_TRIMMING
+        elif sampled and self.looks_up:
             yield (
                 ("engine", "draft_sample_method"),
                 "probabilistic drafts beside prompt lookup would bias the output; "
@@ -289,7 +305,7 @@ class Model(Section):
 
     def degree(self, option: str) -> int:
         value = str(self.engine.get(option))
-        return int(value) if value.isdecimal() else 1
+        return int(value) if value.isdecimal() and len(value) < 7 else 1
 
     @model_validator(mode="after")
     def _one_scheduler_sets_k(self) -> Self:
@@ -297,6 +313,11 @@ class Model(Section):
             text = "data-parallel ranks cannot agree on K; remove data_parallel_size or speculation"
             _refuse([(("engine", "data_parallel_size"), text)])
         return self
+
+
+def repeated_names(models: Iterable[Model]) -> list[str]:
+    counts = Counter(model.name for model in models)
+    return [f"two models are named {name!r}; rename one" for name, count in counts.items() if count > 1]
 
 
 class Fleet(Section):
@@ -317,10 +338,7 @@ class Fleet(Section):
     @field_validator("models")
     @classmethod
     def _distinct(cls, models: list[Model]) -> list[Model]:
-        names = [model.name for model in models]
-        for name in names:
-            if names.count(name) > 1:
-                raise ValueError(f"two models are named {name!r}; rename one")
+        _refuse(((), text) for text in repeated_names(models))
         return models
 
     def defaulting_to(self, accelerator: str) -> "Fleet":

@@ -1,4 +1,4 @@
-"""How much memory a model needs on a CPU host."""
+"""How much memory a model needs on a CPU host, and how much a GPU has."""
 
 import re
 
@@ -7,6 +7,7 @@ from configs.errors import UserError
 from configs.fleet import Model
 
 GIB = 1 << 30
+GPU_BYTES = {"MI355X": 288 * GIB, "MI300X": 192 * GIB}
 DEFAULT_CPU_KV_BYTES = 2 * GIB
 """Left alone, vLLM would take nine tenths of the host for its KV cache."""
 
@@ -19,10 +20,15 @@ def cpu_kv_bytes(model: Model) -> int:
         size = f"{gib}G"
     else:
         size = str(model.engine.get("kv_cache_memory_bytes") or DEFAULT_CPU_KV_BYTES)
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG]?)", size)
-    if not match:
+    if (parsed := parse_size(size)) is None:
         raise UserError(f"the KV cache size {size!r} should be a number of bytes, or like 512M or 2G")
-    return int(float(match[1]) * _UNITS[match[2]])
+    return parsed
+
+
+def parse_size(value: object) -> int | None:
+    """A number as vLLM reads it: `2k` is 2,000 and `2K` is 2,048."""
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?)([kmgKMG]?)", str(value))
+    return int(float(match[1]) * _UNITS[match[2]]) if match else None
 
 
 def cpu_bytes(model: Model) -> int:

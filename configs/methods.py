@@ -26,6 +26,18 @@ class Method:
     """Whether a block's first position drafts too, unless the checkpoint says. None: no block bounds K."""
     stays_colocated: str = ""
     """Why it can never leave the target's devices, if it cannot."""
+    target_family: str = ""
+    """A word that its target's architecture must hold."""
+    taps_layers: bool = False
+    """Whether it reads the target's inner layers, and not only the last."""
+    shares_kv: bool = False
+    """Whether it reads the target's KV cache, and keeps none of its own."""
+    attends_to_block: bool = False
+    """Whether a block's positions may attend to later ones, which not every attention backend can."""
+    adds_tokens: bool = False
+    """Whether it may read a few tokens of its own, beyond the target's vocabulary."""
+    trims_by_confidence: bool = False
+    """Whether the draft itself decides how much of it is verified."""
 
     @property
     def in_target(self) -> bool:
@@ -47,10 +59,13 @@ METHODS = {
         aliases=("gemma4_assistant",),
         marks=("gemma4 assistant", "gemma4 mtp", "backbone_hidden_size"),
         stays_colocated="a Gemma 4 assistant shares the target's KV cache, so it can never run apart from it",
+        target_family="gemma4",
+        shares_kv=True,
     ),
     "eagle3": Method(
         {"method": "eagle3"},
         marks=("eagle3", "draft_vocab_size", "eagle_aux_hidden_state_layer_ids"),
+        taps_layers=True,
     ),
     "peagle": Method(
         {"method": "eagle3", "parallel_drafting": True},
@@ -64,12 +79,15 @@ METHODS = {
             "draft_vocab_size pard_token",
             "draft_vocab_size ptd_token_id",
         ),
+        taps_layers=True,
     ),
     "dflash": Method(
         {"method": "dflash"},
         drafts_block=True,
         marks=("dflash", "dflash_config", "museglimmerassistant"),
         anchor_drafts=False,
+        taps_layers=True,
+        attends_to_block=True,
     ),
     "dspark": Method(
         {"method": "dspark"},
@@ -77,6 +95,10 @@ METHODS = {
         runners=("V2",),
         marks=("dspark", "markov_rank", "dspark_block_size"),
         anchor_drafts=True,
+        taps_layers=True,
+        attends_to_block=True,
+        adds_tokens=True,
+        trims_by_confidence=True,
     ),
     "draft_model": Method({"method": "draft_model"}, reads_hidden_states=False),
     "ngram": Method(

@@ -5,6 +5,13 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 _LARGEST_COUNT = 1 << 40
+_MTP_LAYERS = (
+    "num_nextn_predict_layers",
+    "mtp_num_hidden_layers",
+    "num_mtp_modules",
+    "mtp_config.num_nextn_predict_layers",
+)
+_ALWAYS_WITH_MTP = ("mimov2", "longcat_flash", "step3p5", "step3p7", "minimax_m3", "dots3_note")
 _NESTED_TEXT_SETTINGS = ("text_config", "llm_config", "transformer_layer_config")
 
 
@@ -20,8 +27,10 @@ class ModelConfig:
         outer = ModelConfig(content)
         parts = [outer, *map(outer.section, _NESTED_TEXT_SETTINGS)]
         values = {key: value for part in parts for key, value in part.values.items() if value is not None}
-        values["architectures"] = [word for part in parts for word in part.words("architectures")]
-        values["model_type"] = outer.text("model_type") or values.get("model_type")
+        if architectures := [word for part in parts for word in part.words("architectures")]:
+            values["architectures"] = architectures
+        if outer.text("model_type"):
+            values["model_type"] = outer.text("model_type")
         return cls(values, name)
 
     def get(self, *keys: str) -> Any:
@@ -81,13 +90,19 @@ class ModelConfig:
         return self.count("num_key_value_heads") or self.heads
 
     @property
+    def latent_kv(self) -> int:
+        """The width of what latent attention (MLA) caches, or 0 for other attention."""
+        return self.count("kv_lora_rank")
+
+    @property
+    def experts(self) -> int:
+        return self.count("n_routed_experts", "num_local_experts", "num_experts")
+
+    @property
     def mtp_layers(self) -> int:
-        return self.count(
-            "num_nextn_predict_layers",
-            "mtp_num_hidden_layers",
-            "num_mtp_modules",
-            "mtp_config.num_nextn_predict_layers",
-        )
+        if "mimov2" not in self.label and self.get(*_MTP_LAYERS) is not None:  # vLLM overrules MiMo V2's.
+            return self.count(*_MTP_LAYERS)
+        return int(any(family in self.label for family in _ALWAYS_WITH_MTP))
 
     @property
     def has_linear_attention(self) -> bool:

@@ -1,19 +1,33 @@
-"""Mistakes that can be seen in `config.json` files, before any weights are loaded."""
+"""Mistakes that can be seen in a fleet file and its `config.json` files, before any weights are loaded."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
-from configs.checkpoints import HubUnreachable, checkpoints_of
+from configs.catalogue import find
+from configs.checkpoints import HUB_TIMEOUT_S, Checkpoint, HubUnreachable, checkpoints_of, read_configs
+from configs.checks import capacity, identity, lengths, options, parallelism, runtime, shapes
+from configs.checks.setup import DRAFTER, TARGET, Finding, Key, Setup, nested
 from configs.errors import UserError
-from configs.fleet import Model
-from configs.loading import FleetFile, load_fleet
-from configs.memory import cpu_kv_bytes
-from configs.yaml_file import Key
+from configs.extending import read_extended
+from configs.fleet import Fleet, repeated_names
+from configs.loading import FleetFile, validated
+from configs.model_config import ModelConfig
+from configs.salvage import Salvage, salvaged
+from configs.yaml_file import YamlFile
 
-Config = dict[str, Any]
-_TARGET, _DRAFTER = ("model",), ("speculation", "drafter")
+QUICK_HUB_TIMEOUT_S = 1.0
+
+_CHECKS: tuple[Callable[[Setup], Iterator[Finding]], ...] = (
+    *(options.names, options.values),
+    *(identity.sizes, identity.target, identity.method, identity.misleading_name, identity.trained_for),
+    *(shapes.vocabulary, shapes.hidden_size, shapes.layers),
+    *(lengths.draft, lengths.context),
+    *(parallelism.heads, parallelism.pipeline),
+    *(runtime.runner, runtime.exactness, runtime.backends),
+    capacity.memory,
+)
 
 
 @dataclass
@@ -21,68 +35,88 @@ class Findings:
     problems: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    """What may cost speed, or could not be told for certain."""
 
-
-def check_file(file_or_recipe: str | Path) -> Findings:
-    try:
-        return preflight(load_fleet(file_or_recipe))
-    except UserError as error:
-        return Findings(problems=list(error.problems))
+    def add(self, kind: str, line: str) -> None:
+        lines = getattr(self, kind)
+        if line not in lines:
+            lines.append(line)
 
 
 def preflight(file: FleetFile) -> Findings:
+    return _examine(file.source, dict(enumerate(map(Salvage, file.fleet.models))), Findings())
+
+
+def check_file(file_or_recipe: str | Path, serving_on: str | None = None) -> Findings:
+    """Everything that is wrong with a file, however much of it the schema refuses.
+
+    A host that is about to serve it passes its accelerator, which stands in where a model names none.
+    It needs every checkpoint, so it waits for a slow hub, and one that it cannot reach is a problem.
+    """
     findings = Findings()
-    for index, model in enumerate(file.fleet.models):
-        configs: dict[Key, Config] = {}
-        for key, checkpoint in zip((_TARGET, _DRAFTER), checkpoints_of(model), strict=False):
-            try:
-                configs[key] = checkpoint.config()
-            except UserError as error:
-                found = findings.unchecked if isinstance(error, HubUnreachable) else findings.problems
-                found.append(f"{file.source.where(('models', index, *key))}: {error}")
-        findings.problems += [
-            f"{file.source.where(('models', index, *key))}: {problem}"
-            for key, problem in _problems(model, configs)
-        ]
+    try:
+        source = read_extended(find(str(file_or_recipe)))
+    except UserError as error:
+        return Findings(problems=list(error.problems))
+    try:
+        models = dict(enumerate(map(Salvage, validated(Fleet, source).models)))
+    except UserError as error:
+        findings.problems += error.problems
+        models = _salvage(source, findings)
+    return _examine(source, models, findings, serving_on)
+
+
+def _salvage(source: YamlFile, findings: Findings) -> dict[int, Salvage]:
+    entries = source.data.get("models") if isinstance(source.data, dict) else None
+    found = (salvaged(entry, source.path.parent) for entry in (entries if isinstance(entries, list) else []))
+    models = {index: each for index, each in enumerate(found) if each}
+    for text in repeated_names([each.model for each in models.values() if ("name",) not in each.set_aside]):
+        findings.add("problems", f"{source.where(['models'])}: {text}")
+    return models
+
+
+def _examine(
+    source: YamlFile, models: Mapping[int, Salvage], findings: Findings, serving_on: str | None = None
+) -> Findings:
+    wanted = {index: _checkpoints(each) for index, each in models.items()}
+    timeout_s = HUB_TIMEOUT_S if serving_on else _quick_timeout_s()
+    read = read_configs({each for by_key in wanted.values() for each in by_key.values()}, timeout_s)
+    for index, each in models.items():
+        found = [Finding(key, text) for key, text in each.mistakes]
+        configs: dict[Key, ModelConfig] = {}
+        for key, checkpoint in wanted[index].items():
+            outcome = read[checkpoint]
+            if isinstance(outcome, ModelConfig):
+                configs[key] = outcome
+            elif isinstance(outcome, HubUnreachable) and not serving_on:
+                found.append(Finding(key, f"{outcome}; {_left_unchecked(key)}", "unchecked"))
+            else:
+                found.append(Finding(key, str(outcome)))
+        model = each.model.model_copy(update={"accelerator": each.model.accelerator or serving_on})
+        if ("accelerator",) in each.set_aside:
+            model = each.model
+        target = configs.get(TARGET)
+        if target:
+            overrides = ModelConfig.of(nested(model.engine).section("hf_overrides").values)
+            target = replace(target, values={**target.values, **overrides.values})
+        setup = Setup(model, target, configs.get(DRAFTER), each.set_aside)
+        for finding in (*found, *(finding for check in _CHECKS for finding in check(setup))):
+            findings.add(finding.kind, f"{source.where(('models', index, *finding.key))}: {finding.text}")
     return findings
 
 
-def _problems(model: Model, configs: dict[Key, Config]) -> Iterator[tuple[Key, str]]:
-    for key, config in configs.items():
-        heads = config.get("num_attention_heads")
-        if isinstance(heads, int) and heads % model.tensor_parallel:
-            role = "target" if key == _TARGET else "drafter"
-            fits = ", ".join(str(n) for n in range(1, 9) if heads % n == 0)
-            yield (
-                ("tensor_parallel",),
-                f"the {role}'s {heads} attention heads cannot be split {model.tensor_parallel} ways; "
-                f"they allow {fits}",
-            )
-    if _TARGET in configs and _DRAFTER in configs:
-        ours, theirs = configs[_TARGET].get("vocab_size"), configs[_DRAFTER].get("vocab_size")
-        if ours != theirs:
-            yield (
-                _DRAFTER,
-                f"its vocabulary has {theirs} tokens, the target's {ours}; use the target's family",
-            )
-    if _DRAFTER in configs and _is_head(configs[_DRAFTER]):
-        yield (
-            _DRAFTER,
-            "this is a head that reads its target's hidden states; draft_model needs a whole model",
-        )
-    if model.on_cpu:
-        try:
-            cpu_kv_bytes(model)
-        except UserError as error:
-            yield ("engine", "kv_cache_memory_bytes"), str(error)
+def _checkpoints(salvage: Salvage) -> dict[Key, Checkpoint]:
+    named = zip((TARGET, DRAFTER), checkpoints_of(salvage.model), strict=False)
+    return {key: checkpoint for key, checkpoint in named if key != TARGET or key not in salvage.set_aside}
 
 
-def _is_head(config: Config) -> bool:
-    keys = (
-        "speculators_config",
-        "draft_vocab_size",
-        "dflash_config",
-        "target_layer_ids",
-        "backbone_hidden_size",
-    )
-    return any(key in config for key in keys) or "eagle" in str(config.get("architectures")).lower()
+def _left_unchecked(key: Key) -> str:
+    if key == TARGET:
+        return "its heads, context and memory are unknown"
+    return "its method, block size and fit to the target are unknown"
+
+
+def _quick_timeout_s() -> float:
+    """On a slow link, the hub client's own variable gives it longer."""
+    given = os.environ.get("HF_HUB_ETAG_TIMEOUT", "")
+    return min(int(given), 600) if given.isdecimal() and int(given) else QUICK_HUB_TIMEOUT_S

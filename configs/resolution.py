@@ -1,7 +1,7 @@
 """Filling in what a fleet file leaves to its checkpoints: the method, and the longest draft."""
 
 from configs.checkpoints import HUB_TIMEOUT_S, HubUnreachable, checkpoints_of
-from configs.drafters import longest_draft, method_of
+from configs.drafters import longest_draft, method_of, unsupported, without_mtp
 from configs.errors import UserError
 from configs.fleet import K_LIMIT, Model, Speculation
 from configs.methods import METHODS
@@ -46,12 +46,9 @@ def _bounds_k(speculation: Speculation) -> bool:
 def _method_told_by(source: ModelConfig, speculation: Speculation) -> str:
     if speculation.drafter is None:
         if not source.mtp_layers:
-            raise UserError(f"{source.name} has no MTP layers; name a `drafter`, or use `method: ngram`")
+            raise UserError(without_mtp(source))
         return speculation.method
     method = method_of(source)
     if method not in METHODS:
-        raise UserError(
-            f"{source.name} is a drafter for {method}, which is not supported; "
-            f"use one made for {', '.join(name for name in METHODS if METHODS[name].needs_drafter)}"
-        )
+        raise UserError(unsupported(source, method))
     return method

@@ -34,7 +34,13 @@ def fleet_file(tmp_path):
     [
         ({"drafter": {"vocab_size": 99}}, "has 99 tokens, the target's 100"),
         ({"drafter": {"num_attention_heads": 9}, "tensor_parallel": 2}, "drafter's 9 attention heads"),
-        ({"drafter": {"architectures": ["LlamaForCausalLMEagle3"]}}, "needs a whole model"),
+        (
+            {
+                "drafter": {"architectures": ["LlamaForCausalLMEagle3"]},
+                "speculation": {"method": "draft_model", "drafter": "./drafter"},
+            },
+            "needs a whole model",
+        ),
         ({"model": "./gone"}, "gone does not exist"),
         ({"model": "not a name"}, "neither a folder nor a hub name"),
         ({"accelerator": "cpu", "engine": {"kv_cache_memory_bytes": "2 gigs"}}, "like 512M or 2G"),

@@ -1,0 +1,62 @@
+"""The length of a draft, and of the context."""
+
+from collections.abc import Iterator
+
+from configs.checks.setup import DRAFTER, DRAFTER_ENGINE, SPECULATION, Finding, Setup
+from configs.drafters import block_size, longest_draft
+from configs.model_config import ModelConfig
+
+
+def draft(setup: Setup) -> Iterator[Finding]:
+    speculation, method = setup.model.speculation, setup.method
+    if not (speculation and method and setup.method_name):
+        return
+    given = {key: getattr(speculation, key) for key in ("k", "max_k") if key in speculation.model_fields_set}
+    if setup.drafter and (longest := longest_draft(setup.method_name, setup.drafter)) is not None:
+        block = f"the drafter's block size of {block_size(setup.drafter)} holds at most {longest} drafts"
+        for key, value in given.items():
+            if value != "adaptive" and value > longest:
+                yield Finding((*SPECULATION, key), f"{key} is {value}, but {block}; lower it to {longest}")
+    layers = setup.target.mtp_layers if setup.target and method.in_target else 0
+    max_k = given.get("max_k", 0)
+    if 0 < layers < max_k and max_k % layers:
+        yield Finding(
+            (*SPECULATION, "max_k"),
+            f"max_k is {max_k}, and vLLM runs the target's {layers} MTP layers in whole rounds; "
+            f"use {max_k - max_k % layers}, or leave it out",
+        )
+
+
+def context(setup: Setup) -> Iterator[Finding]:
+    wanted = setup.context
+    if setup.target and setup.model.env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "0").lower() not in (
+        "1",
+        "true",
+    ):
+        reach = _reach(setup.target)
+        if 0 < reach < wanted:
+            text = f"{wanted} is beyond the target's context of {reach} tokens; lower it"
+            yield Finding(("engine", "max_model_len"), text)
+    reach = _reach(setup.drafter) if setup.drafter else 0
+    limit = min(filter(None, (reach, wanted)), default=0)
+    if 0 < limit < (own := setup.drafter_engine.count("max_model_len")):
+        whose = "drafter" if limit == reach else "target"
+        text = f"{own} is beyond the {whose}'s context of {limit} tokens; lower it"
+        yield Finding((*DRAFTER_ENGINE, "max_model_len"), text)
+    elif 0 < reach < wanted:
+        yield Finding(
+            DRAFTER,
+            f"its context is {reach} tokens, the target's {wanted}; drafting pauses while any request is "
+            "longer, so lower max_model_len if you can",
+            "warnings",
+        )
+
+
+def _reach(config: ModelConfig) -> int:
+    """The longest context that vLLM might allow it, or 0 if that is not known."""
+    ropes = [config.section(key) for key in ("rope_scaling", "rope_parameters")]
+    ropes += [rope.section(kind) for rope in ropes for kind in rope.values]
+    factors = [rope.get("factor") for rope in ropes]
+    factor = max((f for f in factors if type(f) in (int, float) and 1 < f < 1e6), default=1)
+    positions = config.count("max_position_embeddings")
+    return max(int(positions * factor), config.count("model_max_length")) if positions else 0

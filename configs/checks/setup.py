@@ -1,0 +1,85 @@
+"""What a check is given, and what it answers."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from configs.drafters import method_of
+from configs.fleet import Model
+from configs.memory import parse_size
+from configs.methods import METHODS, Method
+from configs.model_config import ModelConfig
+
+Key = tuple[str | int, ...]
+TARGET, SPECULATION = ("model",), ("speculation",)
+DRAFTER, METHOD = (*SPECULATION, "drafter"), (*SPECULATION, "method")
+DRAFTER_ENGINE = (*SPECULATION, "engine")
+
+
+@dataclass(frozen=True)
+class Finding:
+    key: Key
+    text: str
+    kind: Literal["problems", "warnings", "unchecked"] = "problems"
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: Model
+    target: ModelConfig | None = None
+    """None if it could not be read."""
+    drafter: ModelConfig | None = None
+    set_aside: frozenset[Key] = frozenset()
+    """Keys that the file has wrong, and `model` therefore lacks. Nothing is concluded from their absence."""
+
+    @cached_property
+    def method_name(self) -> str | None:
+        """The method that its checkpoints are for, whatever the file claims. None if that is not known."""
+        speculation = self.model.speculation
+        if speculation is None:
+            return None
+        if self.drafter:
+            return method_of(self.drafter, speculation.method if speculation.names_method else None)
+        in_doubt = speculation.drafter or self.set_aside & {DRAFTER, METHOD}
+        return speculation.method if speculation.names_method or not in_doubt else None
+
+    @property
+    def method(self) -> Method | None:
+        return METHODS.get(self.method_name or "")
+
+    @cached_property
+    def engine(self) -> ModelConfig:
+        return nested(self.model.engine)
+
+    @cached_property
+    def drafter_engine(self) -> ModelConfig:
+        return nested(self.model.speculation.engine if self.model.speculation else {})
+
+    @property
+    def context(self) -> int:
+        """The longest request that it must hold, or 0 if vLLM is to choose or it is not known."""
+        if (given := self.engine.get("max_model_len")) is not None:
+            return parse_size(given) or 0
+        return self.target.count("max_position_embeddings") if self.target else 0
+
+    def checkpoints(self) -> Iterator[tuple[str, Key, ModelConfig]]:
+        """Those that were read, each with its role and its key."""
+        for role, key, config in (("target", TARGET, self.target), ("drafter", DRAFTER, self.drafter)):
+            if config:
+                yield role, key, config
+
+
+def nested(options: Mapping[str, object]) -> ModelConfig:
+    """vLLM's options as vLLM reads them: `a.b: 1` and `a: '{"b": 1}'` are both `a: {b: 1}`."""
+    values: dict[str, object] = {}
+    for key, value in options.items():
+        if isinstance(value, str):
+            with contextlib.suppress(ValueError, RecursionError):
+                value = json.loads(value.lower() if value.lower() in ("true", "false") else value)
+        name, _, inner = key.partition(".")
+        earlier = values.get(name)
+        values[name] = {**(earlier if isinstance(earlier, dict) else {}), inner: value} if inner else value
+    return ModelConfig(values)

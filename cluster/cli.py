@@ -6,12 +6,15 @@ from typing import Annotated
 
 import typer
 
+from cluster import file_commands
+from cluster.arguments import Json, Source
 from cluster.bench.command import bench
 from cluster.client import DEFAULT_PORT, FleetClient
 from cluster.console import err, out, print_json
+from cluster.verify.command import verify
 from configs.errors import UserError
 from configs.fleet import parse_k
-from configs.loading import DEFAULT_RECIPE, load_fleet
+from configs.loading import DEFAULT_RECIPE
 
 app = typer.Typer(
     help="Serve LLMs with speculative decoding that tunes itself.",
@@ -20,8 +23,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Source = Annotated[str, typer.Argument(metavar="FILE", help="A fleet file, or the name of a recipe.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Url = Annotated[
     str | None, typer.Option(envvar="SPECFLEET_URL", help="The endpoint, if it is on another host.")
 ]
@@ -42,27 +43,6 @@ def serve(
     from cluster import foreground
 
     foreground.serve(source, host, port, gateways, allow_anonymous)
-
-
-@app.command()
-def check(source: Source, as_json: Json = False) -> None:
-    """Look for mistakes in a fleet file, without loading weights. Exits 2 if there are any."""
-    from configs.preflight import Findings, preflight
-
-    try:
-        findings = preflight(load_fleet(source))
-    except UserError as error:
-        findings = Findings(problems=list(error.problems))
-    if as_json:
-        print_json(
-            {"ok": not findings.problems, "problems": findings.problems, "unchecked": findings.unchecked}
-        )
-        raise typer.Exit(2 if findings.problems else 0)
-    for line in findings.unchecked:
-        err.print(f"not checked: {line}", style="yellow")
-    if findings.problems:
-        raise UserError(*findings.problems)
-    out.print(f"{source}: no problems found")
 
 
 @app.command()
@@ -114,7 +94,9 @@ def k(
         out.print(f"{name or report.models[0].name}: {state}")
 
 
+app.add_typer(file_commands.app)
 app.command()(bench)
+app.command()(verify)
 
 
 def _client(url: str | None, port: int | None) -> FleetClient:

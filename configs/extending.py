@@ -1,4 +1,4 @@
-"""`extends` and a recipe's `drafters`. YAML nodes are merged, so that each key remembers its file and line."""
+"""`extends` and a recipe's `drafters`. YAML nodes are merged, so each key keeps its file and line."""
 
 import re
 from dataclasses import dataclass

@@ -11,6 +11,7 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_WORKBOOK_MARKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")
 
 
 def read_text(path: Path, max_bytes: int) -> str:
@@ -19,13 +20,20 @@ def read_text(path: Path, max_bytes: int) -> str:
             data = file.read(max_bytes + 1)
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}") from None
+    return decoded(data, str(path), max_bytes)
+
+
+def decoded(data: bytes, name: str, max_bytes: int) -> str:
     if len(data) > max_bytes:
-        raise UserError(f"{path}: larger than the limit of {max_bytes:,} bytes")
+        raise UserError(f"{name}: larger than the limit of {max_bytes:,} bytes")
+    if data.startswith(_WORKBOOK_MARKS):
+        raise UserError(f"{name}: a workbook or an archive, not text; save it as UTF-8 text, such as CSV")
     try:
-        return data.decode(_encoding(data))
+        # A second mark is left by a tool that took the first for text.
+        return data.decode(_encoding(data)).lstrip("\ufeff")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}:{line}: not UTF-8 or UTF-16 text; save it as UTF-8") from None
+        raise UserError(f"{name}:{line}: not UTF-8 or UTF-16 text; save it as UTF-8") from None
 
 
 def _encoding(data: bytes) -> str:

@@ -22,7 +22,7 @@ from autoscale.speculation import Knowledge
 from configs.errors import UserError
 from configs.fleet import K, suggestion
 from serve.engine.scheduler import UTILITY
-from serve.engine.tap import TappedLLM
+from serve.engine.tap import TappedLLM, pace_parsers
 from serve.launch import command_line
 from serve.reports import SpeculationState
 
@@ -72,6 +72,7 @@ class Engine:
             tasks = await llm.get_supported_tasks()
             app = build_app(args, tasks, llm.model_config)
             await init_app_state(llm, app.state, args, tasks)
+            pace_parsers(app.state, llm.renderer.tokenizer)
             app.state.server = SimpleNamespace()  # vLLM tells it to exit; here, `check_health` does that job.
             lifespan = contextlib.AsyncExitStack()
             await lifespan.enter_async_context(app.router.lifespan_context(app))

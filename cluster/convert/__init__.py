@@ -1,0 +1,1 @@
+"""From a `vllm serve` command line to a fleet file."""

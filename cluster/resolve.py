@@ -1,0 +1,45 @@
+"""`specfleet resolve`: exactly what vLLM is given for each model, secrets aside."""
+
+import shlex
+from dataclasses import dataclass
+
+from cluster.host import default_accelerator
+from configs.credentials import HIDDEN, hidden
+from configs.loading import load_fleet
+from configs.resolution import resolved
+from serve.launch import Options, command_line, engine_environment, engine_options
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str
+    env: dict[str, str]
+    options: Options
+    command: list[str]
+
+
+def launches(source: str) -> list[Launch]:
+    found = []
+    for model in map(resolved, load_fleet(source).fleet.defaulting_to(default_accelerator()).models):
+        options = hidden(engine_options(model))
+        command = ["vllm", "serve", model.model, *command_line(options | {"model": None})]
+        found.append(Launch(model.name, hidden(engine_environment(model)), options, command))
+    return found
+
+
+def shell_command(launch: Launch) -> str:
+    """One variable or option a line. A secret variable is left for the shell to supply."""
+    lines = [
+        f'{shlex.quote(name)}="${name}"'
+        if value == HIDDEN and name.isidentifier()
+        else f"{shlex.quote(name)}={shlex.quote(value)}"
+        for name, value in launch.env.items()
+    ]
+    lines.append(shlex.join(launch.command[:3]))
+    for word in launch.command[3:]:
+        flag, equals, value = word.partition("=")
+        if word.startswith("--"):
+            lines.append(f"  {shlex.quote(flag)}{equals and '=' + shlex.quote(value)}")
+        else:
+            lines[-1] += f" {shlex.quote(word)}"
+    return f"# {launch.name}\n" + " \\\n".join(lines)

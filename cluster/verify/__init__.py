@@ -1,0 +1,1 @@
+"""Checking a fleet file on its own hardware: same output, changing K, and speed."""

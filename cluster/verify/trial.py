@@ -1,0 +1,58 @@
+"""The fleet, then plain vLLM. A large model fills its GPUs, so the two never run together."""
+
+import asyncio
+import itertools
+import secrets
+import statistics
+from collections.abc import Sequence
+
+from cluster.bench.figures import tokens_per_s
+from cluster.bench.scenario import Scenario
+from cluster.bench.servers import fleet_server, vllm_server
+from cluster.bench.traffic import Endpoint, send
+from cluster.bench.workloads import load_prompts
+from cluster.client import FleetClient
+from cluster.console import progress
+from cluster.processes import owning_descendants
+from cluster.verify.parity import TOP_LOGPROBS, compare_streams, stream_while_k_changes
+from cluster.verify.verdict import Evidence, Speed
+from configs.errors import UserError
+from configs.fleet import Fleet, Model
+from serve.launch import plain_options
+
+
+def gather(model: Model, scenarios: Sequence[Scenario], repeats: int, tolerance: float) -> Evidence:
+    phases = [phase for scenario in scenarios for phase in scenario.phases]
+    workloads = map(load_prompts, dict.fromkeys(phase.workload for phase in phases))
+    prompts = [prompt for row in itertools.zip_longest(*workloads) for prompt in row if prompt]
+    with owning_descendants():
+        with fleet_server(Fleet(models=[model])) as server:
+            fleet = Endpoint(server.url, model.name)
+            runner = FleetClient(server.url).report().models[0].replicas[0].runner
+            with progress("Streaming while K changes"):
+                streams, drafting = asyncio.run(
+                    stream_while_k_changes(fleet, model.speculation, prompts, phases[0].max_tokens)
+                )
+            ours = [_speed(fleet, scenario, repeats) for scenario in scenarios]
+        stock = model.model_copy(update={"speculation": None})
+        with vllm_server(stock, plain_options(stock) | {"max_logprobs": TOP_LOGPROBS}) as server:
+            plain = Endpoint(server.url, model.name)
+            with progress("Comparing tokens"):
+                divergences = asyncio.run(compare_streams(plain, streams, tolerance))
+            theirs = [_speed(plain, scenario, repeats) for scenario in scenarios]
+    speeds = list(map(Speed, (scenario.name for scenario in scenarios), ours, theirs))
+    tokens = sum(len(stream.tokens) for stream in streams)
+    return Evidence(runner, len(streams), tokens, divergences, drafting, speeds)
+
+
+def _speed(endpoint: Endpoint, scenario: Scenario, repeats: int) -> float:
+    """The median, after one run that warms the server up. No run finds its prompts in the prefix cache."""
+    speeds = []
+    with progress(f"Timing {scenario.name}") as tick:
+        for repeat in range(1 + repeats):
+            salted = Endpoint(endpoint.url, endpoint.model, {"cache_salt": secrets.token_hex(8)})
+            run = asyncio.run(send(salted, scenario, repeat, tick))
+            if failures := [failure for phase in run for failure in phase.failures]:
+                raise UserError(f"a request of {scenario.name} failed: {failures[0]}")
+            speeds.append(tokens_per_s(run))
+    return statistics.median(speeds[1:])

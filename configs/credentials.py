@@ -10,13 +10,15 @@ _SECRET_NAME = re.compile(
     r"|(^|_)(access|private)_key",
     re.IGNORECASE,
 )
+_MODELS_TOKEN = re.compile(r"(^|_)(bos|eos|pad|unk|mask|pard|per)_token$", re.IGNORECASE)
 _SECRET_VALUE = re.compile(r"://[^/\s]*@|^(hf_\w{30,}|sk-[\w-]{20,}|Bearer .+)$")
 
 
 def is_secret(name: str, value: object) -> bool:
     if isinstance(value, bool | dict) or value is None:
         return False
-    return bool(_SECRET_NAME.search(name) or _SECRET_VALUE.search(str(value)))
+    named = _SECRET_NAME.search(name) and not _MODELS_TOKEN.search(name)
+    return bool(named or _SECRET_VALUE.search(str(value)))
 
 
 def hidden(data: Any) -> Any:

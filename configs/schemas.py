@@ -50,7 +50,7 @@ def _unless_extending(demands: Schema) -> Schema:
 
 
 def _removable(field: Schema) -> Schema:
-    notes = {key: field.pop(key) for key in ("title", "description", "default") if key in field}
+    notes: Schema = {key: field.pop(key) for key in ("title", "description", "default") if key in field}
     kinds = field.get("anyOf", [field])
     return {**notes, "anyOf": [*(kind for kind in kinds if kind != {"type": "null"}), {"type": "null"}]}
 

@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import Field, ValidationError, model_validator
 
-from cluster.bench.workloads import load_prompts, workload_names
+from cluster.bench.workloads import built_in, load_prompts
 from configs.errors import UserError
 from configs.fleet import Count, Section
 from configs.loading import validated
@@ -44,7 +44,7 @@ class Phase(Section):
 
 
 class Trace(Section):
-    version: Literal[1] = 1
+    version: Annotated[Count, Field(le=1)] = 1
     phases: list[Phase] = Field(min_length=1)
 
 
@@ -94,9 +94,11 @@ def _words(listing: str | None) -> list[str]:
 def load_trace(name: str) -> Scenario:
     path = Path(__file__).with_name(f"{name}.yaml") if name == BUILT_IN_TRACE else Path(name).expanduser()
     phases = [
-        phase
-        if phase.workload in workload_names()
-        else phase.model_copy(update={"workload": str(path.parent / Path(phase.workload).expanduser())})
+        phase.model_copy(update={"workload": _located(phase.workload, path.parent)})
         for phase in validated(Trace, read_yaml(path)).phases
     ]
     return Scenario(f"trace {path.stem}", tuple(phases))
+
+
+def _located(workload: str, folder: Path) -> str:
+    return built_in(workload) or str(folder / Path(workload).expanduser())

@@ -1,9 +1,13 @@
 """Prompts: the built-in workloads, or a user's JSONL or CSV file."""
 
+import contextlib
 import csv
+import difflib
 import io
 import json
-from collections.abc import Iterator
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +26,15 @@ def workload_names() -> list[str]:
     return sorted(path.stem for path in _BUILT_IN.glob("*.yaml"))
 
 
+def built_in(workload: str) -> str | None:
+    name = workload.lower().replace("_", "-")
+    return name if name in workload_names() else None
+
+
 def load_prompts(workload: str) -> list[Conversation]:
     """`workload` is a built-in one's name, or a file."""
-    if workload in workload_names():
-        entries = yaml.safe_load((_BUILT_IN / f"{workload}.yaml").read_bytes())
+    if name := built_in(workload):
+        entries = yaml.safe_load((_BUILT_IN / f"{name}.yaml").read_bytes())
         return [_conversation(entry, workload) for entry in entries]
     path = Path(workload).expanduser()
     if not path.exists():
@@ -40,14 +49,27 @@ def load_prompts(workload: str) -> list[Conversation]:
     return conversations
 
 
-def _json_lines(path: Path, text: str) -> Iterator[tuple[int, object]]:
+def _json_lines(path: Path, text: str) -> Iterator[tuple[int | str, object]]:
+    """One value a line, or all of them in one array."""
+    with contextlib.suppress(ValueError, RecursionError):
+        whole = json.loads(text, object_pairs_hook=_distinct_keys) if text.lstrip().startswith("[") else None
+        if whole and not any(isinstance(entry, dict) and "role" in entry for entry in whole):
+            yield from ((f" entry {number}", entry) for number, entry in enumerate(whole, 1))
+            return
     # Not `splitlines`, which would also split at separators that JSON allows inside a string.
     for number, line in enumerate(io.StringIO(text, newline=None), 1):
         try:
-            if line.strip():
-                yield number, json.loads(line)
+            if line.strip() and not line.lstrip().startswith(("#", "//")):
+                yield number, json.loads(line, object_pairs_hook=_distinct_keys)
         except (ValueError, RecursionError) as error:
             raise UserError(f"{path}:{number}: expected one JSON value on each line: {error}") from None
+
+
+def _distinct_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        raise ValueError(f"`{Counter(key for key, _ in pairs).most_common(1)[0][0]}` is given twice")
+    return fields
 
 
 def _table_rows(path: Path, text: str) -> Iterator[tuple[int, object]]:
@@ -56,8 +78,13 @@ def _table_rows(path: Path, text: str) -> Iterator[tuple[int, object]]:
     lines = io.StringIO(text, newline=None).readlines()
     header = next(_headers(lines), None)
     if header is None:
-        raise UserError(f"{path}: found no column named `prompt`")
+        hint = _misspelling(re.findall(r"\w+", text[:1000].partition("\n")[0].lower()), "prompt")
+        raise UserError(f"{path}: found no column named `prompt`{hint}")
     header_line, delimiter, names = header
+    if names.count("prompt") > 1:
+        raise UserError(f"{path}:{header_line}: two columns are named `prompt`; rename one")
+    if len(names) == 1:  # Where Excel divides cells with semicolons, it leaves commas unquoted.
+        delimiter = "\x1f"
     column = names.index("prompt")
     reader = csv.reader(lines[header_line:], delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
@@ -80,11 +107,18 @@ def _headers(lines: list[str]) -> Iterator[tuple[int, str, list[str]]]:
 
 
 def _conversation(entry: object, where: str) -> Conversation:
+    hint = ""
     if isinstance(entry, dict):
         fields = {key.strip().lower(): value for key, value in entry.items()}
         entry = fields.get("messages") or fields.get("prompt")
+        hint = "" if entry else _misspelling(fields, "messages") + _misspelling(fields, "prompt")
     if isinstance(entry, str) and entry.strip():
         return [{"role": "user", "content": entry.strip()}]
     if isinstance(entry, list) and entry and all(isinstance(turn, dict) and "role" in turn for turn in entry):
-        return entry
-    raise UserError(f"{where}: expected a `prompt` with text, or `messages` with roles")
+        return [turn | {"role": str(turn["role"]).strip().lower()} for turn in entry]
+    raise UserError(f"{where}: expected a `prompt` with text, or `messages` with roles{hint}")
+
+
+def _misspelling(names: Iterable[str], wanted: str) -> str:
+    close = difflib.get_close_matches(wanted, {name for name in names if name != wanted}, n=1, cutoff=0.75)
+    return f"; did you mean `{wanted}` for `{close[0]}`?" if close else ""

@@ -62,7 +62,11 @@ class TappedLLM(AsyncLLM):
 def pace_parsers(state: Any, tokenizer: Any) -> None:
     """`state` is that of vLLM's application."""
     for handler, attribute in _PARSER_ATTRIBUTES.items():
-        if (server := getattr(state, handler)) and (parser := getattr(server, attribute)):
+        if (
+            tokenizer is not None
+            and (server := getattr(state, handler))
+            and (parser := getattr(server, attribute))
+        ):
             setattr(server, attribute, paced(parser, tokenizer))
 
 
@@ -74,7 +78,7 @@ def paced(parser: Any, tokenizer: Any) -> type:
     """
     markers = frozenset(tokenizer.get_added_vocab().values())
 
-    class Paced(parser):  # type: ignore[misc]
+    class Paced(parser):
         _recent_ids: Sequence[int] = ()
 
         def parse_delta(

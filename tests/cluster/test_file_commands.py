@@ -59,7 +59,7 @@ def test_the_file_commands_import_no_engine():
 
 @pytest.mark.parametrize("command", [["resolve"], ["resolve", "--json"], ["recipes"]])
 def test_secrets_are_not_printed(tmp_path, command):
-    env = {"HF_TOKEN": "sesame", "https_proxy": "http://me:sesame@proxy", "VLLM_MAX_TOKENS_PER_EXPERT": 777}
+    env = {"HF_TOKEN": "sesame", "https_proxy": "http://me:sesame@proxy", "BYTES_PER_TOKEN": 777}
     model = {"extends": "qwen3-8b", "env": env, "engine": {"hf_token": "sesame"}}
     (tmp_path / "f.yaml").write_text(json.dumps({"models": [model]}))
     output = run(*command, tmp_path / "f.yaml").output

@@ -51,6 +51,8 @@ def test_the_recipes_load():
     [
         *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")),
         CLEAN.replace("\n", "\r\n"),
+        ("\ufeff" + CLEAN).encode("utf-8-sig"),
+        CLEAN.replace(" ", "\xa0"),
         CLEAN.replace("MI355X", "mi355x # ours"),
         CLEAN.replace("draft_model", "Draft-Model"),
         CLEAN.replace("max_model_len", "--max-model-len").replace(
@@ -77,12 +79,20 @@ def test_folders_are_found_from_the_file_and_from_home(tmp_path):
     )
 
 
+def test_values_that_yaml_would_change_stay_as_written(load):
+    (model,) = load("models: [{name: a, model: a/b, env: {A: 0123, B: 12:30, C: 2026-01-31}}]").models
+    assert model.env == {"A": "0123", "B": "12:30", "C": "2026-01-31"}
+
+
 def test_max_k_grows_to_hold_a_pinned_k(load):
     assert load(CLEAN.replace("k: 0", "k: 12")).models[0].speculation.max_k == 12
 
 
 BOMB = "a: &a [x, x, x, x, x, x, x, x]\n" + "".join(
     f"{new}: &{new} [{', '.join(['*' + old] * 8)}]\n" for old, new in zip("abcdefgh", "bcdefghi", strict=True)
+)
+MERGE_BOMB = "a0: &a0 {x: 1}\n" + "".join(
+    f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, ' * 8}]}}\n" for n in range(12)
 )
 
 
@@ -113,6 +123,10 @@ BOMB = "a: &a [x, x, x, x, x, x, x, x]\n" + "".join(
         ("# nothing", "empty"),
         ("- a list", "expected `key: value` lines"),
         pytest.param(BOMB, "aliases", id="alias bomb"),
+        pytest.param(MERGE_BOMB, "aliases", id="merge bomb"),
+        pytest.param(f"a: &a {'x' * 100_000}\nb: [{'*a, ' * 1000}]", "aliases", id="text bomb"),
+        (CLEAN.replace("k: 0", "k: !!bool x"), "not valid YAML"),
+        (b"PK\x03\x04", "a workbook or an archive"),
         ("a: &a [*a]", "nested more than"),
         pytest.param("[" * 5000, "nested more than", id="deep"),
         pytest.param("#" * 300_000, "larger than the limit", id="large"),

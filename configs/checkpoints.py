@@ -143,6 +143,7 @@ def read_configs(
     checkpoints: Iterable[Checkpoint], timeout_s: float
 ) -> dict[Checkpoint, ModelConfig | UserError]:
     """Each one's configuration, or why not. The hub is asked for all at once, and has `timeout_s` in all."""
+    deadline = time.monotonic() + timeout_s
     outcomes: dict[Checkpoint, ModelConfig | UserError] = {}
 
     def ask_hub(checkpoint: Checkpoint) -> None:
@@ -166,7 +167,6 @@ def read_configs(
             outcomes[checkpoint] = UserError(f"cannot read {error.filename}: {error.strerror}")
         except UserError as error:
             outcomes[checkpoint] = error
-    deadline = time.monotonic() + timeout_s
     for thread in threads:
         thread.start()
     for thread in threads:

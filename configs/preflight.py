@@ -17,7 +17,7 @@ from configs.model_config import ModelConfig
 from configs.salvage import Salvage, salvaged
 from configs.yaml_file import YamlFile
 
-QUICK_HUB_TIMEOUT_S = 1.0
+QUICK_HUB_TIMEOUT_S = 0.8  # With Python's start, `check` then ends within 2 s.
 
 _CHECKS: tuple[Callable[[Setup], Iterator[Finding]], ...] = (
     *(options.names, options.values),
@@ -117,6 +117,6 @@ def _left_unchecked(key: Key) -> str:
 
 
 def _quick_timeout_s() -> float:
-    """On a slow link, the hub client's own variable gives it longer."""
-    given = os.environ.get("HF_HUB_ETAG_TIMEOUT", "")
+    """The hub client's own variables are not read: hosts that download large models set them to minutes."""
+    given = os.environ.get("SPECFLEET_HUB_TIMEOUT", "")
     return min(int(given), 600) if given.isdecimal() and int(given) else QUICK_HUB_TIMEOUT_S

@@ -17,8 +17,9 @@ def heads(setup: Setup) -> Iterator[Finding]:
     ranks = setup.model.tensor_parallel
     for role, _, config in setup.checkpoints():
         if unsplit := _unsplit(config, ranks):
-            allowed = ", ".join(map(str, tensor_parallel_sizes(setup)))
-            text = f"the {role}'s {unsplit} cannot be split {ranks} ways; use one of {allowed}"
+            *fewer, most = tensor_parallel_sizes(setup)
+            allowed = f"{', '.join(map(str, fewer))} or {most}" if fewer else most
+            text = f"the {role}'s {unsplit} cannot be split {ranks} ways; use {allowed}"
             yield Finding(("tensor_parallel",), text)
     own = setup.drafter_engine.count("draft_tensor_parallel_size")
     allowed_own = (1, ranks) if setup.method and setup.method.reads_hidden_states else (ranks,)

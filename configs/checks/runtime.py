@@ -54,12 +54,13 @@ def _needs(setup: Setup) -> Iterator[tuple[str, Runner]]:
 
 def exactness(setup: Setup) -> Iterator[Finding]:
     """Setups that would run, and give text that is not the target's."""
-    if setup.model.speculation and setup.model.on_cpu and setup.target and setup.target.has_linear_attention:
-        yield Finding(
-            SPECULATION,
-            "on a CPU, vLLM's linear attention gives wrong tokens when K changes, with MTP or any other "
-            "method; use a GPU, or remove `speculation`",
-        )
+    if setup.method and setup.model.on_cpu and setup.target and setup.target.has_linear_attention:
+        fault = "on a CPU, vLLM's linear attention gives wrong tokens when K changes"
+        if setup.method.in_target:
+            yield Finding(SPECULATION, f"{fault}; use a GPU for MTP, or remove `speculation`")
+        else:
+            text = f"{fault}, and our cure is tested on that layer alone; run `specfleet verify`"
+            yield Finding(SPECULATION, text, "warnings")
     sampled = setup.drafter_engine.get("draft_sample_method") == "probabilistic"
     if sampled and setup.method and setup.method.trims_by_confidence:
         yield Finding((*DRAFTER_ENGINE, "draft_sample_method"), BIASED_BY_TRIMMING)

@@ -123,7 +123,7 @@ def test_a_method_that_contradicts_the_drafter_is_refused_with_the_right_one(tmp
         ({"engine": {"max_model_len": "64K"}}, "65536 is beyond the target's context of 40960"),
         (case("eagle3", speculation=drafting(max_model_len=50000)), "beyond the drafter's context"),
         # Parallelism.
-        ({"tensor_parallel": 3}, "target's 32 attention heads cannot be split 3 ways; use one of 1, 2, 4, 8"),
+        ({"tensor_parallel": 3}, "target's 32 attention heads cannot be split 3 ways; use 1, 2, 4 or 8"),
         (
             {"target": QWEN | {"num_attention_heads": 24}, "tensor_parallel": 6},
             "8 KV heads cannot be split 6",
@@ -220,6 +220,13 @@ def test_an_unusual_setup_that_runs_is_not_refused(tmp_path, setup):
         (case("eagle3", drafter=eagle3(QWEN, max_position_embeddings=2048)), "warnings", "2048 tokens"),
         (case("eagle3", speculation=drafting(rejection_sample_method="synthetic")), "warnings", "by chance"),
         (CPU, "warnings", "raise kv_cache_memory_bytes"),
+        (
+            case(
+                "ngram", target=QWEN_27B, speculation={"method": "ngram"}, engine={"max_model_len": 9}, **CPU
+            ),
+            "warnings",
+            "linear attention",
+        ),
         ({"accelerator": "gpu"}, "unchecked", "GPU memory"),
         ({"target": QWEN | {"hybrid_override_pattern": "M*E"}, **GPU}, "unchecked", "GPU memory"),
         (case("eagle3", drafter=eagle3(QWEN, hidden_size=None)), "unchecked", "hidden sizes"),

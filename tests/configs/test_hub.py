@@ -50,7 +50,8 @@ def fleet_at(tmp_path, monkeypatch):
         }
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
-        monkeypatch.delenv("HF_HUB_ETAG_TIMEOUT", raising=False)
+        monkeypatch.delenv("SPECFLEET_HUB_TIMEOUT", raising=False)
+        monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", "600")
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
@@ -62,7 +63,7 @@ def fleet_at(tmp_path, monkeypatch):
 
 
 def test_the_hub_is_asked_for_every_config_at_once(fleet_at, monkeypatch):
-    monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", "20")
+    monkeypatch.setenv("SPECFLEET_HUB_TIMEOUT", "20")
     assert preflight.check_file(fleet_at("paired")) == preflight.Findings()
 
 
@@ -70,7 +71,10 @@ def test_check_ends_while_the_hub_is_still_silent(fleet_at):
     command = [sys.executable, "-m", "cluster", "check", fleet_at("silent"), "--json"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
-    assert ["did not answer in 1 s" in line for line in json.loads(done.stdout)["unchecked"]] == [True, True]
+    assert ["did not answer in 0.8 s" in line for line in json.loads(done.stdout)["unchecked"]] == [
+        True,
+        True,
+    ]
 
 
 def test_serving_waits_for_a_slow_hub(fleet_at, monkeypatch):
@@ -82,7 +86,7 @@ def test_serving_waits_for_a_slow_hub(fleet_at, monkeypatch):
 def test_only_a_hub_that_says_no_is_a_problem_until_the_fleet_is_served(
     fleet_at, monkeypatch, owner, problems
 ):
-    monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", "20")
+    monkeypatch.setenv("SPECFLEET_HUB_TIMEOUT", "20")
     findings = preflight.check_file(fleet_at(owner))
     assert (len(findings.problems), len(findings.unchecked)) == (problems, 2 - problems)
     assert len(preflight.check_file(fleet_at(owner), serving_on="cpu").problems) == 2

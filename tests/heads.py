@@ -49,7 +49,7 @@ def build_heads(root, tokenizer_folder):
     from safetensors.torch import save_file
 
     torch.manual_seed(0)
-    for name, config, weights in (*_llamas(), *_eagles(), *_blocks(), _mimo(), *_gemmas()):
+    for name, config, weights in (*_llamas(), *_eagles(), *_blocks(), _mimo(), *_gemmas(), _hybrid()):
         (root / name).mkdir()
         (root / name / "config.json").write_text(json.dumps(config | {"dtype": "float32"}))
         save_file({key: weight.clone() for key, weight in weights.items()}, root / name / "model.safetensors")
@@ -156,6 +156,30 @@ def _mimo():
     layer["input_proj.weight"] = _random(WIDTH, 2 * WIDTH)
     weights |= {f"model.mtp_layers.0.{name}": weight for name, weight in layer.items()}
     return "mimo", config | {"num_nextn_predict_layers": 1}, weights
+
+
+def _hybrid():
+    """Qwen3-Next has the linear attention of Qwen3.5, and needs no torchvision. Every expert is used."""
+    from transformers import Qwen3NextConfig
+
+    linear = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    experts = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 64}
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    config, weights = _made(Qwen3NextConfig(**SHAPE | linear | experts | layers))
+    for name in [name for name in weights if ".experts." in name]:  # Its files hold each expert apart.
+        prefix, _, fused = name.rpartition(".")
+        parts = fused.split("_")[:-1]
+        for expert, weight in enumerate(weights.pop(name)):
+            for part, rows in zip(parts, weight.chunk(len(parts)), strict=True):
+                weights[f"{prefix}.{expert}.{part}_proj.weight"] = rows
+    weights["model.layers.0.linear_attn.conv1d.weight"].normal_(std=0.5)
+    layer = {
+        name.replace("layers.1.", "layers.0."): w for name, w in _layers(weights).items() if ".1." in name[:9]
+    }
+    layer |= _norms("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding")
+    layer["fc.weight"] = _random(WIDTH, 2 * WIDTH)
+    weights |= {f"mtp.{name}": weight for name, weight in layer.items()}
+    return "hybrid", config | {"num_nextn_predict_layers": 1}, weights
 
 
 def _gemmas():

@@ -14,6 +14,7 @@ import sys
 import traceback
 from collections import Counter
 from pathlib import Path
+from unittest.mock import patch
 
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
@@ -23,6 +24,7 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from autoscale.speculation import Plan, Reason
 from configs.fleet import Model
+from serve.engine.abilities import can_look_up
 from serve.engine.instructions import instructions_in
 from serve.launch import engine_options
 from tests.heads import BAR, BLOCK, speculation
@@ -36,8 +38,10 @@ KS = (BLOCK, BLOCK, 1, 0, 3, 2, 0, 0)
 class Driven:
     """An engine, with a record of each step's K, the drafter's passes and what the controller was told."""
 
-    def __init__(self, root, method):
-        model = Model(name="tiny", accelerator="cpu", engine=ENGINE, **speculation(root, method))
+    def __init__(self, root, method, **changes):
+        model = Model(
+            name="tiny", accelerator="cpu", **speculation(root, method) | {"engine": ENGINE} | changes
+        )
         self.engine = LLM(**engine_options(model)).llm_engine
         core = self.engine.engine_core.engine_core
         self.scheduler, worker = core.scheduler, core.model_executor.driver_worker.worker
@@ -128,14 +132,36 @@ def with_a_bar(driven):
     return driven.generate((6, 11, 15), 10, [BLOCK], grammar=2) | {"rows": rows}
 
 
-def report(root, method):
-    driven = Driven(root, method)
+def hybrid(root):
+    """On a CPU, linear attention needs bfloat16, and cannot cache prefixes while it speculates."""
+    engine = ENGINE | {"dtype": "bfloat16", "enable_prefix_caching": False}
+    return Driven(root, "mtp", model=str(root / "hybrid"), engine=engine)
+
+
+def asynchronous_peagle(root):
+    """As a GPU schedules V1. The CPU's platform would turn that off."""
+    platform = type(current_platform)
+    check = platform.check_and_update_config
+
+    def keep_asynchronous(config):
+        check(config)
+        config.scheduler_config.async_scheduling = True
+
+    with patch.object(platform, "check_and_update_config", staticmethod(keep_asynchronous)):
+        return Driven(root, "peagle")
+
+
+VARIANTS = {"hybrid": hybrid, "asynchronous_peagle": asynchronous_peagle}
+
+
+def report(root, name):
+    driven = VARIANTS[name](root) if name in VARIANTS else Driven(root, name)
     try:
         found = {
             "v2": driven.v2,
             "asynchronous": driven.asynchronous,
             "jumping": driven.generate((9, 30, 70), 16, KS),
-            "lookup": with_lookup(driven),
+            "lookup": with_lookup(driven) if can_look_up(driven.scheduler.vllm_config) else None,
             "adaptive": driven.generate((70,), 5, ["adaptive"]),
         }
         if getattr(driven.drafter, "use_confidence_head", False):

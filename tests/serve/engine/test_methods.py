@@ -46,6 +46,7 @@ def report(heads, tmp_path_factory):
         model = Model(name="tiny", model="a/b", accelerator="cpu", env=env | {"OMP_NUM_THREADS": "1"})
         (root / runner).mkdir()
         methods = [method for method, its_runner in RUNS if its_runner == runner]
+        methods += ["hybrid", "asynchronous_peagle"] if runner == "V1" else []
         with (root / runner / "log").open("w") as log:
             processes[runner] = subprocess.Popen(
                 [sys.executable, "-m", "tests.serve.engine.drive", heads, root / runner, *methods],
@@ -119,6 +120,27 @@ def test_dsparks_confidence_in_a_draft_decides_how_much_of_it_is_verified(report
     lengths = {row["verified"] for row in run["rows"]}
     assert len(lengths) >= 3
     assert {draft["verified"] for draft in run["drafts"]} == lengths
+
+
+@pytest.mark.engine
+def test_peagle_is_exact_when_scheduled_asynchronously_as_on_a_gpu(report, heads):
+    found = report("asynchronous_peagle", "V1")
+    assert (found["v2"], found["asynchronous"]) == (False, True)
+    assert_the_targets_own(heads, "peagle", found["jumping"])
+    drafts = found["jumping"]["drafts"]
+    assert {draft["verified"] for draft in drafts} == set(range(BLOCK + 1))
+    assert any(draft["accepted"] for draft in drafts)
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("name", ["jumping", "lookup"])
+def test_linear_attention_follows_drafts_of_changing_and_unequal_lengths(report, heads, name):
+    """In bfloat16, so each token's logprob is only near that of the best token in float32."""
+    run = report("hybrid", "V1")[name]
+    own = own_choices(heads / "hybrid", [(text["prompt"], text["output"]) for text in run["texts"]])
+    for text, (_, logprobs) in zip(run["texts"], own, strict=True):
+        assert text["logprobs"] == pytest.approx(logprobs, abs=0.25)
+    assert any(0 < draft["accepted"] < draft["verified"] for draft in run["drafts"])
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -42,6 +42,11 @@ class Acceptance:
         self._bias = 0.0
 
     @property
+    def informed(self) -> bool:
+        """By drafts of our own, or by another replica's."""
+        return bool(self.drafts) or self.belief.adopted
+
+    @property
     def undecided(self) -> bool:
         """Whether there have been too few drafts to tell a useless drafter from an unlucky one."""
         return self.drafts * MISS < CONVINCED

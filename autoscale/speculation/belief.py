@@ -14,6 +14,7 @@ class Belief:
     def __init__(self, mean: Floats, covariance: Floats, memory_steps: Floats) -> None:
         self.mean = mean
         self.covariance = covariance.copy()
+        self.adopted = False
         self._prior = covariance
         self._memory_steps = memory_steps
 
@@ -22,6 +23,7 @@ class Belief:
         if len(mean) == len(self.mean) and all(abs(value) < 50 for value in mean):
             self.mean = np.array(mean, dtype=float)
             self.covariance = self._prior * HEARSAY
+            self.adopted = True
 
     def age(self, steps: int) -> None:
         """Doubt grows back towards the prior's. The mean stays, since it is still the best guess."""

@@ -19,6 +19,8 @@ DOUBT_SHARE = 0.2
 TRIM_MARGIN = 0.02  # Picking out the requests that look hard flatters a trimmed plan.
 REQUESTS_PER_SKIP = 8  # A larger batch changes more slowly and is dearer to review, so it waits longer.
 MAX_PENDING_STEPS = 32
+REQUESTS_PER_SAMPLE = 64  # At a steady K a large batch repeats itself, so a sample of its steps is enough.
+STEADY_STEPS, MOST_SKIPPED = 5, 4
 
 
 class Controller:
@@ -34,6 +36,8 @@ class Controller:
         self._cost = StepCost(self._max_k)
         self._prober = Prober(seed)
         self._pending: dict[int, list[Step]] = {}  # By the longest draft verified.
+        self._run = (0, 0)  # The latest step's passes, and how many steps in a row have had as many.
+        self._skipped = 0
         self._lookup = LookupTerms()
         self._forecast: Forecast | None = None
         self._steps_to_review = 0
@@ -59,9 +63,7 @@ class Controller:
         lengths = self._forecast.lengths(option, load)
         lookup = self._lookup if load.matches and self._pinned is None else LookupTerms()
         if option.k and any(lookup.beats_drafter) and not self._acceptance.undecided:
-            lengths = tuple(
-                0 if lookup.beats_drafter[m] else n for m, n in zip(load.matches, lengths, strict=True)
-            )
+            lengths = lookup.left_to_drafter(lengths, load.matches)
         self._last = Plan(option.k if option.k in lengths else max(lengths), lengths, reason, lookup.lengths)
         return self._last
 
@@ -69,7 +71,13 @@ class Controller:
         return self.plan(load).k
 
     def observe(self, step: Step) -> None:
-        if step.verified:
+        if not step.verified:
+            return
+        passes, run = self._run
+        self._run = step.drafted, (run := run + 1 if step.drafted == passes else 1)
+        if run > STEADY_STEPS and run % max(min(len(step.verified) // REQUESTS_PER_SAMPLE, MOST_SKIPPED), 1):
+            self._skipped += 1
+        else:
             self._learn(step)
 
     def forget(self, request_id: str) -> None:
@@ -98,7 +106,7 @@ class Controller:
             pinned=self._pinned,
             reason=self._sentence(gain, useless),
             tokens_per_s=rates,
-            acceptance=tuple(survival.tolist()) if self._acceptance.drafts else (),
+            acceptance=tuple(survival.tolist()) if self._acceptance.informed else (),
             gain=gain,
             drafter_useless=useless,
         )
@@ -106,7 +114,7 @@ class Controller:
     def knowledge(self) -> Knowledge:
         return Knowledge(
             choices=self.choices,
-            acceptance=tuple(self._acceptance.belief.mean.tolist()) if self._acceptance.drafts else (),
+            acceptance=tuple(self._acceptance.belief.mean.tolist()) if self._acceptance.informed else (),
             cost=tuple(self._cost.belief.mean.tolist()) if self._cost.ready else (),
         )
 
@@ -177,8 +185,9 @@ class Controller:
         """Count many steps' drafts at once: numpy's time goes on calls, not on elements."""
         pending, self._pending = self._pending, {}
         for k, steps in pending.items():
-            self._acceptance.age(len(steps))
-            self._ease.age(len(steps))
+            elapsed, self._skipped = len(steps) + self._skipped, 0
+            self._acceptance.age(elapsed)
+            self._ease.age(elapsed)
             if not k:
                 continue
             verified = _joined(step.verified for step in steps)

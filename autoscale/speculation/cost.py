@@ -62,7 +62,7 @@ UPSET_STEPS = 2000  # A change of regime ages what we know by this much.
 WARM_UP_STEPS = 3
 MAX_ERROR = 4.0  # A clock that jumps must not throw the fit beyond recovery.
 AGE_EVERY_STEPS = 32
-REQUESTS_PER_SKIP = 32  # At a steady K a large batch repeats itself, so a sample of its steps is enough.
+REQUESTS_PER_SKIP, MOST_SKIPPED = 64, 4  # A large batch's times vary less than its requests' acceptance.
 
 # Where each number is in the state. Corrections by passes, then by longest draft, come last.
 PACE, PREFILL, TOKENS = 0, 1, 2
@@ -113,7 +113,7 @@ class StepCost:
         self._recent_ks.append(work.passes)
         if self._steps % AGE_EVERY_STEPS == 0:
             self.belief.age(AGE_EVERY_STEPS)
-        if self._steady and self._steps % max(work.requests // REQUESTS_PER_SKIP, 1):
+        if self._steady and self._steps % max(min(work.requests // REQUESTS_PER_SKIP, MOST_SKIPPED), 1):
             return
         logs, slopes = self._linearise([work])
         error = math.log(seconds) - logs[0]

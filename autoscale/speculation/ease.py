@@ -23,6 +23,7 @@ class Ease:
         self._last: tuple[Sequence[str], NDArray[np.intp]] | None = None
 
     def enrol(self, requests: Sequence[str]) -> None:
+        self._counts[:, self._free] = 0
         for request in sorted(set(requests).difference(self._columns)):
             if not self._free:
                 size = self._counts.shape[1]
@@ -33,7 +34,6 @@ class Ease:
 
     def forget(self, request: str) -> None:
         if column := self._columns.pop(request, 0):
-            self._counts[:, column] = 0
             self._free.append(column)
             self._last = None
 

@@ -1,6 +1,7 @@
 """How much of a repeat is worth verifying, and when that beats running the drafter."""
 
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
@@ -14,6 +15,14 @@ class LookupTerms:
 
     lengths: tuple[int, ...] = ()
     beats_drafter: tuple[bool, ...] = ()
+
+    def left_to_drafter(self, lengths: tuple[int, ...], matches: tuple[int, ...]) -> tuple[int, ...]:
+        """The drafter's lengths, with 0 where a repeat is better. It visits only the requests that repeat."""
+        left = list(lengths)
+        for row in compress(range(len(left)), matches):
+            if self.beats_drafter[matches[row]]:
+                left[row] = 0
+        return tuple(left)
 
 
 def lookup_terms(outlook: Forecast, best: Option, max_k: int, cost: StepCost) -> LookupTerms:

@@ -1,8 +1,9 @@
 """The plans worth weighing at one load, and what each is expected to yield."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from itertools import repeat
+from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +33,7 @@ class Forecast:
     """Of the logarithms of `tokens_per_s`."""
     worthwhile: Mapping[str, int]
     """The longest draft that pays, by request."""
+    _capped: dict[int, Mapping[str, int]] = field(default_factory=dict, compare=False)
 
     def doubt(self, against: Option) -> Floats:
         """The standard deviation of each option's log throughput, relative to one of them."""
@@ -43,8 +45,11 @@ class Forecast:
     def lengths(self, option: Option, load: Load) -> tuple[int, ...]:
         if not option.trimmed or load.requests is None:
             return (option.k,) * load.draftable
-        capped = bytes(range(option.k)).ljust(256, bytes([option.k]))
-        return tuple(bytes(map(self.worthwhile.get, load.requests, repeat(option.k))).translate(capped))
+        if option.k not in self._capped:
+            capped = {request: min(length, option.k) for request, length in self.worthwhile.items()}
+            self._capped[option.k] = defaultdict(lambda: option.k, capped)
+        lengths = itemgetter(*load.requests)(self._capped[option.k])  # Several times as fast as a loop.
+        return lengths if isinstance(lengths, tuple) else (lengths,)
 
 
 def forecast(

@@ -42,6 +42,9 @@ def bench(
     gateway: Annotated[
         bool, typer.Option("--gateway", help="Measure the gateway alone, without a model.")
     ] = False,
+    controller: Annotated[
+        bool, typer.Option("--controller", help="Measure the K controller's own time, without a model.")
+    ] = False,
     plot: Annotated[
         Path | None, typer.Option(dir_okay=False, help="Draw the results in this PNG or SVG file.")
     ] = None,
@@ -54,6 +57,9 @@ def bench(
     output = runs.Output(as_json, plot)
     if gateway:
         runs.gateway(repeats, output)
+        return
+    if controller:
+        runs.controller(repeats, output)
         return
     sizes = {"requests": requests, "max_tokens": max_tokens, "temperature": temperature}
     scenarios = scenarios_for(workload or [], concurrency, rate, trace, sizes)

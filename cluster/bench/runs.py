@@ -1,4 +1,4 @@
-"""The three kinds of benchmark, from starting their servers to showing their results."""
+"""The kinds of benchmark, from starting their servers to showing their results."""
 
 import asyncio
 import contextlib
@@ -12,6 +12,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from cluster.bench import plots, tables
 from cluster.bench.compare import Comparison, check_rivals, compare
+from cluster.bench.controller_time import measure_controller
 from cluster.bench.figures import LatencyTarget
 from cluster.bench.gateway import measure_gateway
 from cluster.bench.rivals import Rival
@@ -123,6 +124,11 @@ def comparison(
 def gateway(repeats: int, output: Output) -> None:
     loads = measure_gateway(repeats)
     output.show("gateway_with_simulated_target", loads, lambda: tables.show_gateway(loads))
+
+
+def controller(repeats: int, output: Output) -> None:
+    times = measure_controller(repeats)
+    output.show("controller_with_simulated_engine", times, lambda: tables.show_controller(times))
 
 
 @contextlib.contextmanager

@@ -7,7 +7,8 @@ from rich.table import Table
 from rich.text import Text
 
 from cluster.bench.compare import Comparison
-from cluster.bench.figures import Percentiles, Spread
+from cluster.bench.controller_time import ControllerTime
+from cluster.bench.figures import Percentiles
 from cluster.bench.gateway import GatewayLoad
 from cluster.bench.single import Measurement
 from cluster.console import out
@@ -53,7 +54,7 @@ def show_comparison(comparison: Comparison) -> None:
                 each.rival,
                 f"{each.our_tokens_per_s:.1f}, {each.rival_tokens_per_s:.1f}",
                 f"{each.ratio:.2f}",
-                f"{_in_ms(each.first_token_later_s):.0f}",
+                f"{each.first_token_later_s.times(1000):.0f}",
             )
             for each in comparison.outcomes
         ),
@@ -79,11 +80,19 @@ def show_gateway(loads: Sequence[GatewayLoad]) -> None:
             (
                 str(each.streams),
                 str(each.tokens_per_s_each),
-                f"{_in_ms(each.late_s):.1f}",
+                f"{each.late_s.times(1000):.1f}",
                 f"{each.tokens_per_core_s:.0f}",
             )
             for each in loads
         ),
+    )
+
+
+def show_controller(times: Sequence[ControllerTime]) -> None:
+    out.print("The real controller, fed by a simulated engine. Medians, with their range.")
+    _show(
+        ("batch", "requests", "µs a step"),
+        ((each.batch, str(each.requests), f"{each.step_s.times(1e6):.0f}") for each in times),
     )
 
 
@@ -100,7 +109,3 @@ def _percentiles(seconds: Percentiles | None) -> str:
         if seconds
         else "-"
     )
-
-
-def _in_ms(seconds: Spread) -> Spread:
-    return Spread(seconds.median * 1000, seconds.low * 1000, seconds.high * 1000)

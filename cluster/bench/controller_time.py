@@ -1,0 +1,76 @@
+"""How long the K controller itself takes in a step, fed by a simulated engine."""
+
+import random
+import time
+from dataclasses import dataclass
+
+from autoscale.speculation import Controller, Load, Step
+from cluster.bench.figures import Spread
+
+REQUESTS = 256
+WARM_UP_STEPS, STEPS = 300, 2000
+
+
+@dataclass(frozen=True)
+class Batch:
+    name: str
+    replaced_each_step: int = 0
+    hard_share: float = 0.0
+    repeating_share: float = 0.0
+
+
+BATCHES = (
+    Batch("steady"),
+    Batch("a request replaced every step", 1),
+    Batch("the same, half of them hard", 1, 0.5),
+    Batch("the same, a tenth repeating", 1, 0.5, 0.1),
+)
+
+
+@dataclass(frozen=True)
+class ControllerTime:
+    batch: str
+    requests: int
+    step_s: Spread
+    """Each run's mean, for `plan`, `observe` and `forget` together."""
+
+
+def measure_controller(repeats: int) -> list[ControllerTime]:
+    return [
+        ControllerTime(batch.name, REQUESTS, Spread.of([_run(batch, seed) for seed in range(repeats)]))
+        for batch in BATCHES
+    ]
+
+
+def _run(batch: Batch, seed: int) -> float:
+    rng, controller = random.Random(seed), Controller(choices=range(8))
+    running: dict[str, tuple[float, int]] = {}  # Each request's acceptance, and the length of its repeat.
+    lengths: dict[str, int] = {}
+    chances = tuple(match / (match + 2) for match in range(17)) if batch.repeating_share else ()
+    spent_s = 0.0
+    for number in range(-WARM_UP_STEPS, STEPS):
+        ended = list(running)[: batch.replaced_each_step]
+        for request in ended:
+            del running[request]
+        while len(running) < REQUESTS:
+            hard, repeating = rng.random() < batch.hard_share, rng.random() < batch.repeating_share
+            running[f"{rng.getrandbits(64):x}"] = 0.15 if hard else 0.85, repeating * rng.randint(2, 16)
+        requests = tuple(running)
+        matches = tuple(match for _, match in running.values()) if chances else ()
+        load = Load(REQUESTS, 0, 1000 * REQUESTS, 0, requests, matches=matches, repeat_chances=chances)
+        verified = tuple(lengths.get(request, 0) for request in requests)
+        accepted = tuple(
+            next((n for n in range(length) if rng.random() > chance), length)
+            for length, (chance, _) in zip(verified, running.values(), strict=True)
+        )
+        seconds = (0.02 + 2e-5 * sum(verified) + 1e-3 * max(verified)) * rng.lognormvariate(0, 0.05)
+        step = Step(load, max(verified), verified, accepted, seconds, requests)
+
+        began = time.perf_counter()
+        for request in ended:
+            controller.forget(request)
+        plan = controller.plan(load)
+        controller.observe(step)
+        spent_s += (time.perf_counter() - began) * (number >= 0)
+        lengths = dict(zip(requests, plan.lengths, strict=True))
+    return spent_s / STEPS

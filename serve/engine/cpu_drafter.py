@@ -1,14 +1,44 @@
-"""A cheaper draft pass on CPUs, where a small model spends more time between its matmuls than in them."""
+"""A cheaper pass for a draft model on CPUs. It rounds differently from vLLM's, which drafts may."""
+
+from typing import Any
 
 import torch
+from vllm.model_executor.layers import utils as layers
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import RMSNorm
+
+from serve.engine import cpu_graphs, cpu_int8
 
 _VECTOR_WIDTH = 32
 
 
+def tune_on_loading(proposer: Any, ranks: int) -> None:
+    """vLLM repacks and drops a layer's weights as it loads them, so this has to come first."""
+    stock_load = proposer.load_model
+
+    def load_model(*args: Any, **kwargs: Any) -> None:
+        dispatch = layers.dispatch_cpu_unquantized_gemm
+
+        def dispatch_with_8_bits(layer: torch.nn.Module, remove_weight: bool) -> None:
+            weight = layer.weight.data
+            dispatch(layer, remove_weight)
+            if cpu_int8.fits(weight):
+                layer.cpu_linear = cpu_int8.with_8_bit_weights(weight, layer.cpu_linear)
+
+        layers.dispatch_cpu_unquantized_gemm = dispatch_with_8_bits
+        try:
+            stock_load(*args, **kwargs)
+        finally:
+            layers.dispatch_cpu_unquantized_gemm = dispatch
+        fuse_small_operations(proposer.model)
+        if ranks == 1:  # Ranks talk through Python, which a replay would skip.
+            cpu_graphs.replay_small_passes(proposer.model)
+
+    proposer.load_model = load_model
+
+
 def fuse_small_operations(drafter: torch.nn.Module) -> None:
-    """Use vLLM's own fused kernels, which it leaves to the compiler. They round differently; drafts may."""
+    """Use vLLM's own fused kernels, which it leaves to the compiler."""
     for module in drafter.modules():
         if type(module) is RMSNorm and module.pass_weight and module.variance_size_override is None:
             _fuse_norm(module)

@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from serve.engine import cpu_drafter, cpu_matmul, cpu_sampling
+from serve.engine import cpu_drafter, cpu_layers, cpu_matmul, cpu_sampling
 from serve.engine.worker import SteeredWorker
 
 
@@ -14,15 +14,24 @@ class CpuWorker(SteeredWorker, CPUWorker):
         if not self.model_config.enforce_eager:  # The compiler cannot trace what follows.
             super().load_model(*args, **kwargs)
             return
-        with cpu_matmul.cured_16_bit_matmul():
-            super().load_model(*args, **kwargs)
         # Not a cure, so a benchmark's rival, which has vLLM's own scheduler, goes without.
         steered = self.scheduler_config.scheduler_cls is not None
         if steered and self.speculative_config.uses_draft_model():
-            runner = self.model_runner
-            cpu_drafter.fuse_small_operations(
-                (runner.speculator if self.use_v2_model_runner else runner.drafter).model
-            )
+            cpu_drafter.tune_on_loading(self._proposer, self.parallel_config.world_size)
+        with cpu_matmul.cured_16_bit_matmul():
+            super().load_model(*args, **kwargs)
+
+    def initialize_from_config(self, *args: Any, **kwargs: Any) -> None:
+        """The models are loaded by now, and have yet to run on a cache."""
+        if self.speculative_config:
+            cpu_layers.cure_linear_attention()
+            if self.speculative_config.parallel_drafting:
+                cpu_layers.cure_context_keys(self._proposer.model)
+        super().initialize_from_config(*args, **kwargs)
+
+    @property
+    def _proposer(self) -> Any:
+        return self.model_runner.speculator if self.use_v2_model_runner else self.model_runner.drafter
 
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
         if self.use_v2_model_runner:

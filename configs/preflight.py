@@ -25,7 +25,7 @@ _CHECKS: tuple[Callable[[Setup], Iterator[Finding]], ...] = (
     *(shapes.vocabulary, shapes.hidden_size, shapes.layers),
     *(lengths.draft, lengths.context),
     *(parallelism.heads, parallelism.pipeline),
-    *(runtime.runner, runtime.exactness, runtime.backends),
+    *(runtime.runner, runtime.linear_attention, runtime.exactness, runtime.backends),
     capacity.memory,
 )
 

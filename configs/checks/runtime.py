@@ -52,15 +52,18 @@ def _needs(setup: Setup) -> Iterator[tuple[str, Runner]]:
                 yield key, "V1"
 
 
+def linear_attention(setup: Setup) -> Iterator[Finding]:
+    cached = str(setup.engine.get("enable_prefix_caching")).lower() != "false"
+    if cached and setup.method and setup.model.on_cpu and setup.target and setup.target.has_linear_attention:
+        yield Finding(
+            SPECULATION,
+            "on a CPU, vLLM's linear attention crashes with speculation and prefix caching; "
+            "set `enable_prefix_caching: false` under `engine`",
+        )
+
+
 def exactness(setup: Setup) -> Iterator[Finding]:
     """Setups that would run, and give text that is not the target's."""
-    if setup.method and setup.model.on_cpu and setup.target and setup.target.has_linear_attention:
-        fault = "on a CPU, vLLM's linear attention gives wrong tokens when K changes"
-        if setup.method.in_target:
-            yield Finding(SPECULATION, f"{fault}; use a GPU for MTP, or remove `speculation`")
-        else:
-            text = f"{fault}, and our cure is tested on that layer alone; run `specfleet verify`"
-            yield Finding(SPECULATION, text, "warnings")
     sampled = setup.drafter_engine.get("draft_sample_method") == "probabilistic"
     if sampled and setup.method and setup.method.trims_by_confidence:
         yield Finding((*DRAFTER_ENGINE, "draft_sample_method"), BIASED_BY_TRIMMING)

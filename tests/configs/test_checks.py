@@ -154,7 +154,7 @@ def test_a_method_that_contradicts_the_drafter_is_refused_with_the_right_one(tmp
         ({"engine": {"attention_config": '{"backend": "FLASHINFER"}'}, **GPU}, "needs an NVIDIA GPU"),
         ({"engine": {"attention_config.backend": "TRITON_MLA"}}, "is for latent attention"),
         ({"target": KIMI, "engine": {"attention_backend": "TRITON_ATTN"}}, "use TRITON_MLA"),
-        (case("mtp", **CPU), "wrong tokens when K changes"),
+        (case("mtp", **CPU), "enable_prefix_caching: false"),
         (case("mtp", speculation=drafting(draft_sample_method="probabilistic")), "set `lookup: false`"),
         (
             case("dspark", speculation=drafting(draft_sample_method="probabilistic") | {"lookup": False}),
@@ -220,13 +220,6 @@ def test_an_unusual_setup_that_runs_is_not_refused(tmp_path, setup):
         (case("eagle3", drafter=eagle3(QWEN, max_position_embeddings=2048)), "warnings", "2048 tokens"),
         (case("eagle3", speculation=drafting(rejection_sample_method="synthetic")), "warnings", "by chance"),
         (CPU, "warnings", "raise kv_cache_memory_bytes"),
-        (
-            case(
-                "ngram", target=QWEN_27B, speculation={"method": "ngram"}, engine={"max_model_len": 9}, **CPU
-            ),
-            "warnings",
-            "linear attention",
-        ),
         ({"accelerator": "gpu"}, "unchecked", "GPU memory"),
         ({"target": QWEN | {"hybrid_override_pattern": "M*E"}, **GPU}, "unchecked", "GPU memory"),
         (case("eagle3", drafter=eagle3(QWEN, hidden_size=None)), "unchecked", "hidden sizes"),

@@ -34,6 +34,7 @@ FOLDERS = {
     "dflash": ("llama", "dflash"),
     "dspark": ("llama", "dspark"),
     "draft_model": ("llama", "small"),
+    "ngram": ("llama", None),
 }
 
 

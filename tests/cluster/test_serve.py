@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import httpx
@@ -14,6 +15,7 @@ import psutil
 import pytest
 
 from cluster.bench.servers import free_port
+from serve.target import SYNC_PERIOD_S
 from tests.endpoint import eventually
 
 KEY = "sesame-1234"
@@ -103,6 +105,9 @@ def test_a_fleet_keeps_to_itself_survives_its_replica_and_stops_cleanly(fleet_fi
             return http.get("/speculation").json()["models"][0]["replicas"]
 
         http.put("/speculation", json={"k": 2})
+        long = {"prompt": "Hi", "max_tokens": 40, "ignore_eos": True}
+        assert http.post("/v1/completions", json=long).status_code == 200
+        time.sleep(2 * SYNC_PERIOD_S)  # In which the replica shares what it has learned.
         (first,) = replicas()
         engine = next(member for member in family if "EngineCore" in member.name())
         engine.parent().kill()
@@ -112,6 +117,9 @@ def test_a_fleet_keeps_to_itself_survives_its_replica_and_stops_cleanly(fleet_fi
         (second,) = eventually(replicas, 300)
         assert second["replica"] != first["replica"]
         assert second["speculation"]["mode"] == 2
+        assert not any(second["speculation"]["drafted_tokens"])
+        assert second["speculation"]["acceptance"] == pytest.approx(first["speculation"]["acceptance"])
+        assert first["speculation"]["acceptance"]
         assert http.post("/v1/completions", json={"prompt": "Hi"}).status_code == 200
 
         assert_leaves_nothing(process, port, process.terminate)
@@ -135,7 +143,7 @@ def test_ctrl_c_while_starting_leaves_nothing(fleet_file, once_running):
 @pytest.mark.parametrize(
     ("engine", "cause"),
     [
-        ({"max_modle_len": 64}, "did you mean `max_model_len`?"),  # Found by the replica.
+        ({"scheduling_policy": "fair"}, "invalid choice"),  # Found by the replica.
         (
             {"kv_cache_memory_bytes": 1000},
             "memory for the cache blocks",

@@ -85,6 +85,20 @@ def test_adaptive_k_settles_above_zero_for_one_easy_stream(fleet):
     assert state["accepted_length"] > 2
 
 
+def test_k_holds_steady_while_prefills_trickle_in(fleet):
+    """Field case 2. Counted in steps, so that the machine's speed does not matter."""
+    fleet.set_k("adaptive")
+    steady = {**COUNTING, "max_tokens": 70, "n": 3}
+    with fleet.counting() as counts, ThreadPoolExecutor(1) as pool:
+        streams, trickled = pool.submit(fleet.ask, COMPLETIONS, **steady), 0
+        while not streams.done():
+            fleet.ask(COMPLETIONS, prompt=f"Note {trickled}: buy milk", max_tokens=1)
+            trickled += 1
+    assert trickled >= 3
+    assert streams.result()["usage"]["completion_tokens"] == 3 * 70
+    assert counts["steps_by_k"][0] < sum(counts["steps_by_k"]) / 2
+
+
 def test_a_random_drafter_gives_the_right_text_is_turned_off_and_is_named(fleet, noise):
     """Field case 5."""
     misled, request = fleet.named("org/misled"), {**COUNTING, "max_tokens": 120}

@@ -143,7 +143,7 @@ def test_a_seed_gives_the_same_text_whatever_k_does(ours):
             assert outcomes(ours, [neighbour, seeded])[1] == expected
 
 
-def exact_chances(folder, prompt_ids, tokens, temperature, top_k):
+def exact_chances(folder, prompt_ids, tokens, temperature, top_k, allowed=None):
     """The chance of every continuation, from Transformers."""
     import torch
     from transformers import AutoModelForCausalLM
@@ -151,7 +151,10 @@ def exact_chances(folder, prompt_ids, tokens, temperature, top_k):
     model, chances = AutoModelForCausalLM.from_pretrained(folder), {(): 1.0}
     for _ in range(tokens):
         with torch.no_grad():
-            best = model(torch.tensor([[*prompt_ids, *start] for start in chances])).logits[:, -1].topk(top_k)
+            logits = model(torch.tensor([[*prompt_ids, *start] for start in chances])).logits[:, -1]
+        if allowed:
+            logits[:, allowed] += 100
+        best = logits.topk(top_k)
         shares = (best.values.double() / temperature).softmax(-1)
         chances = {
             (*start, token): chance * share
@@ -231,6 +234,21 @@ def test_repeats_are_looked_up_and_the_output_stays_plain_vllms(fleet, plain, na
             requests = [repetitive | {"prompt": text(n, 20), "frequency_penalty": penalty} for n in range(2)]
             assert outcomes(ours, requests) == outcomes(plain, requests)
     assert counts["lookup_tokens"] > counts["lookup_accepted_tokens"] > 30
+
+
+def test_looked_up_drafts_keep_the_targets_distribution(fleet, tiny):
+    """The drafter does not know which tokens are allowed, so lookup takes its place."""
+    ours, prompt, allowed, samples = fleet.named("v1"), [50, 51, 51, 50, 50, 51] * 2, [50, 51], 1600
+    request = {"prompt": prompt, "temperature": 2, "max_tokens": 4, "n": 8, "allowed_token_ids": allowed}
+    with ours.counting() as counts, k_held(ours, "adaptive"):
+        seen = Counter(tuple(ids) for _ in range(samples // 8) for ids, _, _ in outcome(ours, **request)[0])
+    assert counts["lookup_tokens"] > counts["lookup_accepted_tokens"] > 100
+
+    def p_value(temperature):
+        chances = exact_chances(tiny / "target", prompt, 4, temperature, 2, allowed)
+        return chisquare([seen[ids] for ids in chances], [samples * p for p in chances.values()]).pvalue
+
+    assert p_value(2) > 1e-4 > p_value(1)
 
 
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}

@@ -50,7 +50,8 @@ class Driven:
         self.drafter = self.runner.speculator if self.v2 else self.runner.drafter
         self.steps, self.observed, self.numbers = [], [], itertools.count()
         spy(self.runner, "execute_model", self._executing)
-        spy(self.drafter.model, "forward", lambda *_, **__: self.steps[-1].update(["passes"]))
+        if method != "ngram":
+            spy(self.drafter.model, "forward", lambda *_, **__: self.steps[-1].update(["passes"]))
         spy(self.scheduler._controller, "observe", self.observed.append)
 
     def _executing(self, step, *_, **__):

@@ -31,6 +31,7 @@ PASSES_AT_K_0 = {
     ("dflash", "V1"),
 }
 every_run = pytest.mark.parametrize(("method", "runner"), RUNS)
+every_drafter = pytest.mark.parametrize(("method", "runner"), [run for run in RUNS if run[0] != "ngram"])
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +93,7 @@ def test_output_is_the_targets_own_while_k_changes(report, heads, method, runner
 
 
 @pytest.mark.engine
-@every_run
+@every_drafter
 def test_k_sets_the_passes_of_a_sequential_drafter_and_the_controller_is_told_them(report, method, runner):
     steps = report(method, runner)["jumping"]["steps"]
     assert {step["k"] for step in steps} == set(range(BLOCK + 1))
@@ -103,7 +104,7 @@ def test_k_sets_the_passes_of_a_sequential_drafter_and_the_controller_is_told_th
 
 
 @pytest.mark.engine
-@every_run
+@every_drafter
 def test_lookups_beside_the_drafter_leave_the_output_the_targets_own(report, heads, method, runner):
     run = report(method, runner)["lookup"]
     assert_the_targets_own(heads, method, run)

@@ -21,8 +21,9 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from autoscale.speculation import Knowledge
 from configs.errors import UserError
 from configs.fleet import K, suggestion
+from serve.engine.parsers import pace_parsers
 from serve.engine.scheduler import UTILITY
-from serve.engine.tap import TappedLLM, pace_parsers
+from serve.engine.tap import TappedLLM
 from serve.launch import command_line
 from serve.reports import SpeculationState
 

@@ -12,7 +12,7 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.parser import ParserManager
 
 from configs.loading import load_fleet, recipe_names
-from serve.engine.tap import pace_parsers, paced
+from serve.engine.parsers import pace_parsers, paced
 
 PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"properties": PROPERTIES}}}]

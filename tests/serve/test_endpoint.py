@@ -88,14 +88,13 @@ def test_adaptive_k_settles_above_zero_for_one_easy_stream(fleet):
 def test_k_holds_steady_while_prefills_trickle_in(fleet):
     """Field case 2. Counted in steps, so that the machine's speed does not matter."""
     fleet.set_k("adaptive")
-    steady = {**COUNTING, "max_tokens": 70, "n": 3}
-    with fleet.counting() as counts, ThreadPoolExecutor(1) as pool:
-        streams, trickled = pool.submit(fleet.ask, COMPLETIONS, **steady), 0
-        while not streams.done():
-            fleet.ask(COMPLETIONS, prompt=f"Note {trickled}: buy milk", max_tokens=1)
-            trickled += 1
-    assert trickled >= 3
-    assert streams.result()["usage"]["completion_tokens"] == 3 * 70
+    three = COUNTING | {"prompt": [COUNTING["prompt"]] * 3, "max_tokens": 600}
+    with fleet.counting() as counts, fleet.stream(COMPLETIONS, **three) as steady:
+        next(steady)
+        for note in range(6):
+            fleet.ask(COMPLETIONS, prompt=f"Note {note}: buy milk", max_tokens=1, temperature=0)
+    accepted = sum(counts["accepted_tokens"]) + counts["lookup_accepted_tokens"]
+    assert 0 < accepted < 3 * (600 - sum(counts["steps_by_k"])), "the prefills waited for the streams to end"
     assert counts["steps_by_k"][0] < sum(counts["steps_by_k"]) / 2
 
 

@@ -33,20 +33,23 @@ def _truncate_with_torch(run):
     sys.modules["vllm.v1.sample.ops.topk_topp_sampler"].HAS_TRITON = False
 
 
-def _store_under_any_mask(run):
+def _take_any_mask(run):
     """The interpreter leaves some masks as integers, and then refuses them."""
     run()
     builder = sys.modules["triton.runtime.interpreter"].InterpreterBuilder
-    store = builder.create_masked_store
+    load, store = builder.create_masked_load, builder.create_masked_store
 
-    def create_masked_store(self, pointers, values, mask, *args):
-        return store(self, pointers, values, SimpleNamespace(data=mask.data.astype(bool)), *args)
+    def boolean(mask):
+        return SimpleNamespace(data=mask.data.astype(bool))
 
-    builder.create_masked_store = create_masked_store
+    builder.create_masked_load = lambda self, at, mask, *args: load(self, at, boolean(mask), *args)
+    builder.create_masked_store = lambda self, at, new, mask, *args: store(
+        self, at, new, boolean(mask), *args
+    )
 
 
 _AROUND_IMPORT = {
-    "triton.runtime.interpreter": _store_under_any_mask,
+    "triton.runtime.interpreter": _take_any_mask,
     "vllm.v1.sample.ops.topk_topp_sampler": _truncate_with_torch,
     "vllm.triton_utils.importing": _admit_triton,
     "vllm.platforms.cpu": _keep_asynchronous,

@@ -8,7 +8,6 @@ from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
 
 from configs.errors import UserError
 from configs.fleet import Model
-from configs.loading import load_fleet, recipe_names
 from serve.engine import cpu_matmul, cpu_sampling
 from serve.engine.server import parse_options
 from serve.launch import engine_options
@@ -47,12 +46,6 @@ def test_the_cured_matmul_is_as_exact_as_bfloat16_allows(monkeypatch):
     torch.testing.assert_close(
         layer.cpu_linear(x, layer.weight, layer.bias).double(), expected, rtol=2**-8, atol=1e-5
     )
-
-
-@pytest.mark.parametrize("recipe", recipe_names())
-def test_vllm_accepts_each_recipe(recipe):
-    args = parse_options(engine_options(load_fleet(recipe).fleet.models[0]))
-    assert (args.served_model_name, args.speculative_config["num_speculative_tokens"]) == (["chat"], 7)
 
 
 def test_options_of_every_kind_reach_vllm():

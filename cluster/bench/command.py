@@ -5,8 +5,10 @@ from typing import Annotated
 
 import typer
 
-from cluster.bench.rivals import DEFAULT_RIVALS
+from cluster.bench.rivals import DEFAULT_RIVALS, Rival
 from cluster.bench.scenario import BUILT_IN_TRACE, scenarios_for
+from cluster.bench.suite import BUILT_IN_SUITE, Contest, load_suite
+from configs.errors import UserError
 from configs.loading import DEFAULT_RECIPE
 
 
@@ -39,6 +41,7 @@ def bench(
     against: Annotated[
         str | None, typer.Option(help="Rivals: none, vllm:K, ngram:K, table, pinned:K.")
     ] = None,
+    suite: Annotated[str | None, typer.Option(help=f"A file of comparisons, or `{BUILT_IN_SUITE}`.")] = None,
     gateway: Annotated[
         bool, typer.Option("--gateway", help="Measure the gateway alone, without a model.")
     ] = False,
@@ -62,9 +65,18 @@ def bench(
         runs.controller(repeats, output)
         return
     sizes = {"requests": requests, "max_tokens": max_tokens, "temperature": temperature}
+    subject = runs.Subject(target, model, k)
+    if suite:
+        given = sizes | {"workload": workload, "concurrency": concurrency, "rate": rate, "trace": trace}
+        for option, value in (given | {"against": against, "compare": compare or None}).items():
+            if value is not None:
+                raise UserError(f"a suite states its own work and rivals; drop --{option.replace('_', '-')}")
+        runs.comparison(subject, load_suite(suite, repeats), output)
+        return
     scenarios = scenarios_for(workload or [], concurrency, rate, trace, sizes)
     if compare or against:
-        runs.comparison(runs.Subject(target, model, k), against or DEFAULT_RIVALS, scenarios, repeats, output)
+        rivals = Rival.parse_all((against or DEFAULT_RIVALS).split(","))
+        runs.comparison(subject, [Contest(scenario, rivals, repeats) for scenario in scenarios], output)
     else:
         latency = LatencyTarget(first_token_ms / 1000, per_token_ms / 1000)
-        runs.single(runs.Subject(target, model, k), scenarios, repeats, latency, output)
+        runs.single(subject, scenarios, repeats, latency, output)

@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from cluster.bench.figures import Spread, tokens_per_s
-from cluster.bench.rivals import Rival
+from cluster.bench.rivals import TABLE, Rival
 from cluster.bench.scenario import Phase, Scenario
 from cluster.bench.servers import Server, fleet_server, vllm_server
+from cluster.bench.suite import Contest
 from cluster.bench.traffic import Endpoint, PhaseRun, send
 from cluster.client import FleetClient
 from configs.errors import UserError
@@ -52,46 +53,36 @@ class Comparison:
     """The K that did best on plain vLLM at each concurrency. The rival `table` is given these."""
 
 
-def check_rivals(model: Model, rivals: Sequence[Rival], scenarios: Sequence[Scenario]) -> None:
-    kinds = [rival.kind for rival in rivals]
-    for rival in rivals:
-        if rival.kind in ("vllm", "table", "pinned") and model.speculation is None:
-            raise UserError(f"the rival {rival} needs a drafter, and {model.name} has no `speculation`")
-        if rival.kind == "pinned" and model.speculation and rival.k > model.speculation.max_k:
-            raise UserError(f"the rival {rival} is above max_k, which is {model.speculation.max_k}")
-    closed_loop = any(phase.concurrency for scenario in scenarios for phase in scenario.phases)
-    if "table" in kinds and not (closed_loop and "vllm" in kinds[: kinds.index("table")]):
-        raise UserError(
-            "the rival `table` is tuned on fixed concurrencies, by the vllm:K rivals listed before it"
-        )
-
-
 def compare(
     model: Model,
-    rivals: Sequence[Rival],
-    scenarios: Sequence[Scenario],
-    repeats: int,
+    contests: Sequence[Contest],
     on_answer: Callable[[], None],
+    on_outcome: Callable[[Outcome], None],
     comparison: Comparison,
 ) -> None:
-    """Fills `comparison` as it goes, so that an interrupted hour keeps what it has measured."""
+    """Fills `comparison` as it goes, so that an interrupted hour keeps what it has measured.
+
+    Each rival starts once, for all its contests. `table` comes last, because the others tune it.
+    """
+    rivals = dict.fromkeys(rival for contest in contests for rival in contest.rivals)
     speeds: dict[int, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    own_k = model.speculation.k if model.speculation else None
     with fleet_server(Fleet(models=[model])) as fleet:
-        our_k = model.speculation.k if model.speculation else None
-        _runner(fleet, None, model, our_k, on_answer)(WARM_UP, 0)
-        for rival in rivals:
+        _runner(fleet, None, model, own_k, on_answer)(WARM_UP, 0)
+        for rival in sorted(rivals, key=lambda rival: rival == TABLE):
             with _started(rival, model, fleet, comparison) as server:
-                ours = _runner(fleet, server, model, our_k, on_answer)
                 if server:
                     theirs = _runner(server, fleet, model, None, on_answer)
                 else:
                     theirs = _runner(fleet, None, model, rival.k, on_answer)
                 theirs(WARM_UP, 0)
-                for scenario in scenarios:
-                    pairs = [_pair(ours, theirs, scenario, repeat) for repeat in range(repeats)]
-                    comparison.outcomes.append(_outcome(scenario, rival, pairs))
-                    if rival.kind in ("none", "vllm"):
-                        for batch, speed in _relative_speeds(scenario, pairs):
+                for contest in (contest for contest in contests if rival in contest.rivals):
+                    ours = _runner(fleet, server, model, own_k if contest.k is None else contest.k, on_answer)
+                    pairs = [_pair(ours, theirs, contest.scenario, turn) for turn in range(contest.repeats)]
+                    comparison.outcomes.append(_outcome(contest.name, rival, pairs))
+                    on_outcome(comparison.outcomes[-1])
+                    if TABLE in contest.rivals and rival.kind in ("none", "vllm"):
+                        for batch, speed in _relative_speeds(contest.scenario, pairs):
                             speeds[batch][rival.k].append(speed)
             comparison.table = {batch: _best(by_k) for batch, by_k in speeds.items()}
         comparison.footprints["specfleet"] = Footprint(fleet.start_s, fleet.memory_bytes())
@@ -140,7 +131,7 @@ def _pair(ours: Runner, theirs: Runner, scenario: Scenario, repeat: int) -> tupl
     return ours(scenario, repeat), their_run
 
 
-def _outcome(scenario: Scenario, rival: Rival, pairs: Sequence[tuple[Run, Run]]) -> Outcome:
+def _outcome(name: str, rival: Rival, pairs: Sequence[tuple[Run, Run]]) -> Outcome:
     def first_tokens(run: Run) -> list[float]:
         return [answer.first_token_s for phase in run for answer in phase.answers]
 
@@ -149,7 +140,7 @@ def _outcome(scenario: Scenario, rival: Rival, pairs: Sequence[tuple[Run, Run]])
         for ours, theirs in pairs
     ]
     return Outcome(
-        scenario=scenario.name,
+        scenario=name,
         rival=str(rival),
         our_tokens_per_s=statistics.median(tokens_per_s(ours) for ours, _ in pairs),
         rival_tokens_per_s=statistics.median(tokens_per_s(theirs) for _, theirs in pairs),

@@ -1,7 +1,7 @@
 """What a fleet is compared with."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from configs.errors import UserError
@@ -19,6 +19,7 @@ class Rival:
 
     @classmethod
     def parse(cls, word: str) -> "Rival":
+        word = word.strip().lower()
         if word in ("none", "table"):
             return cls(word)
         if match := re.fullmatch(r"(vllm|ngram|pinned):(\d{1,2})", word):
@@ -26,6 +27,10 @@ class Rival:
             if (rival.kind != "pinned") <= rival.k <= K_LIMIT:
                 return rival
         raise UserError(f"{word!r} is no rival; use none, table, vllm:K, ngram:K or pinned:K")
+
+    @classmethod
+    def parse_all(cls, words: Iterable[str]) -> tuple["Rival", ...]:
+        return tuple(dict.fromkeys(map(cls.parse, words)))
 
     def __str__(self) -> str:
         return self.kind if self.kind in ("none", "table") else f"{self.kind}:{self.k}"
@@ -41,6 +46,9 @@ class Rival:
         if self.kind == "table":
             config["num_speculative_tokens_per_batch_size"] = table(best_k_by_batch)
         return model, options | {"speculative_config": config}
+
+
+TABLE = Rival("table")
 
 
 def table(best_k_by_batch: Mapping[int, int]) -> list[tuple[int, int, int]]:

@@ -11,14 +11,14 @@ from pathlib import Path
 from rich.progress import MofNCompleteColumn, Progress
 
 from cluster.bench import plots, tables
-from cluster.bench.compare import Comparison, check_rivals, compare
+from cluster.bench.compare import Comparison, Outcome, compare
 from cluster.bench.controller_time import measure_controller
 from cluster.bench.figures import LatencyTarget
 from cluster.bench.gateway import measure_gateway
-from cluster.bench.rivals import Rival
 from cluster.bench.scenario import Scenario
 from cluster.bench.servers import fleet_server
 from cluster.bench.single import measure, only_model
+from cluster.bench.suite import Contest, check_contests
 from cluster.bench.traffic import Endpoint
 from cluster.console import err, print_json
 from cluster.foreground import download, runnable_fleet
@@ -93,7 +93,8 @@ class Output:
 def single(
     subject: Subject, scenarios: Sequence[Scenario], repeats: int, latency: LatencyTarget, output: Output
 ) -> None:
-    with subject.endpoint() as endpoint, _progress(scenarios, repeats) as advance:
+    requests = repeats * sum(phase.requests for scenario in scenarios for phase in scenario.phases)
+    with subject.endpoint() as endpoint, _progress(requests) as advance:
         results = [
             asyncio.run(measure(endpoint, scenario, repeats, latency, advance)) for scenario in scenarios
         ]
@@ -102,18 +103,15 @@ def single(
         plots.plot_measurements(results, output.plot)
 
 
-def comparison(
-    subject: Subject, against: str, scenarios: Sequence[Scenario], repeats: int, output: Output
-) -> None:
+def comparison(subject: Subject, contests: Sequence[Contest], output: Output) -> None:
     if subject.is_url:
         raise UserError("a comparison starts its own servers, so it needs a fleet file, not a URL")
-    rivals = [Rival.parse(word.strip().lower()) for word in against.split(",")]
     model = subject.local_model()
-    check_rivals(model, rivals, scenarios)
+    check_contests(model, contests)
     result = Comparison()
     try:
-        with owning_descendants(), _progress(scenarios, 2 * repeats * len(rivals)) as advance:
-            compare(model, rivals, scenarios, repeats, advance, result)
+        with owning_descendants(), _progress(sum(contest.requests for contest in contests)) as advance:
+            compare(model, contests, advance, _announce, result)
     finally:
         if result.outcomes:
             output.show("comparison", result, lambda: tables.show_comparison(result))
@@ -131,12 +129,16 @@ def controller(repeats: int, output: Output) -> None:
     output.show("controller_with_simulated_engine", times, lambda: tables.show_controller(times))
 
 
+def _announce(outcome: Outcome) -> None:
+    speeds = f"{outcome.our_tokens_per_s:.1f} tokens/s to {outcome.rival_tokens_per_s:.1f}"
+    err.print(f"{outcome.scenario}, against {outcome.rival}: {outcome.ratio:.2f}, {speeds}")
+
+
 @contextlib.contextmanager
-def _progress(scenarios: Sequence[Scenario], runs_of_each: int) -> Iterator[Callable[[], None]]:
-    total = runs_of_each * sum(phase.requests for scenario in scenarios for phase in scenario.phases)
+def _progress(requests: int) -> Iterator[Callable[[], None]]:
     # Drawn seldom, to take as little as possible from the servers' cores.
     with Progress(
         *Progress.get_default_columns(), MofNCompleteColumn(), console=err, refresh_per_second=0.5
     ) as bar:
-        task = bar.add_task("Requests", total=total)
+        task = bar.add_task("Requests", total=requests)
         yield lambda: bar.advance(task)

@@ -82,9 +82,14 @@ def scenarios_for(
         scenarios.append(
             Scenario(loaded.name, tuple(phase.model_copy(update=given) for phase in loaded.phases))
         )
-    for workload in {phase.workload for scenario in scenarios for phase in scenario.phases}:
-        load_prompts(workload)  # A bad file should be refused before any server starts.
+    check_prompts(scenarios)
     return scenarios
+
+
+def check_prompts(scenarios: Sequence[Scenario]) -> None:
+    """A bad file should be refused before any server starts."""
+    for workload in {phase.workload for scenario in scenarios for phase in scenario.phases}:
+        load_prompts(workload)
 
 
 def _words(listing: str | None) -> list[str]:
@@ -93,12 +98,11 @@ def _words(listing: str | None) -> list[str]:
 
 def load_trace(name: str) -> Scenario:
     path = Path(__file__).with_name(f"{name}.yaml") if name == BUILT_IN_TRACE else Path(name).expanduser()
-    phases = [
-        phase.model_copy(update={"workload": _located(phase.workload, path.parent)})
-        for phase in validated(Trace, read_yaml(path)).phases
-    ]
-    return Scenario(f"trace {path.stem}", tuple(phases))
+    phases = validated(Trace, read_yaml(path)).phases
+    return Scenario(f"trace {path.stem}", tuple(located(phase, path.parent) for phase in phases))
 
 
-def _located(workload: str, folder: Path) -> str:
-    return built_in(workload) or str(folder / Path(workload).expanduser())
+def located(phase: Phase, folder: Path) -> Phase:
+    """A file's phase, with its prompts looked for from that file's folder."""
+    workload = built_in(phase.workload) or str(folder / Path(phase.workload).expanduser())
+    return phase.model_copy(update={"workload": workload})

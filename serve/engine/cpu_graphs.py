@@ -15,7 +15,7 @@ from vllm.forward_context import get_forward_context, override_forward_context
 from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionMetadata
 
-MOST_TOKENS = 16
+MOST_TOKENS = 32  # Each size keeps its own activations, and larger passes gain little.
 _ALLOCATORS = (torch.ops.aten.empty, torch.ops.aten.new_empty, torch.ops.aten.empty_like)
 
 Kernel = Callable[[], object]

@@ -7,10 +7,12 @@ import pytest
 from cluster.bench.figures import Figures, LatencyTarget
 from cluster.bench.rivals import Rival, table
 from cluster.bench.scenario import scenarios_for
+from cluster.bench.suite import check_contests, load_suite
 from cluster.bench.traffic import Answer, PhaseRun
 from cluster.bench.workloads import load_prompts, workload_names
 from configs.errors import UserError
 from configs.fleet import Model
+from configs.loading import load_fleet
 from serve.launch import engine_options
 
 PROMPTS = [[{"role": "user", "content": text}] for text in ("Hi, Zoë", "Two\nlines")]
@@ -87,6 +89,58 @@ def test_a_rival_differs_from_us_only_in_who_sets_k():
 
 def test_the_table_covers_every_batch_up_to_the_largest_measured():
     assert table({1: 5, 8: 3, 32: 0}) == [(1, 2, 5), (3, 16, 3), (17, 32, 0)]
+
+
+SUITE = """
+contests:
+  - {work: {workload: mine.jsonl, concurrency: 2, requests: 4}, against: [None, vllm:3, none]}
+  - {work: {workload: mine.jsonl, concurrency: 2, requests: 4}, against: [vllm:3], k: off, repeats: 5}
+  - {name: day, trace: shifting, against: [table, vllm:1]}
+"""
+
+
+def suite(folder, text):
+    (folder / "mine.jsonl").write_text('"Hi"')
+    (folder / "suite.yaml").write_text(text)
+    return load_suite(str(folder / "suite.yaml"), 3)
+
+
+def test_a_suite_gives_each_work_its_own_rivals(tmp_path):
+    contests = suite(tmp_path, SUITE)
+    assert [(each.name, [*map(str, each.rivals)], each.requests) for each in contests] == [
+        ("mine.jsonl, 2 at once", ["none", "vllm:3"], 48),
+        ("mine.jsonl, 2 at once, K=0", ["vllm:3"], 40),
+        ("day", ["table", "vllm:1"], 312),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("None", "sglang", "suite.yaml:3.*'sglang' is no rival"),
+        ("k: off", "repeat: 1", "suite.yaml:4.*did you mean `repeats`"),
+        ("k: off, ", "", "suite.yaml:4.*another contest is called"),
+        ("trace: shifting, ", "", "suite.yaml:5.*either `work` or `trace`"),
+        ("mine.jsonl", "yours.jsonl", "yours.jsonl: no such file"),
+        ("k: off", "k: 9", "K=9' is above max_k"),
+        ("vllm:1", "none", "`table` is tuned"),
+    ],
+)
+def test_a_bad_suite_is_refused_before_any_server_starts(tmp_path, old, new, cause):
+    with pytest.raises(UserError, match=cause):
+        check_contests(load_fleet("cpu-demo").fleet.models[0], suite(tmp_path, SUITE.replace(old, new)))
+
+
+def test_the_standard_suite_suits_the_demo():
+    contests = load_suite("standard", 3)
+    check_contests(load_fleet("cpu-demo").fleet.models[0], contests)
+    assert {rival.kind for each in contests for rival in each.rivals} == {
+        "none",
+        "vllm",
+        "ngram",
+        "table",
+        "pinned",
+    }
 
 
 def bench(*words):

@@ -26,7 +26,7 @@ endif
 serve: $(VENV)/.editable
 	@exec "$(BIN)/specfleet" serve $(RECIPE) --port $(PORT)
 
-# With 22 GiB of memory, `make -j2 test` runs the two halves side by side.
+# With 18 GiB of free memory, `make -j2 test` runs the two halves side by side.
 test: test-large test-small
 
 test-large: test-models

@@ -2,6 +2,18 @@
 
 from autoscale.speculation.controller import Controller
 from autoscale.speculation.messages import Explanation, Knowledge, Load, Plan, Reason, Step
+from autoscale.speculation.reading import Reading
 from autoscale.speculation.repeats import Repeat, Repeats
 
-__all__ = ["Controller", "Explanation", "Knowledge", "Load", "Plan", "Reason", "Repeat", "Repeats", "Step"]
+__all__ = [
+    "Controller",
+    "Explanation",
+    "Knowledge",
+    "Load",
+    "Plan",
+    "Reading",
+    "Reason",
+    "Repeat",
+    "Repeats",
+    "Step",
+]

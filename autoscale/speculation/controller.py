@@ -213,7 +213,8 @@ class Controller:
 
 
 def _moved(before: Load, now: Load) -> bool:
-    return abs(now.decoding - before.decoding) + abs(now.draftable - before.draftable) > before.decoding / 2.5
+    change = abs(now.decoding - before.decoding) + abs(now.draftable - before.draftable)
+    return change + 2 * abs(now.joining - before.joining) > before.decoding / 2.5
 
 
 def _joined(rows: Iterable[tuple[int, ...]]) -> Counts:

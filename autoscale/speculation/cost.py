@@ -65,7 +65,7 @@ AGE_EVERY_STEPS = 32
 REQUESTS_PER_SKIP, MOST_SKIPPED = 64, 4  # A large batch's times vary less than its requests' acceptance.
 
 # Where each number is in the state. Corrections by passes, then by longest draft, come last.
-PACE, PREFILL, TOKENS = 0, 1, 2
+PACE, PREFILL, TOKENS, CAUGHT_UP = 0, 1, 2, 9
 WEIGHTS = slice(PREFILL, PREFILL + len(GUESSES))
 UNEQUAL = WEIGHTS.stop
 BY_TOKENS = UNEQUAL + 1
@@ -99,6 +99,11 @@ class StepCost:
         """Each work's seconds, and the covariance of their logarithms."""
         logs, slopes = self._linearise(works)
         return np.exp(logs), self.belief.joint_doubt(slopes)
+
+    @property
+    def read_s(self) -> float:
+        """What it takes the drafter to read one more token."""
+        return math.exp(self.belief.mean[PACE] + self.belief.mean[CAUGHT_UP])
 
     def wake_s(self, load: Load) -> float:
         """What it would take for the drafter to catch up."""

@@ -28,7 +28,7 @@ class LookupTerms:
 def lookup_terms(outlook: Forecast, best: Option, max_k: int, cost: StepCost) -> LookupTerms:
     """A draft is worth the tokens it should gain, less those that the engine could have made in its time."""
     load, chances = outlook.load, np.array(outlook.load.repeat_chances)
-    requests = max(load.decoding, load.draftable)
+    requests = load.expected
     repeating = max(1, np.count_nonzero(load.matches))
     lengths = np.arange(max_k + 1)
     seconds, _ = cost.predict(
@@ -40,7 +40,7 @@ def lookup_terms(outlook: Forecast, best: Option, max_k: int, cost: StepCost) ->
     ahead = np.minimum(np.add.outer(np.arange(len(chances)), lengths[:-1]), len(chances) - 1)
     gained = np.pad(chances[ahead].cumprod(axis=1).cumsum(axis=1), ((0, 0), (1, 0)))
     worth = gained - rate * np.maximum(seconds - seconds[0], 0) / repeating
-    drafters_worth = max((rate * seconds[0] - requests) / load.draftable, 0.0)
+    drafters_worth = max((rate * seconds[0] - requests) / (load.draftable + load.joining), 0.0)
     return LookupTerms(
         tuple(worth.argmax(axis=1).tolist()), tuple((worth.max(axis=1) > drafters_worth).tolist())
     )

@@ -23,6 +23,15 @@ class Load:
     """For each of `requests`, how many of its last tokens repeat earlier text. Empty without lookup."""
     repeat_chances: tuple[float, ...] = ()
     """That a repeat goes on for one more token, by the length of its match."""
+    reads_per_token: float = 0.0
+    """Prompt tokens that K=0 spares the drafter, for each token generated."""
+    joining: int = 0
+    """Requests that have room in the batch, and will decode as soon as their prefills have had their turn."""
+
+    @property
+    def expected(self) -> int:
+        """The batch to plan for. One that is filling up would otherwise wake the drafter in vain."""
+        return max(self.decoding, self.draftable) + self.joining
 
     @property
     def draftable(self) -> int:
@@ -43,7 +52,7 @@ class Step:
     looked_up: frozenset[str] = frozenset()
     """The requests whose drafts came from a repeat."""
     caught_up_tokens: int = 0
-    """Missed tokens that the drafter read within `seconds`."""
+    """Prompt tokens and missed tokens that a drafter which can sleep read within `seconds`."""
 
     def drafters_part(self) -> "Step":
         """This step, as if the requests that looked their drafts up had had none."""

@@ -55,12 +55,12 @@ class Forecast:
 def forecast(
     load: Load, ks: list[int], acceptance: Acceptance, ease: Floats | None, cost: StepCost
 ) -> Forecast:
-    """Prefills are left out: they take their time whatever K is. `ks` ascends from 0."""
-    requests = max(load.decoding, load.draftable)
+    """The target's prefills are left out: they take their time whatever K is. `ks` ascends from 0."""
+    requests, drafted = load.expected, load.draftable + load.joining
     chances = acceptance.chances(ks)  # Like `accepted`, by option and position.
-    accepted = load.draftable * chances.cumprod(axis=1) * np.greater.outer(ks, range(chances.shape[1]))
+    accepted = drafted * chances.cumprod(axis=1) * np.greater.outer(ks, range(chances.shape[1]))
     options = [Option(k) for k in ks]
-    works = [Work(requests, k, k, k * load.draftable, load.context_tokens) for k in ks]
+    works = [Work(requests, k, k, k * drafted, load.context_tokens) for k in ks]
     worthwhile: dict[str, int] = {}
 
     if ease is not None and load.requests is not None:
@@ -73,13 +73,15 @@ def forecast(
         rows = [row for row, k in enumerate(ks) if k and 0 < takers[k - 1] < load.draftable]
         for k in (ks[row] for row in rows):
             options.append(Option(k, trimmed=True))
-            works.append(Work(requests, k, k, sum(takers[:k]), load.context_tokens))
+            works.append(Work(requests, k, k, sum(takers[:k]) + k * load.joining, load.context_tokens))
         kept = (survival * pays).sum(axis=0) / survival.sum(axis=0)
+        kept += (1 - kept) * load.joining / drafted
         accepted = np.concatenate([accepted, accepted[rows] * kept])
         chances = np.concatenate([chances, chances[rows]])
 
     tokens = requests + accepted.sum(axis=1)
     seconds, covariance = cost.predict(works)
+    seconds[1:] += tokens[1:] * load.reads_per_token * cost.read_s
     # A position's chance scales the tokens accepted there and at every later position.
     slopes = accepted[:, ::-1].cumsum(axis=1)[:, ::-1] / chances / tokens[:, None]
     covariance += acceptance.covariance([option.k for option in options], slopes)

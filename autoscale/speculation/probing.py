@@ -11,7 +11,7 @@ FEWEST_STEPS, MOST_STEPS = 2, 6  # A probe that loses little runs longer, and le
 REST_STEPS = 3  # A probe's results come late, and the next one should know them.
 HORIZON_STEPS = 200  # How long a discovery is expected to stay useful.
 BUDGET = 0.01  # The share of time that probes may lose.
-SAVINGS_STEPS = 3.0  # The most that can be saved up, which a cold start begins with.
+SAVINGS_STEPS = 3.0  # The most that can be saved up, and what each new size of batch begins with.
 SWITCH_STEPS = 0.3  # Charged on every probe, so that options that tie do not take turns for ever.
 AUDIT_SHARE = 0.004  # A model can be sure and wrong, so this share goes on trying every K in turn.
 WAKE_SHARE = 0.007  # This goes on the cheapest way out of K=0, where nothing else shows a recovery.
@@ -28,7 +28,8 @@ class Prober:
 
     def __init__(self, seed: int) -> None:
         self._random = random.Random(seed)
-        self._credit = SAVINGS_STEPS
+        self._credit = 0.0
+        self._sizes_met: set[int] = set()
         self._step = 0
         self._rest_until = 0
         self._threshold = 1.0
@@ -51,6 +52,10 @@ class Prober:
         wake_s: float,
         undecided: bool,
     ) -> Probe | None:
+        size = (forecast.load.expected.bit_length() - 1) // 2  # 1 to 3 requests, 4 to 15, and so on.
+        if size not in self._sizes_met:
+            self._sizes_met.add(size)
+            self._credit = SAVINGS_STEPS
         if self._credit <= 0 or self._step < self._rest_until:
             return None
         base = forecast.options.index(best)

@@ -1,32 +1,30 @@
-# The comparisons behind docs/performance.md, sized for `cpu-demo` on two cores: about 90 minutes.
-# Each load meets the fixed Ks that can be its best: long drafts for one stream, short ones for a crowd.
+# The comparisons behind docs/performance.md, sized for `cpu-demo` on two cores: about 80 minutes.
+# Each load meets the fixed Ks that are likely to be its best: long drafts for one stream, short ones for a crowd.
 version: 1
 contests:
   - work: &one {workload: code, concurrency: 1, requests: 1, max_tokens: 80}
-    against: [none, pinned:3, pinned:5, pinned:7, vllm:3, vllm:5, vllm:7]
+    against: [none, vllm:3, vllm:5, pinned:5, pinned:7]
     repeats: 5
   - work: {<<: *one, workload: chat}
-    against: [none, pinned:3, pinned:5, vllm:3, vllm:5]
+    against: [none, vllm:3, pinned:3, pinned:5]
     repeats: 5
   - work: {<<: *one, workload: maths}
     against: [none]
-    repeats: 5
   - work: {<<: *one, workload: code-edit}
-    against: [pinned:7, vllm:5, vllm:7, ngram:7, ngram:15]
-    repeats: 5
+    against: [vllm:5, pinned:7, ngram:7, ngram:15]
   - name: code, 1 at once, temperature 0.7
     work: {<<: *one, temperature: 0.7}
-    against: [none, vllm:3]
+    against: [none]
   - name: chat, 1 at once, temperature 0.7
     work: {<<: *one, workload: chat, temperature: 0.7}
-    against: [none, vllm:3]
+    against: [none]
 
   - work: &eight {workload: code, concurrency: 8, requests: 8, max_tokens: 32}
-    against: [none, vllm:1, vllm:3, pinned:1, pinned:3]
+    against: [none, vllm:3, pinned:3]
   - work: {<<: *eight, workload: chat}
     against: [none, vllm:1, pinned:1, pinned:3]
   - work: &many {workload: code, concurrency: 32, requests: 32, max_tokens: 32}
-    against: [none, vllm:1, pinned:1]
+    against: [none]
   - work: {<<: *many, workload: chat}
     against: [none]
 
@@ -36,8 +34,6 @@ contests:
   - work: &same {workload: code, concurrency: 1, requests: 4, max_tokens: 32}
     k: 3
     against: [vllm:3]
-    repeats: 5
   - work: {<<: *same, concurrency: 4}
     k: 3
     against: [vllm:3]
-    repeats: 5

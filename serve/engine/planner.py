@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from autoscale.speculation import Controller, Load, Repeat, Repeats
+from autoscale.speculation import Controller, Load, Reading, Repeat, Repeats
 from serve.engine.instructions import Span
 from serve.engine.ledger import Ledger, Write
+
+LAST_TOKENS = 2  # A request gets one token from this step and one from the next, without any draft.
 
 
 class Scheduled(NamedTuple):
@@ -17,6 +19,9 @@ class Scheduled(NamedTuple):
     """Where its positions begin if every draft in flight is accepted."""
     will_decode: bool
     may_speculate: bool
+    prompt_tokens: int
+    generated: int
+    max_tokens: int
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,8 @@ class Drafting:
     k: int
     runs: bool
     catch_up: Sequence[Span]
+    read_tokens: int
+    """The catch-up, and the prefills that it could have slept through."""
 
 
 class Planner:
@@ -39,6 +46,7 @@ class Planner:
         self._reach = reach
         self._ledger = ledger
         self._budget = budget
+        self._reading = Reading()
         self._repeats = Repeats()
         self._repeating: dict[str, Repeat] = {}
         self._lookup_lengths: Sequence[int] = ()
@@ -56,13 +64,17 @@ class Planner:
             and (length := self._lookup_lengths[repeat.match])
         }
 
-    def plan(self, batch: Sequence[Scheduled], waiting: int, prefill_tokens: int, lookup: bool) -> Drafting:
+    def plan(
+        self, batch: Sequence[Scheduled], waiting: int, room: int, prefill_tokens: int, lookup: bool
+    ) -> Drafting:
+        """`room` is how many more requests the engine may run at once."""
         ledger, writes = self._ledger, [each.write for each in batch]
         within_reach = max(write.end for write in writes) < self._reach
-        draftable = [each for each in batch if each.will_decode and each.may_speculate and within_reach]
+        draftable = [each for each in batch if self._is_draftable(each)] if within_reach else []
         requests = tuple(each.write.request for each in draftable)
+        prefilling = sum(not each.will_decode for each in batch)
         load = Load(
-            decoding=sum(each.will_decode for each in batch),
+            decoding=len(batch) - prefilling,
             waiting=waiting,
             context_tokens=sum(write.end for write in writes),
             prefill_tokens=prefill_tokens,
@@ -70,6 +82,9 @@ class Planner:
             backlog_tokens=sum(ledger.missed(each.write) for each in draftable) if ledger else 0,
             matches=tuple(self._match(request) for request in requests) if lookup else (),
             repeat_chances=self._repeats.chances if lookup else (),
+            reads_per_token=self._reads_per_token(batch) if ledger else 0.0,
+            # A prefill is cut short when the step is full, so that is why the others wait.
+            joining=prefilling + min(waiting, room) if prefilling else 0,
         )
         plan = self._controller.plan(load)
         self._lookup_lengths = plan.lookup_lengths
@@ -85,14 +100,27 @@ class Planner:
         if ledger:
             ledger.record(writes, drafter_runs=k > 0)
         self.lengths |= {write.request: lengths.get(write.request, 0) for write in writes}
-        return Drafting(load, k, k > 0 if self._sleeps else within_reach, spans)
+        read_tokens = sum(span.end - span.start for span in spans) + (prefill_tokens if ledger and k else 0)
+        return Drafting(load, k, k > 0 if self._sleeps else within_reach, spans, read_tokens)
 
     def forget(self, request: str) -> None:
         self.lengths.pop(request, None)
+        self._reading.forget(request)
         self._repeats.forget(request)
         self._controller.forget(request)
         if self._ledger:
             self._ledger.forget(request)
+
+    def _is_draftable(self, each: Scheduled) -> bool:
+        """The drafter is not woken for a request that is about to end."""
+        ending = each.max_tokens - each.generated <= LAST_TOKENS
+        asleep = ending and self._ledger is not None and not self._ledger.is_current(each.write.request)
+        return each.will_decode and each.may_speculate and not asleep
+
+    def _reads_per_token(self, batch: Sequence[Scheduled]) -> float:
+        return self._reading.follow(
+            (each.write.request, each.prompt_tokens - each.write.start, each.generated) for each in batch
+        )
 
     def _match(self, request: str) -> int:
         return self._repeating[request].match if request in self._repeating else 0

@@ -155,10 +155,15 @@ class SteeredScheduler(Scheduler):
             write = Write(request_id, min(start, request.num_tokens - 1), request.num_computed_tokens)
             if self._ledger and request_id in admitted:
                 self._ledger.admit(write)
-            batch.append(Scheduled(write, start, not request.is_prefill_chunk, _may_speculate(request)))
+            sizes = request.num_prompt_tokens, request.num_output_tokens, request.max_tokens
+            batch.append(
+                Scheduled(write, start, not request.is_prefill_chunk, _may_speculate(request), *sizes)
+            )
 
         bar = self._bar(output, lookups)  # It goes with the last plan, whose drafts this step verifies.
-        drafting = self._planner.plan(batch, self.get_request_counts()[1], prefill_tokens, self._looks_up)
+        running, waiting = self.get_request_counts()
+        room = self.max_num_running_reqs - running
+        drafting = self._planner.plan(batch, waiting, room, prefill_tokens, self._looks_up)
         self._tally.steps_by_k[drafting.k] += drafting.load.decoding > 0
         self._in_flight.append(_InFlight(drafting, decoders, frozenset(each.request for each in lookups)))
         output.num_spec_tokens_to_schedule = drafting.k
@@ -208,7 +213,7 @@ class SteeredScheduler(Scheduler):
             seconds,
             tuple(requests),
             looked_up=flight.looked_up,
-            caught_up_tokens=sum(span.end - span.start for span in timed.catch_up),
+            caught_up_tokens=timed.read_tokens,
         )
         self._tally.record(step)
         self._controller.observe(step)

@@ -95,6 +95,17 @@ def test_it_learns_while_pinned_and_acts_when_freed() -> None:
     assert engine.plans[-1].k == 0
 
 
+def test_a_batch_that_is_filling_up_is_planned_for_as_it_will_be() -> None:
+    engine = Engine(MACHINES["cpu"], Controller())
+    for streams in (2, 64):
+        engine.run([0.7] * streams, 200)
+    best = []
+    for joining in (0, 62):
+        engine.controller.plan(Load(2, joining, 200, 500, joining=joining))
+        best.append(engine.controller.explain().best_k)
+    assert best[0] > best[1] == 0
+
+
 def test_a_cold_controller_claims_nothing() -> None:
     explanation = Controller().explain()
     assert (explanation.tokens_per_s, explanation.acceptance, explanation.gain) == ({}, (), None)

@@ -1,4 +1,4 @@
-# The comparisons behind docs/performance.md, sized for `cpu-demo` on two cores: about 80 minutes.
+# The comparisons behind docs/performance.md, sized for `cpu-demo` on two cores: about 70 minutes.
 # Each load meets the fixed Ks that are likely to be its best: long drafts for one stream, short ones for a crowd.
 version: 1
 contests:

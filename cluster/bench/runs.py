@@ -93,7 +93,7 @@ class Output:
 def single(
     subject: Subject, scenarios: Sequence[Scenario], repeats: int, latency: LatencyTarget, output: Output
 ) -> None:
-    requests = repeats * sum(phase.requests for scenario in scenarios for phase in scenario.phases)
+    requests = repeats * sum(scenario.requests for scenario in scenarios)
     with subject.endpoint() as endpoint, _progress(requests) as advance:
         results = [
             asyncio.run(measure(endpoint, scenario, repeats, latency, advance)) for scenario in scenarios

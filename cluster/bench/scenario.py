@@ -53,6 +53,10 @@ class Scenario:
     name: str
     phases: tuple[Phase, ...]
 
+    @property
+    def requests(self) -> int:
+        return sum(phase.requests for phase in self.phases)
+
 
 def scenarios_for(
     workloads: Sequence[str],
@@ -96,8 +100,9 @@ def _words(listing: str | None) -> list[str]:
     return [word.strip() for word in (listing or "").split(",") if word.strip()]
 
 
-def load_trace(name: str) -> Scenario:
-    path = Path(__file__).with_name(f"{name}.yaml") if name == BUILT_IN_TRACE else Path(name).expanduser()
+def load_trace(name: str, folder: Path = Path()) -> Scenario:
+    shipped = Path(__file__).with_name(f"{BUILT_IN_TRACE}.yaml")
+    path = shipped if name == BUILT_IN_TRACE else folder / Path(name).expanduser()
     phases = validated(Trace, read_yaml(path)).phases
     return Scenario(f"trace {path.stem}", tuple(located(phase, path.parent) for phase in phases))
 

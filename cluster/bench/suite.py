@@ -8,7 +8,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from cluster.bench.rivals import TABLE, Rival
-from cluster.bench.scenario import BUILT_IN_TRACE, Phase, Scenario, check_prompts, load_trace, located
+from cluster.bench.scenario import Phase, Scenario, check_prompts, load_trace, located
 from configs.errors import UserError
 from configs.fleet import Count, K, Model, Section, parse_k
 from configs.loading import validated
@@ -32,7 +32,7 @@ class Contest:
     @property
     def requests(self) -> int:
         """To both sides of every pair."""
-        return 2 * self.repeats * len(self.rivals) * sum(phase.requests for phase in self.scenario.phases)
+        return 2 * self.repeats * len(self.rivals) * self.scenario.requests
 
 
 def _rival_name(word: str) -> str:
@@ -59,10 +59,8 @@ class Entry(Section):
     def contest(self, folder: Path, repeats: int) -> Contest:
         if self.work:
             scenario = Scenario(self.work.label, (located(self.work, folder),))
-        elif self.trace == BUILT_IN_TRACE:
-            scenario = load_trace(self.trace)
         else:
-            scenario = load_trace(str(folder / Path(self.trace or "").expanduser()))
+            scenario = load_trace(self.trace or "", folder)
         named = Scenario(self.name or scenario.name, scenario.phases)
         return Contest(named, Rival.parse_all(self.against), self.repeats or repeats, self.k)
 

@@ -11,7 +11,9 @@ from autoscale.speculation.options import Forecast
 SMALLEST_BAR = 0.1  # Below it, so little is cut that waiting for the confidences would cost more.
 
 
-class _BlockCost(StepCost):
+class BlockCost(StepCost):
+    """Drafting costs as much at every K above 0."""
+
     def _linearise(self, works: Sequence[Work]) -> tuple[list[float], Floats]:
         return super()._linearise([work._replace(passes=min(work.passes, 1)) for work in works])
 
@@ -21,7 +23,7 @@ class BlockController(Controller):
 
     def __init__(self, choices: Iterable[int] = (0, 1, 2, 3, 5, 7), seed: int = 0) -> None:
         super().__init__(choices, seed)
-        self._cost = _BlockCost(self._max_k)
+        self._cost = BlockCost(self._max_k)
         self._bar = 0.0
 
     def least_chance(self) -> float:

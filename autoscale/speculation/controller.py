@@ -1,7 +1,7 @@
 """Chooses, every step, the plan with the most expected tokens a second."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import numpy as np
 
@@ -137,10 +137,17 @@ class Controller:
                 prefill_tokens=step.load.prefill_tokens,
                 caught_up_tokens=step.caught_up_tokens,
             )
+            if 0 < step.drafting_seconds < step.seconds:  # Tells the target's costs from the drafter's.
+                alone = work._replace(passes=0, caught_up_tokens=0)
+                self._cost.record(alone, step.seconds - step.drafting_seconds)
             self._cost.record(work, step.seconds)
-        if step.looked_up:
-            step = step.drafters_part()
-            longest = min(max(step.verified), self._max_k)
+        self._note_drafts(step)
+
+    def _note_drafts(self, step: Step) -> None:
+        step = step.drafters_part()
+        self._queue(min(max(set(step.verified)), self._max_k), step)
+
+    def _queue(self, longest: int, step: Step) -> None:
         self._pending.setdefault(longest, []).append(step)
         if len(self._pending[longest]) > MAX_PENDING_STEPS:
             self._count_pending()
@@ -159,11 +166,15 @@ class Controller:
         self._probing = []
         if self._cost.ready and self._pinned is None:
             noise, undecided = self._cost.noise, self._acceptance.undecided
-            if probe := self._prober.pick(outlook, self._best, self.choices, noise, wake_s, undecided):
+            if probe := self._prober.pick(outlook, self._best, self._rivals(), noise, wake_s, undecided):
                 self._probing = [probe.option] * probe.steps
         wait = min(load.decoding // REQUESTS_PER_SKIP, MAX_PENDING_STEPS) if self._cost.ready else 0
         self._steps_to_review = max(len(self._probing), wait)
         return outlook
+
+    def _rivals(self) -> Collection[int]:
+        """The Ks that are worth a probe."""
+        return self.choices
 
     def _settle(self, outlook: Forecast, wake_s: float) -> Option:
         if self._acceptance.useless:  # However cheap its drafts seem: noise can hide a small loss for long.

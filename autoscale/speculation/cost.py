@@ -9,6 +9,7 @@ by K, bend it into the knees and stairs of the real engine. The pace absorbs a m
 import math
 from collections import deque
 from collections.abc import Sequence
+from itertools import combinations
 from operator import mul
 from statistics import median
 from typing import NamedTuple
@@ -31,8 +32,8 @@ class Work(NamedTuple):
     prefill_tokens: int = 0
     caught_up_tokens: int = 0
 
-    def amounts(self) -> tuple[float, ...]:
-        """In the order of `GUESSES`."""
+    def amounts(self, knee: float = math.inf) -> tuple[float, ...]:
+        """In the order of `GUESSES`. Beyond `knee` tokens, arithmetic outlasts reading the weights."""
         requests, passes, longest, drafts, context, prefill, caught_up = self
         tokens = requests + drafts
         return (
@@ -46,11 +47,12 @@ class Work(NamedTuple):
             longest > 0,
             caught_up,
             caught_up > 0,
+            max(tokens - knee, 0.0),
         )
 
 
 # Each kind of work's cost, as a share of an empty step's. Engines differ from these by orders of magnitude.
-GUESSES = (0.02, 0.03, 0.003, 1e-5, 0.12, 0.003, 0.06, 0.04, 0.003, 0.12)
+GUESSES = (0.02, 0.03, 0.003, 1e-5, 0.12, 0.003, 0.06, 0.04, 0.003, 0.12, 0.008)
 GUESS_SPREAD = 1.3  # Like every spread here, a standard deviation of a logarithm.
 KNEE_SPREAD, STAIR_SPREAD = 0.15, 0.05  # By token count: smooth, and from knot to knot.
 DRAFTING_SPREAD = 0.08  # Shared by every K above 0.
@@ -65,7 +67,7 @@ AGE_EVERY_STEPS = 32
 REQUESTS_PER_SKIP, MOST_SKIPPED = 64, 4  # A large batch's times vary less than its requests' acceptance.
 
 # Where each number is in the state. Corrections by passes, then by longest draft, come last.
-PACE, PREFILL, TOKENS, CAUGHT_UP = 0, 1, 2, 9
+PACE, PREFILL, TOKENS, PASSES, ROWS, CAUGHT_UP, BEYOND_KNEE = 0, 1, 2, 5, 6, 9, 11
 WEIGHTS = slice(PREFILL, PREFILL + len(GUESSES))
 UNEQUAL = WEIGHTS.stop
 BY_TOKENS = UNEQUAL + 1
@@ -104,6 +106,12 @@ class StepCost:
     def read_s(self) -> float:
         """What it takes the drafter to read one more token."""
         return math.exp(self.belief.mean[PACE] + self.belief.mean[CAUGHT_UP])
+
+    @property
+    def pass_s(self) -> tuple[float, float]:
+        """What one more draft pass takes: in itself, and for each request in it."""
+        mean = self.belief.mean
+        return math.exp(mean[PACE] + mean[PASSES]), math.exp(mean[PACE] + mean[ROWS])
 
     def wake_s(self, load: Load) -> float:
         """What it would take for the drafter to catch up."""
@@ -167,7 +175,7 @@ class StepCost:
         weights = list(map(math.exp, state[WEIGHTS]))
         logs, slopes = [], np.zeros((len(works), len(state)))
         for work, slope in zip(works, slopes, strict=True):
-            parts = list(map(mul, weights, work.amounts()))
+            parts = list(map(mul, weights, work.amounts(knee=1 / weights[0])))
             total = 1 + sum(parts)
             slope[WEIGHTS] = [part / total for part in parts]
             place = min(KNOTS_PER_DOUBLING * math.log2(work.requests + work.draft_tokens), KNOTS - 1.001)
@@ -200,7 +208,8 @@ def _prior(drafting: Floats) -> Belief:
     k = (index - BY_PASSES) % ((size - BY_PASSES) // 2)
     covariance += drafting * (DRAFTING_SPREAD**2 + TREND_SPREAD**2 * np.minimum.outer(k, k))
     # One model computes both, so what prefills cost hints at what verifying does.
-    covariance[PREFILL, TOKENS] = covariance[TOKENS, PREFILL] = 0.7 * GUESS_SPREAD**2
+    for one, other in combinations((PREFILL, TOKENS, BEYOND_KNEE), 2):
+        covariance[one, other] = covariance[other, one] = 0.7 * GUESS_SPREAD**2
     doublings = np.subtract.outer(range(KNOTS), range(KNOTS)) / KNOTS_PER_DOUBLING
     covariance[BY_TOKENS:BY_PASSES, BY_TOKENS:BY_PASSES] += KNEE_SPREAD**2 * np.exp(-((doublings / 2) ** 2))
     memory = np.where(index < UNEQUAL, WEIGHT_MEMORY_STEPS, CORRECTION_MEMORY_STEPS)

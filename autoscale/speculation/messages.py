@@ -1,8 +1,11 @@
 """What an engine tells the controller, and what it hears back."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from operator import mul
+
+from autoscale.speculation.tariff import Tariff
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,10 @@ class Step:
     """The requests whose drafts came from a repeat."""
     caught_up_tokens: int = 0
     """Prompt tokens and missed tokens that a drafter which can sleep read within `seconds`."""
+    trials: Mapping[str, Sequence[tuple[float, bool]]] = field(default_factory=dict)
+    """By request: the drafter's confidence in each token that could be judged, and whether it was right."""
+    drafting_seconds: float = 0.0
+    """The part of `seconds` that went on drafting, where that is known."""
 
     def drafters_part(self) -> "Step":
         """This step, as if the requests that looked their drafts up had had none."""
@@ -79,6 +86,8 @@ class Plan:
     reason: Reason
     lookup_lengths: tuple[int, ...] = ()
     """For a request that gets nothing from the drafter: how much of its repeat to verify, by its match."""
+    tariff: Tariff | None = None
+    """If there is one, `lengths` are ceilings, and each draft ends where it stops paying."""
 
 
 @dataclass(frozen=True)

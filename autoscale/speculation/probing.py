@@ -11,7 +11,7 @@ FEWEST_STEPS, MOST_STEPS = 2, 6  # A probe that loses little runs longer, and le
 REST_STEPS = 3  # A probe's results come late, and the next one should know them.
 HORIZON_STEPS = 200  # How long a discovery is expected to stay useful.
 BUDGET = 0.01  # The share of time that probes may lose.
-SAVINGS_STEPS = 3.0  # The most that can be saved up, and what each new size of batch begins with.
+SAVINGS_STEPS = 3.0  # What there is at first, and the most that is saved, unless a probe needs more.
 SWITCH_STEPS = 0.3  # Charged on every probe, so that options that tie do not take turns for ever.
 AUDIT_SHARE = 0.004  # A model can be sure and wrong, so this share goes on trying every K in turn.
 WAKE_SHARE = 0.007  # This goes on the cheapest way out of K=0, where nothing else shows a recovery.
@@ -28,8 +28,7 @@ class Prober:
 
     def __init__(self, seed: int) -> None:
         self._random = random.Random(seed)
-        self._credit = 0.0
-        self._sizes_met: set[int] = set()
+        self._credit = self._savings = SAVINGS_STEPS
         self._step = 0
         self._rest_until = 0
         self._threshold = 1.0
@@ -37,7 +36,7 @@ class Prober:
         self._last_used: dict[int, int] = {}
 
     def tick(self, k: int) -> None:
-        self._credit = min(self._credit + BUDGET, SAVINGS_STEPS)
+        self._credit = min(self._credit + BUDGET, self._savings)
         self._step += 1
         self._last_used[k] = self._step
         if k:
@@ -52,10 +51,6 @@ class Prober:
         wake_s: float,
         undecided: bool,
     ) -> Probe | None:
-        size = (forecast.load.expected.bit_length() - 1) // 2  # 1 to 3 requests, 4 to 15, and so on.
-        if size not in self._sizes_met:
-            self._sizes_met.add(size)
-            self._credit = SAVINGS_STEPS
         if self._credit <= 0 or self._step < self._rest_until:
             return None
         base = forecast.options.index(best)
@@ -80,7 +75,8 @@ class Prober:
             hopes[cheapest] += cheapest.price if undecided else WAKE_SHARE * (self._step - self._last_draft)
 
         probe = max(probes, key=lambda probe: hopes[probe] / probe.price)
-        if hopes[probe] < probe.price * self._threshold:
+        self._savings = max(SAVINGS_STEPS, overhead)
+        if hopes[probe] < probe.price * self._threshold or self._credit < overhead:
             return None
         self._threshold = self._random.uniform(0.8, 1.0)  # Keeps probes from locking on to a periodic load.
         self._credit -= probe.price

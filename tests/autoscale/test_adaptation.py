@@ -45,13 +45,15 @@ def test_it_follows_rising_concurrency_down_to_no_speculation() -> None:
 
 
 def test_a_trickle_of_prefills_does_not_make_k_thrash() -> None:
+    switches = []
     for engine in engines("cpu"):
         engine.run([EASY] * 4, 100, trickle=0.3)
         assert engine.run([EASY] * 4, 300, trickle=0.3) > 0.95
         plans = engine.plans[100:]
         settled = [plan for plan in plans if plan.reason is Reason.BEST]
-        assert sum(a.k != b.k for a, b in pairwise(settled)) <= 8
+        switches.append(sum(a.k != b.k for a, b in pairwise(settled)))
         assert sum(a.k != b.k for a, b in pairwise(plans)) <= 30
+    assert mean(switches) <= 6
 
 
 def test_hard_requests_back_off_while_easy_ones_keep_their_gain() -> None:

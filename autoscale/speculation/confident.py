@@ -1,0 +1,61 @@
+"""The K controller for a drafter that says how sure it is of each token.
+
+Each draft then ends where its tokens stop paying, which beats any one K. What is left to decide is whether
+to draft at all, and the prices.
+"""
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+
+from autoscale.speculation.controller import Controller
+from autoscale.speculation.cost import Work
+from autoscale.speculation.messages import Load, Plan, Reason, Step
+from autoscale.speculation.options import Forecast
+from autoscale.speculation.tariff import Calibration, Tariff
+
+
+class ConfidenceController(Controller):
+    """It learns acceptance from `Step.trials`, since the tokens that were verified are the easy ones."""
+
+    def __init__(self, choices: Iterable[int] = (0, 1, 2, 3, 5, 7), seed: int = 0) -> None:
+        super().__init__(choices, seed)
+        self._calibration = Calibration()
+        self._tariff = Tariff.free()
+
+    def plan(self, load: Load) -> Plan:
+        plan = super().plan(load)
+        if not plan.k or plan.reason is Reason.PINNED:
+            return plan
+        lengths = tuple(self._max_k if length == plan.k else length for length in plan.lengths)
+        return replace(plan, k=self._max_k, lengths=lengths, tariff=self._tariff)
+
+    def _note_drafts(self, step: Step) -> None:
+        for trials in step.trials.values():
+            for confidence, accepted in trials:
+                self._calibration.record(confidence, accepted)
+        tried = tuple(map(len, step.trials.values()))
+        hits = tuple(sum(accepted for _, accepted in trials) for trials in step.trials.values())
+        scored = replace(step, verified=tried, accepted=hits, requests=tuple(step.trials))
+        self._queue(self._max_k if tried else 0, scored)
+
+    def _rivals(self) -> Collection[int]:
+        return self.choices[:1] if self._best.k else self.choices[:2]
+
+    def _review(self, load: Load) -> Forecast:
+        outlook = super()._review(load)
+        rate = outlook.tokens_per_s.item(outlook.options.index(self._best))
+        # Slopes over a range of lengths, so that one K's own correction does not sway them.
+        k, requests = max(min(2 * self._best.k, self._max_k), min(self._max_k, 3), 1), load.expected
+        whole = Work(requests, k, k, k * requests, load.context_tokens)
+        (whole_s, short_s), _ = self._cost.predict([whole, whole._replace(longest=0, draft_tokens=0)])
+        pass_s, row_s = self._cost.pass_s
+        token_s = max(whole_s - short_s, 0.0) / whole.draft_tokens
+        chances = tuple(self._calibration.chances)
+        self._tariff = Tariff(chances, float(rate * token_s), rate * row_s, rate * pass_s, rate)
+        return outlook
+
+    def _sentence(self, gain: float | None, useless: bool) -> str:
+        sentence = super()._sentence(gain, useless)
+        if self._pinned is None and self._best.k:
+            return f"{sentence} Each draft is longer or shorter than that, by the drafter's confidence."
+        return sentence

@@ -1,0 +1,94 @@
+"""Drafts that end by the drafter's confidence, on a simulated engine."""
+
+import random
+from dataclasses import replace
+from statistics import mean
+
+import pytest
+
+from autoscale.speculation import Controller, Load, Step
+from autoscale.speculation.confident import ConfidenceController
+from autoscale.speculation.remote import RemoteController
+from autoscale.speculation.tariff import Calibration, Tariff
+
+MAX_K = 7
+
+
+def throughput(controller, streams, seed=0, honesty=1.0, wait_s=None, steps=250):
+    """Half of the tokens are nearly certain. With `wait_s`, drafting takes that long whatever K is."""
+    rng, names = random.Random(seed), tuple(map(str, range(streams)))
+    load, tokens, elapsed_s = Load(streams, 0, 100 * streams, 0, names), 0, 0.0
+    for number in range(steps):
+        plan = controller.plan(load)
+        tariff, drafts, survivals = plan.tariff or Tariff.free(), [[] for _ in names], [1.0] * streams
+        rows, drafting_s = [row for row, length in enumerate(plan.lengths) if length], 0.0
+        while rows:
+            drafting_s = wait_s or drafting_s + 0.01 + 0.001 * len(rows)
+            for row in rows:
+                confidence = rng.choice([0.98, rng.uniform(0.1, 0.7)])
+                drafts[row].append((confidence, rng.random() < confidence * honesty))
+                survivals[row] *= tariff.chance(confidence)
+            rows = [row for row in rows if len(drafts[row]) < plan.lengths[row]]
+            rows = [rows[index] for index in tariff.worth_a_pass([survivals[row] for row in rows])]
+        verified = tuple(tariff.appraise(tariff.chance(c) for c, _ in draft)[0] for draft in drafts)
+        right = [[*(hit for _, hit in draft), False].index(False) for draft in drafts]
+        accepted = tuple(map(min, verified, right))
+        trials = {name: d[: a + 1] for name, d, a in zip(names, drafts, accepted, strict=True) if d}
+        seconds = drafting_s + max(0.15 + 0.004 * (n := streams + sum(verified)), 0.013 * n)
+        step = Step(
+            load, max(map(len, drafts)), verified, accepted, seconds * rng.lognormvariate(0, 0.08), names
+        )
+        controller.observe(replace(step, trials=trials, drafting_seconds=drafting_s))
+        if number >= 50:
+            tokens, elapsed_s = tokens + streams + sum(accepted), elapsed_s + seconds
+    return tokens / elapsed_s
+
+
+def pinned(k, streams, **options):
+    controller = Controller(range(MAX_K + 1))
+    controller.pin(k)
+    return throughput(controller, streams, **options)
+
+
+@pytest.mark.parametrize(
+    ("streams", "ks", "gain"), [(1, (2, 3, 4), 1.03), (6, (1, 2), 1.03), (48, (0,), 0.97)]
+)
+def test_it_beats_the_best_fixed_k_until_the_engine_is_saturated(streams, ks, gain):
+    seeds = range(4 if streams == 1 else 1)
+    ours = mean(throughput(ConfidenceController(range(MAX_K + 1)), streams, seed) for seed in seeds)
+    assert ours > gain * max(mean(pinned(k, streams, seed=seed) for seed in seeds) for k in ks)
+
+
+def test_cutting_drafts_does_not_flatter_the_acceptance_that_it_reports():
+    controller = ConfidenceController(range(MAX_K + 1))
+    throughput(controller, 6)
+    assert controller.explain().acceptance[0] == pytest.approx((0.98 + 0.4) / 2, abs=0.08)
+
+
+def test_a_drafter_that_is_sure_and_wrong_is_turned_off():
+    controller = ConfidenceController(range(MAX_K + 1))
+    assert throughput(controller, 1, honesty=0) > 0.97 * pinned(0, 1)
+    assert controller.explain().drafter_useless
+
+
+def test_a_pinned_k_is_drafted_whole():
+    controller = ConfidenceController(range(MAX_K + 1))
+    controller.pin(3)
+    plan = controller.plan(Load(2, 0, 10, 0))
+    assert (plan.k, plan.lengths, plan.tariff) == (3, (3, 3), None)
+
+
+def test_calibration_follows_the_target_and_not_the_drafter():
+    calibration = Calibration()
+    for number in range(400):
+        calibration.record(0.99, accepted=number % 2 == 0)
+    tariff = replace(Tariff.free(), chances=tuple(calibration.chances), verifying=0.2)
+    assert tariff.appraise(map(tariff.chance, [0.99] * 5))[0] == 2
+
+
+@pytest.mark.parametrize(("wait_s", "drafts"), [(0.002, True), (0.6, False)])
+def test_the_wait_for_a_pool_is_a_cost(wait_s, drafts):
+    controller = RemoteController(range(MAX_K + 1))
+    assert throughput(controller, 1, wait_s=wait_s) > (1.8 if drafts else 0.97) * pinned(0, 1)
+    assert controller.drafts == drafts
+    assert 0.07 < controller.patience_s < 0.6

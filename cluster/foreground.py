@@ -83,7 +83,7 @@ def _deploy(
     local = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
     client = FleetClient(f"http://[{local}]:{port}" if ":" in local else f"http://{local}:{port}")
     with progress(f"Loading {', '.join(model.name for model in fleet.models)}") as tick:
-        cluster.run([*targets, gateway], tick)
+        cluster.run([*applications.pool_applications(fleet.models, on_disk), *targets, gateway], tick)
         while not client.is_healthy():
             tick()
             time.sleep(0.1)

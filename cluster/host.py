@@ -13,6 +13,7 @@ import psutil
 from configs.errors import UserError
 from configs.fleet import RAY_ACCELERATOR_TYPES, Fleet
 from configs.memory import GIB, cpu_bytes
+from configs.pool import every_replica
 from serve.launch import VLLM_VERSION
 
 RAY_BYTES = GIB
@@ -74,7 +75,7 @@ def reserved_port(address: str, port: int) -> Iterator[int]:
 
 
 def require_memory(fleet: Fleet) -> None:
-    needed = RAY_BYTES + sum(cpu_bytes(model) for model in fleet.models if model.on_cpu)
+    needed = RAY_BYTES + sum(cpu_bytes(model) for model in every_replica(fleet.models) if model.on_cpu)
     available = available_memory()
     if needed > available:
         raise UserError(
@@ -104,12 +105,13 @@ def available_memory(cgroups: Path = _CGROUPS, membership: Path = Path("/proc/se
 
 def require_gpus(fleet: Fleet, resources: dict[str, float]) -> None:
     """Serve would wait for ever for a replica that fits nowhere."""
-    needed, present = sum(model.gpus for model in fleet.models), int(resources.get("GPU", 0))
+    replicas = every_replica(fleet.models)
+    needed, present = sum(model.gpus for model in replicas), int(resources.get("GPU", 0))
     if needed > present:
         raise UserError(
             f"this fleet needs {needed} GPU(s) and Ray sees {present}; use `accelerator: cpu` without"
         )
-    for model in fleet.models:
+    for model in replicas:
         kind = RAY_ACCELERATOR_TYPES.get(model.accelerator or "")
         if kind and f"accelerator_type:{kind}" not in resources:
             raise UserError(

@@ -10,7 +10,7 @@ from rich.text import Text
 from cluster.client import FleetClient
 from cluster.console import out
 from configs.errors import UserError
-from serve.reports import FleetReport, ModelReport, ReplicaReport, SpeculationState
+from serve.reports import FleetReport, LinkState, ModelReport, PoolReport, ReplicaReport, SpeculationState
 
 WATCH_PERIOD_S = 1.0
 
@@ -37,6 +37,8 @@ def render(report: FleetReport) -> RenderableType:
         parts += (
             map(_replica, model.replicas) if model.replicas else [Text("  no replica answers yet", "yellow")]
         )
+        if model.pool is not None:
+            parts += map(_pool, model.pool) if model.pool else [Text("  no pool replica answers", "yellow")]
     return Group(*parts)
 
 
@@ -57,6 +59,7 @@ def _replica(replica: ReplicaReport) -> Table:
             f"first token {_ms(traffic.time_to_first_token_s)}, per token {_ms(traffic.time_per_token_s)}",
         ),
         *(_speculation(replica.speculation) if replica.speculation else ()),
+        *(_link(replica.speculation.link) if replica.speculation else ()),
         *(("warning", warning) for warning in replica.warnings),
     ]
     table = Table.grid(padding=(0, 2))
@@ -84,6 +87,25 @@ def _speculation(state: SpeculationState) -> list[tuple[str, str]]:
             f"{state.lookup_accepted_tokens}/{state.lookup_tokens}" if state.lookup_tokens else "-",
         ),
     ]
+
+
+def _link(link: LinkState | None) -> list[tuple[str, str]]:
+    if not (link and link.answers):
+        return []
+    ahead = f"{link.prepared_drafts / max(link.drafts, 1):.0%} drafted ahead"
+    round_trip = f"round trip {link.round_trip_s / link.answers * 1000:.1f} ms"
+    return [
+        (
+            "pool link",
+            f"{round_trip}, {ahead}, {link.deadline_misses} late",
+        )
+    ]
+
+
+def _pool(report: PoolReport) -> Text:
+    load = report.load
+    holds = f"{load.targets} target(s), {load.requests} request(s), KV cache {load.kv_use:.0%} used"
+    return Text.assemble(("  pool  ", "dim"), f"{report.replica}: {holds}")
 
 
 def _ms(seconds: float | None) -> str:

@@ -60,12 +60,17 @@ _SET_ELSEWHERE = {
         "TLS and CORS belong to a proxy in front of the endpoint",
     ),
 }
+_POOL_SET_ELSEWHERE = _SET_ELSEWHERE | {
+    "model": "use `drafter`",
+    "tensor_parallel_size": "use the pool's `tensor_parallel`",
+    "worker_extension_cls": "remove it",
+}
 _DRAFTER_SET_ELSEWHERE = {
     "model": "use `drafter`",
     "method": "use `method`",
     "num_speculative_tokens": "use `max_k`",
     "num_speculative_tokens_per_batch_size": "use `k`",
-    "tensor_parallel_size": "a drafter is split as its target is",
+    "tensor_parallel_size": "a drafter is split as its target is, or by its pool's `tensor_parallel`",
 }
 
 
@@ -163,6 +168,7 @@ def _no_boolean(value: object) -> object:
 
 
 Checkpoint = Annotated[str, Field(min_length=1, max_length=255), AfterValidator(_locate_checkpoint)]
+Environment = dict[str, Annotated[str, BeforeValidator(_env_text), WithJsonSchema(_ENV_SCHEMA)]]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_no_boolean)]
 
 
@@ -184,6 +190,21 @@ class Section(BaseModel):
         }
 
 
+class Pool(Section):
+    """Where a separate drafter runs. Models that agree on this and on the drafter share one pool."""
+
+    accelerator: Annotated[str, _one_of(ACCELERATORS)] | None = None
+    """If left out, the target's."""
+    tensor_parallel: Count = 1
+    """How many devices on one host share each layer of the drafter."""
+    replicas: Annotated[Count, Field(le=1024)] = 1
+    """Each serves any number of targets."""
+    engine: Annotated[dict[str, JsonValue], _vllm_options(_POOL_SET_ELSEWHERE)] = {}
+    """Any `vllm serve` option, for the pool's engine."""
+    env: Environment = {}
+    """Environment variables for the pool's engine."""
+
+
 class Speculation(Section):
     """How a model's tokens are drafted."""
 
@@ -193,8 +214,10 @@ class Speculation(Section):
         default_factory=lambda given: WHOLE_MODEL if given.get("drafter") else NATIVE
     )
     """The drafting method. If left out, it is read from the checkpoints."""
-    placement: Annotated[str, _one_of(["colocated"], {"separate": "separate"})] = "colocated"
-    """Where the drafter runs: on the target's devices."""
+    placement: Annotated[str, _one_of(["colocated", "separate"])] = "colocated"
+    """Where the drafter runs: on the target's devices, or in a pool on devices of its own."""
+    pool: Pool | None = None
+    """The pool of a separate drafter. If left out, one replica on one device of the target's kind."""
     k: Annotated[K, BeforeValidator(parse_k), WithJsonSchema(_K_SCHEMA)] = "adaptive"
     """Draft tokens per step: a number, `adaptive` or `off`."""
     max_k: Annotated[int, Field(ge=1, le=K_LIMIT), BeforeValidator(_no_boolean)] = Field(
@@ -210,6 +233,10 @@ class Speculation(Section):
     def names_method(self) -> bool:
         """If not, `method` is a guess, until `configs.resolution.resolved` has read the checkpoints."""
         return "method" in self.model_fields_set
+
+    @property
+    def is_separate(self) -> bool:
+        return self.placement == "separate"
 
     @property
     def looks_up(self) -> bool:
@@ -234,9 +261,10 @@ class Speculation(Section):
         if not method.needs_drafter and self.drafter is not None:
             cure = f"remove {self.drafter!r}, or leave `method` out to have it read from the drafter"
             yield ("method",), f"method {self.method} uses no `drafter`; {cure}"
-        if self.placement != "colocated":
-            cause = method.stays_colocated or "drafters cannot run on devices of their own yet"
-            yield ("placement",), f"'separate' is not supported: {cause}; use `colocated`"
+        if self.is_separate and method.stays_colocated:
+            yield ("placement",), f"'separate' is not supported: {method.stays_colocated}; use `colocated`"
+        if self.pool and not self.is_separate:
+            yield ("pool",), "a colocated drafter has no pool; set `placement: separate`, or remove this"
         if str(self.engine.get("enable_adaptive_verification")).lower() in ("true", "1"):
             yield (
                 ("engine", "enable_adaptive_verification"),
@@ -245,6 +273,8 @@ class Speculation(Section):
         sampled = self.engine.get("draft_sample_method") == "probabilistic"
         if sampled and method.trims_by_confidence:
             yield ("engine", "draft_sample_method"), BIASED_BY_TRIMMING
+        elif sampled and self.is_separate:
+            yield ("engine", "draft_sample_method"), "a pool's drafts are greedy; remove this"
         elif sampled and self.looks_up:
             yield (
                 ("engine", "draft_sample_method"),
@@ -270,7 +300,7 @@ class Model(Section):
     """How many devices on one host share each layer."""
     engine: Annotated[dict[str, JsonValue], _vllm_options(_SET_ELSEWHERE)] = {}
     """Any `vllm serve` option, without its dashes."""
-    env: dict[str, Annotated[str, BeforeValidator(_env_text), WithJsonSchema(_ENV_SCHEMA)]] = {}
+    env: Environment = {}
     """Environment variables for the engine."""
     speculation: Speculation | None = None
     """Leave it out for none. `{}` uses the target's own MTP layers."""

@@ -5,6 +5,7 @@ import re
 from configs.checkpoints import checkpoints_of
 from configs.errors import UserError
 from configs.fleet import Model
+from configs.pool import PoolModel
 
 GIB = 1 << 30
 GPU_BYTES = {"MI355X": 288 * GIB, "MI300X": 192 * GIB}
@@ -35,7 +36,12 @@ def cpu_bytes(model: Model) -> int:
     """An estimate for one replica: weights at the width they run in, KV caches and processes."""
     runs_wide = model.engine.get("dtype") in ("float32", "float")
     weights = 0
-    for checkpoint in checkpoints_of(model):
+    checkpoints = checkpoints_of(model)
+    if isinstance(model, PoolModel):
+        checkpoints = checkpoints[1:]
+    elif model.speculation and model.speculation.is_separate:
+        checkpoints = checkpoints[:1]
+    for checkpoint in checkpoints:
         config = checkpoint.config()
         stored_wide = (config.get("dtype") or config.get("torch_dtype")) == "float32"
         weights += checkpoint.weight_bytes() * (4 if runs_wide else 2) // (4 if stored_wide else 2)

@@ -25,7 +25,7 @@ class Method:
     anchor_drafts: bool | None = None
     """Whether a block's first position drafts too, unless the checkpoint says. None: no block bounds K."""
     stays_colocated: str = ""
-    """Why it can never leave the target's devices, if it cannot."""
+    """Why it cannot leave the target's devices, if it cannot."""
     target_family: str = ""
     """A word that its target's architecture must hold."""
     taps_layers: bool = False
@@ -46,6 +46,7 @@ class Method:
 
 
 NATIVE, WHOLE_MODEL = "mtp", "draft_model"
+_BLOCK_IN_POOL = "it drafts a whole block at once, and a pool runs only heads that draft token by token"
 
 METHODS = {
     "mtp": Method(
@@ -70,6 +71,7 @@ METHODS = {
     "peagle": Method(
         {"method": "eagle3", "parallel_drafting": True},
         drafts_block=True,
+        stays_colocated=_BLOCK_IN_POOL,
         runners=("V1",),
         aliases=("parallel_eagle",),
         marks=(
@@ -84,6 +86,7 @@ METHODS = {
     "dflash": Method(
         {"method": "dflash"},
         drafts_block=True,
+        stays_colocated=_BLOCK_IN_POOL,
         marks=("dflash", "dflash_config", "museglimmerassistant"),
         anchor_drafts=False,
         taps_layers=True,
@@ -92,6 +95,7 @@ METHODS = {
     "dspark": Method(
         {"method": "dspark"},
         drafts_block=True,
+        stays_colocated=_BLOCK_IN_POOL,
         runners=("V2",),
         marks=("dspark", "markov_rank", "dspark_block_size"),
         anchor_drafts=True,

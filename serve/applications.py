@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from ray import serve
 
 from configs.fleet import RAY_ACCELERATOR_TYPES, Fleet, Model
+from configs.pool import pool_model, pool_name, pool_replicas
 from serve.gateway.deployment import Gateway
 from serve.gateway.targets import TARGET_DEPLOYMENT, application_name
+from serve.pool.deployment import POOL_DEPLOYMENT, Pool
 from serve.target import Target
 
 GATEWAY_APPLICATION = "gateway"
@@ -42,10 +44,27 @@ def gateway_application(models: Sequence[Model], host: str, port: int, replicas:
 
 def model_application(model: Model, on_disk: Model) -> serve.RunTarget:
     drafter_name = model.speculation and model.speculation.drafter
-    return target_application(model, Target, on_disk, drafter_name)
+    return target_application(model, Target, on_disk, drafter_name, pool_name(model))
+
+
+def pool_applications(models: Sequence[Model], on_disk: Sequence[Model]) -> list[serve.RunTarget]:
+    """One for each pool, however many of the models share it."""
+    applications = {}
+    for model, fetched in zip(models, on_disk, strict=True):
+        if (name := pool_name(model)) and (pool := pool_model(fetched)):
+            deployment = _engine_deployment(pool, Pool, POOL_DEPLOYMENT).options(
+                num_replicas=pool_replicas(model), graceful_shutdown_timeout_s=5
+            )
+            applications[name] = serve.RunTarget(deployment.bind(pool, name), name, route_prefix=None)
+    return list(applications.values())
 
 
 def target_application(model: Model, target: Callable[..., object], *arguments: object) -> serve.RunTarget:
+    deployment = _engine_deployment(model, target, TARGET_DEPLOYMENT)
+    return serve.RunTarget(deployment.bind(*arguments), application_name(model.name), route_prefix=None)
+
+
+def _engine_deployment(model: Model, replica: Callable[..., object], name: str) -> serve.Deployment:
     resources = {
         "num_cpus": 0,
         "num_gpus": model.gpus,
@@ -53,9 +72,9 @@ def target_application(model: Model, target: Callable[..., object], *arguments: 
     }
     if model.accelerator in RAY_ACCELERATOR_TYPES:
         resources["accelerator_type"] = RAY_ACCELERATOR_TYPES[model.accelerator]
-    deployment = serve.deployment(
-        target,
-        name=TARGET_DEPLOYMENT,
+    return serve.deployment(
+        replica,
+        name=name,
         ray_actor_options=resources,
         max_ongoing_requests=MAX_ONGOING_REQUESTS,
         graceful_shutdown_timeout_s=DRAIN_S,
@@ -63,4 +82,3 @@ def target_application(model: Model, target: Callable[..., object], *arguments: 
         max_constructor_retry_count=1,  # A first load that failed would fail again, minutes later.
         logging_config=_QUIET,
     )
-    return serve.RunTarget(deployment.bind(*arguments), application_name(model.name), route_prefix=None)

@@ -8,11 +8,16 @@ from pathlib import Path
 
 import psutil
 
+from configs.checks.setup import nested
 from configs.fleet import Model, Speculation
 from configs.memory import cpu_kv_bytes
 from configs.methods import METHODS
+from configs.pool import pool_model
 
 VLLM_VERSION = "0.32.0"
+
+HOLLOW_ARCHITECTURE = "SpecfleetHollowForCausalLM"
+POOLED = "specfleet_pool"
 
 Options = dict[str, object]
 
@@ -31,10 +36,51 @@ def engine_options(model: Model) -> Options:
             int(str(model.engine.get("max_num_seqs") or _LARGEST_GRAPHED_BATCH)), _LARGEST_GRAPHED_BATCH
         )
         options["scheduler_cls"] = "serve.engine.scheduler.build_scheduler"
-        options["speculative_config"] = speculative_config(speculation, speculation.max_k) | {
+        if speculation.is_separate:
+            options = _pooled(options, speculation)
+        options["speculative_config"] = speculative_config(_in_engine(speculation), speculation.max_k) | {
             "num_speculative_tokens_per_batch_size": _table_of_every_k(speculation.max_k, batch)
         }
     return options
+
+
+def pool_options(pool: Model) -> Options:
+    """A pool's engine is vLLM's own drafter beside a target with no layers. `pool` is from `pool_model`."""
+    assert pool.speculation
+    defaults: Options = {
+        "max_model_len": "auto",
+        "max_num_seqs": 64 if pool.on_cpu else 512,
+        # Targets that ask during a pass wait for its end, so prompts are read in small parts.
+        "max_num_batched_tokens": 64 if pool.on_cpu else 2048,
+    }
+    options = plain_options(pool) | defaults | pool.engine
+    return _with_keys(options, "hf_overrides", {"architectures": [HOLLOW_ARCHITECTURE]}) | {
+        "worker_extension_cls": "serve.engine.pool_engine.PoolCalls",
+        "speculative_config": speculative_config(pool.speculation, 1),
+        "skip_tokenizer_init": True,
+        "disable_hybrid_kv_cache_manager": True,
+        "enable_prefix_caching": False,
+        "async_scheduling": False,
+    }
+
+
+def _pooled(options: Options, speculation: Speculation) -> Options:
+    """`additional_config` is in the key of vLLM's compile cache, and a head changes the target's graph."""
+    is_head = METHODS[speculation.method].reads_hidden_states
+    pooled = {"head": speculative_config(speculation, 1) if is_head else None}
+    return _with_keys(options, "additional_config", {POOLED: pooled}) | {"async_scheduling": False}
+
+
+def _in_engine(speculation: Speculation) -> Speculation:
+    """With a pool, vLLM has only to verify. It is told `ngram`, which loads nothing, and which never runs."""
+    return Speculation(method="ngram") if speculation.is_separate else speculation
+
+
+def _with_keys(options: Options, option: str, keys: Options) -> Options:
+    """Add to an option that is a mapping, in whichever way the fleet file has written it."""
+    given = nested(options).section(option).values
+    others = {key: value for key, value in options.items() if key.partition(".")[0] != option}
+    return others | {option: {**given, **keys}}
 
 
 def plain_options(model: Model) -> Options:
@@ -98,9 +144,10 @@ def engine_environment(model: Model) -> dict[str, str]:
     """Variables for the engine's processes. Call it on the host that will run them."""
     env = {"VLLM_NO_USAGE_STATS": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
     if model.on_cpu:
-        env |= _cpu_environment(model.tensor_parallel)
+        pool = pool_model(model)
+        env |= _cpu_environment(model.tensor_parallel, pool.tensor_parallel if pool and pool.on_cpu else 0)
     if model.speculation:
-        method = METHODS[model.speculation.method]
+        method = METHODS[_in_engine(model.speculation).method]
         if model.on_cpu:
             env |= method.cpu_env
         if len(method.runners) == 1:  # Where both have it, vLLM knows best what the other options allow.
@@ -108,12 +155,18 @@ def engine_environment(model: Model) -> dict[str, str]:
     return env | model.env
 
 
-def _cpu_environment(ranks: int) -> dict[str, str]:
+def pool_environment(pool: Model) -> dict[str, str]:
+    """On a CPU, each rank of a pool takes one core, which its targets leave to it."""
+    own = {"VLLM_USE_V2_MODEL_RUNNER": "0"} | ({"OMP_NUM_THREADS": "1"} if pool.on_cpu else {})
+    return engine_environment(pool) | own | pool.env
+
+
+def _cpu_environment(ranks: int, spared_cores: int) -> dict[str, str]:
     cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or sys.maxsize)
     env = {
         # vLLM's own binding wants a NUMA node for each rank, and would put every model on the same cores.
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-        "OMP_NUM_THREADS": str(max(1, cores // ranks)),
+        "OMP_NUM_THREADS": str(max(1, (cores - spared_cores) // ranks)),
         "KMP_BLOCKTIME": "5",  # Idle threads spin for this many ms, then give their core back.
         # Keeps a lone worker inside the engine's process, which saves a third of the start and 0.7 GiB.
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",

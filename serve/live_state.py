@@ -1,6 +1,7 @@
 """What outlives a replica and is shared by all of a model's: kept in the Ray cluster's key-value store."""
 
 import asyncio
+import secrets
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -36,3 +37,11 @@ def operators_k(model: str) -> Entry[K]:
 def learned(model: str) -> Entry[Knowledge]:
     """What the model's controllers know, for a new replica to start from."""
     return Entry(f"knowledge/{model}", msgspec.json.Decoder(Knowledge))
+
+
+async def link_secret() -> bytes:
+    """Made by whoever asks first. Only those who may use the Ray cluster can read it."""
+    key, fresh = "link-secret", secrets.token_bytes(32)
+    await asyncio.to_thread(internal_kv._internal_kv_put, key, fresh, overwrite=False, namespace=_NAMESPACE)
+    secret: bytes = await asyncio.to_thread(internal_kv._internal_kv_get, key, namespace=_NAMESPACE)
+    return secret

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Metric, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, SummaryMetricFamily
 from prometheus_client.parser import text_string_to_metric_families
 
-from serve.reports import SpeculationState, Traffic
+from serve.reports import LinkState, PoolReport, SpeculationState, Traffic
 
 _RUNNING, _WAITING, _KV_USE = (
     "vllm:num_requests_running",
@@ -16,6 +16,14 @@ _RUNNING, _WAITING, _KV_USE = (
     "vllm:kv_cache_usage_perc",
 )
 _FIRST_TOKEN, _PER_TOKEN = "vllm:time_to_first_token_seconds", "vllm:request_time_per_output_token_seconds"
+_POOL_LOAD = (
+    (GaugeMetricFamily, "targets", "targets", "Target replicas linked to it."),
+    (GaugeMetricFamily, "requests", "requests", "Requests that it holds."),
+    (GaugeMetricFamily, "kv_use", "kv_use", "The share of its KV cache in use."),
+    (CounterMetricFamily, "passes", "passes", "Passes of its drafter."),
+    (CounterMetricFamily, "answering_seconds", "answering_s", "Time on passes that a target waited for."),
+    (CounterMetricFamily, "preparing_seconds", "preparing_s", "Time on reading prompts and drafting ahead."),
+)
 
 
 @dataclass(frozen=True)
@@ -66,6 +74,37 @@ def speculation_families(state: SpeculationState) -> Iterator[Metric]:
         family = CounterMetricFamily(f"specfleet_{name}", meaning, labels=[label])
         for index, count in counts:
             family.add_metric([str(index)], count)
+        yield family
+    if state.link:
+        yield from _link_families(state.link)
+
+
+def _link_families(link: LinkState) -> Iterator[Metric]:
+    yield GaugeMetricFamily("specfleet_pool_connected", "1 while linked to the pool.", link.connected)
+    for name, meaning, seconds in (
+        ("round_trip", "From asking for drafts to having them.", link.round_trip_s),
+        ("link", "The part of that outside the pool's own work.", link.link_s),
+    ):
+        yield SummaryMetricFamily(f"specfleet_pool_{name}_seconds", meaning, link.answers, seconds)
+    for name, meaning, count in (
+        ("deadline_misses", "Steps that went on without the drafts they waited for.", link.deadline_misses),
+        ("drafts", "Drafts received.", link.drafts),
+        ("run_ahead_hits", "Those that were ready before they were asked for.", link.prepared_drafts),
+    ):
+        yield CounterMetricFamily(f"specfleet_pool_{name}", meaning, count)
+
+
+def pool_families(pools: Mapping[str, list[PoolReport] | None]) -> Iterator[Metric]:
+    """By model. A pool that models share stands under each of them."""
+    replicas = GaugeMetricFamily("specfleet_pool_replicas", "Pool replicas that answer.", labels=["model"])
+    for model, reports in pools.items():
+        replicas.add_metric([model], len(reports or ()))
+    yield from [replicas] if pools else []
+    for kind, name, field, meaning in _POOL_LOAD if pools else ():
+        family = kind(f"specfleet_pool_{name}", meaning, labels=["model", "replica"])
+        for model, reports in pools.items():
+            for report in reports or ():
+                family.add_metric([model, report.replica], getattr(report.load, field))
         yield family
 
 

@@ -1,8 +1,43 @@
 """What `/speculation` says of each model and replica."""
 
+from dataclasses import dataclass
+
 import msgspec
 
 from configs.fleet import K
+
+
+@dataclass
+class LinkState:
+    """A target's link to its pool. Counts and seconds add up from the engine's start."""
+
+    connected: bool = False
+    problem: str | None = None
+    answers: int = 0
+    deadline_misses: int = 0
+    round_trip_s: float = 0.0
+    link_s: float = 0.0
+    """The part of the round trips that the pool did not spend on the asks."""
+    drafts: int = 0
+    prepared_drafts: int = 0
+    """Those that were drafted while the target was still verifying."""
+
+
+class PoolLoad(msgspec.Struct, frozen=True):
+    host: str
+    port: int
+    targets: int
+    requests: int
+    kv_use: float
+    passes: int
+    answering_s: float
+    """Spent on passes that a target was waiting for. Like the next, it adds up from the start."""
+    preparing_s: float
+
+
+class PoolReport(msgspec.Struct, frozen=True):
+    replica: str
+    load: PoolLoad
 
 
 class SpeculationState(msgspec.Struct, frozen=True):
@@ -23,6 +58,7 @@ class SpeculationState(msgspec.Struct, frozen=True):
     steps_by_k: list[int]
     accepted_length: float | None
     """Tokens that a request gains in a step, lately: 1 without speculation."""
+    link: LinkState | None = None
 
 
 class Traffic(msgspec.Struct, frozen=True):
@@ -48,6 +84,8 @@ class ModelReport(msgspec.Struct, frozen=True):
     k: K | None
     max_k: int | None
     replicas: list[ReplicaReport]
+    pool: list[PoolReport] | None = None
+    """The replicas that answer, if its drafter is separate."""
 
 
 class FleetReport(msgspec.Struct, frozen=True):

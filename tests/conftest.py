@@ -2,7 +2,7 @@ import pytest
 
 from tests.models import build_tiny
 
-pytest.register_assert_rewrite("tests.endpoint")
+pytest.register_assert_rewrite("tests.endpoint", "tests.parity")
 
 
 @pytest.fixture(scope="session")

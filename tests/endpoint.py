@@ -45,6 +45,13 @@ class Endpoint:
         models = self.http.get("/speculation").json()["models"]
         return next((r for model in models if model["name"] == self.model for r in model["replicas"]), None)
 
+    def pool(self):
+        models = self.http.get("/speculation").json()["models"]
+        return next(model["pool"] for model in models if model["name"] == self.model)
+
+    def link(self):
+        return self.speculation()["link"]
+
     def speculation(self):
         return self.replica()["speculation"]
 

@@ -7,7 +7,7 @@ import typer
 
 from cluster.bench.rivals import DEFAULT_RIVALS, Rival
 from cluster.bench.scenario import BUILT_IN_TRACE, scenarios_for
-from cluster.bench.suite import BUILT_IN_SUITE, Contest, load_suite
+from cluster.bench.suite import BUILT_IN_SUITE, POOL_SUITE, Contest, load_suite
 from configs.errors import UserError
 from configs.loading import DEFAULT_RECIPE
 
@@ -39,9 +39,12 @@ def bench(
         bool, typer.Option("--compare", help=f"Short for --against {DEFAULT_RIVALS}.")
     ] = False,
     against: Annotated[
-        str | None, typer.Option(help="Rivals: none, vllm:K, ngram:K, table, pinned:K.")
+        str | None,
+        typer.Option(help="Rivals: none, vllm:K, ngram:K, table, pinned:K, colocated, colocated:all."),
     ] = None,
-    suite: Annotated[str | None, typer.Option(help=f"A file of comparisons, or `{BUILT_IN_SUITE}`.")] = None,
+    suite: Annotated[
+        str | None, typer.Option(help=f"A file of comparisons, `{BUILT_IN_SUITE}` or `{POOL_SUITE}`.")
+    ] = None,
     gateway: Annotated[
         bool, typer.Option("--gateway", help="Measure the gateway alone, without a model.")
     ] = False,
@@ -52,6 +55,12 @@ def bench(
         Path | None, typer.Option(dir_okay=False, help="Draw the results in this PNG or SVG file.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    link: Annotated[
+        bool, typer.Option("--link", help="Measure the link to a pool, without a model.")
+    ] = False,
+    no_lookup: Annotated[
+        bool, typer.Option("--no-lookup", help="Run the fleet file without prompt lookup.")
+    ] = False,
 ) -> None:
     """Measure throughput and latency, alone or beside plain vLLM."""
     from cluster.bench import runs
@@ -64,8 +73,11 @@ def bench(
     if controller:
         runs.controller(repeats, output)
         return
+    if link:
+        runs.link(repeats, output)
+        return
     sizes = {"requests": requests, "max_tokens": max_tokens, "temperature": temperature}
-    subject = runs.Subject(target, model, k)
+    subject = runs.Subject(target, model, k, not no_lookup)
     if suite:
         given = sizes | {"workload": workload, "concurrency": concurrency, "rate": rate, "trace": trace}
         for option, value in (given | {"against": against, "compare": compare or None}).items():

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from cluster.bench.cores import confine, pool_dead, spared_cores
 from cluster.bench.figures import Spread, tokens_per_s
 from cluster.bench.rivals import TABLE, Rival
 from cluster.bench.scenario import Phase, Scenario
@@ -20,6 +21,7 @@ from configs.errors import UserError
 from configs.fleet import Fleet, K, Model
 
 THAW_S = 1.5  # A server that was frozen first runs all its overdue timers.
+POOL_START_S = 1800
 WARM_UP = Scenario("warm-up", (Phase(workload="chat", concurrency=1, requests=1, max_tokens=16),))
 
 Run = list[PhaseRun]
@@ -66,19 +68,27 @@ def compare(
     """
     rivals = dict.fromkeys(rival for contest in contests for rival in contest.rivals)
     speeds: dict[int, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    spared = spared_cores(model)
     own_k = model.speculation.k if model.speculation else None
     with fleet_server(Fleet(models=[model])) as fleet:
+        confine(fleet, spared)
+        _await_pool(fleet)
         _runner(fleet, None, model, own_k, on_answer)(WARM_UP, 0)
         for rival in sorted(rivals, key=lambda rival: rival == TABLE):
             with _started(rival, model, fleet, comparison) as server:
                 if server:
+                    confine(server, 0 if rival.kind == "colocated:all" else spared)
                     theirs = _runner(server, fleet, model, None, on_answer)
                 else:
                     theirs = _runner(fleet, None, model, rival.k, on_answer)
                 theirs(WARM_UP, 0)
                 for contest in (contest for contest in contests if rival in contest.rivals):
                     ours = _runner(fleet, server, model, own_k if contest.k is None else contest.k, on_answer)
-                    pairs = [_pair(ours, theirs, contest.scenario, turn) for turn in range(contest.repeats)]
+                    _await_pool(fleet)
+                    with pool_dead(fleet) if contest.pool_dead else contextlib.nullcontext():
+                        pairs = [
+                            _pair(ours, theirs, contest.scenario, turn) for turn in range(contest.repeats)
+                        ]
                     comparison.outcomes.append(_outcome(contest.name, rival, pairs))
                     on_outcome(comparison.outcomes[-1])
                     if TABLE in contest.rivals and rival.kind in ("none", "vllm"):
@@ -96,9 +106,24 @@ def _started(rival: Rival, model: Model, fleet: Server, comparison: Comparison) 
         return
     with contextlib.ExitStack() as stack:
         with fleet.frozen():
-            server = stack.enter_context(vllm_server(*rival.launch(model, comparison.table)))
+            if rival.is_colocated:
+                server = stack.enter_context(fleet_server(Fleet(models=[rival.beside(model)])))
+            else:
+                server = stack.enter_context(vllm_server(*rival.launch(model, comparison.table)))
         yield server
         comparison.footprints[str(rival)] = Footprint(server.start_s, server.memory_bytes())
+
+
+def _await_pool(fleet: Server) -> None:
+    deadline = time.monotonic() + POOL_START_S
+    while any(
+        replica.speculation and replica.speculation.link and not replica.speculation.link.connected
+        for model in FleetClient(fleet.url).report().models
+        for replica in model.replicas
+    ):
+        if time.monotonic() > deadline:
+            raise UserError("the fleet's target has no link to its pool")
+        time.sleep(0.5)
 
 
 def _runner(

@@ -6,37 +6,55 @@ from dataclasses import dataclass
 
 from configs.errors import UserError
 from configs.fleet import K_LIMIT, Model, Speculation
-from serve.launch import Options, plain_options, speculative_config
+from serve.launch import Options, engine_environment, plain_options, speculative_config
 
 DEFAULT_RIVALS = "none,vllm:1,vllm:3,vllm:5,vllm:7,table"
+_WITHOUT_K = ("none", "table", "colocated", "colocated:all")
 
 
 @dataclass(frozen=True)
 class Rival:
     kind: str
-    """`none`, `vllm`, `ngram` and `table` are plain `vllm serve`. `pinned` is the fleet itself."""
+    """`none`, `vllm`, `ngram` and `table` are plain `vllm serve`. `pinned` is the fleet itself.
+
+    `colocated` is the fleet with its drafter beside the target, and `colocated:all` gives that every core.
+    """
     k: int = 0
 
     @classmethod
     def parse(cls, word: str) -> "Rival":
         word = word.strip().lower()
-        if word in ("none", "table"):
+        if word in _WITHOUT_K:
             return cls(word)
         if match := re.fullmatch(r"(vllm|ngram|pinned):(\d{1,2})", word):
             rival = cls(match[1], int(match[2]))
             if (rival.kind != "pinned") <= rival.k <= K_LIMIT:
                 return rival
-        raise UserError(f"{word!r} is no rival; use none, table, vllm:K, ngram:K or pinned:K")
+        raise UserError(f"{word!r} is no rival; use {', '.join(_WITHOUT_K)}, vllm:K, ngram:K or pinned:K")
 
     @classmethod
     def parse_all(cls, words: Iterable[str]) -> tuple["Rival", ...]:
         return tuple(dict.fromkeys(map(cls.parse, words)))
 
     def __str__(self) -> str:
-        return self.kind if self.kind in ("none", "table") else f"{self.kind}:{self.k}"
+        return self.kind if self.kind in _WITHOUT_K else f"{self.kind}:{self.k}"
+
+    @property
+    def is_colocated(self) -> bool:
+        return self.kind.startswith("colocated")
+
+    def beside(self, model: Model) -> Model:
+        """A model with a pool, with its drafter moved to the target. Only `colocated:all` gains its cores."""
+        assert model.speculation
+        speculation = model.speculation.model_copy(update={"placement": "colocated", "pool": None})
+        threads = engine_environment(model).get("OMP_NUM_THREADS")
+        env = {"OMP_NUM_THREADS": threads} if threads and self.kind != "colocated:all" else {}
+        return model.model_copy(update={"speculation": speculation, "env": model.env | env})
 
     def launch(self, model: Model, best_k_by_batch: Mapping[int, int]) -> tuple[Model, Options]:
         """The model as this rival runs it, and its `vllm serve` options."""
+        if model.speculation and model.speculation.is_separate:
+            model = self.beside(model)
         if self.kind == "ngram":
             model = model.model_copy(update={"speculation": Speculation(method="ngram")})
         options = plain_options(model)

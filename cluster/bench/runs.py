@@ -15,6 +15,7 @@ from cluster.bench.compare import Comparison, Outcome, compare
 from cluster.bench.controller_time import measure_controller
 from cluster.bench.figures import LatencyTarget
 from cluster.bench.gateway import measure_gateway
+from cluster.bench.link_time import measure_link
 from cluster.bench.scenario import Scenario
 from cluster.bench.servers import fleet_server
 from cluster.bench.single import measure, only_model
@@ -34,6 +35,7 @@ class Subject:
     target: str
     model: str | None
     k: str | None
+    lookup: bool = True
 
     @property
     def is_url(self) -> bool:
@@ -45,6 +47,10 @@ class Subject:
         if len(named) != 1:
             raise UserError(f"choose with --model among {', '.join(model.name for model in models)}")
         model = named[0]
+        if model.speculation and not self.lookup:
+            model = model.model_copy(
+                update={"speculation": model.speculation.model_copy(update={"lookup": False})}
+            )
         if self.k is None:
             return download(model)
         if model.speculation is None:
@@ -65,6 +71,8 @@ class Subject:
             model = self.local_model()
             with owning_descendants(), fleet_server(Fleet(models=[model])) as server:
                 yield Endpoint(server.url, model.name)
+        elif not self.lookup:
+            raise UserError("--no-lookup needs a fleet file; a running fleet keeps its own setting")
         elif self.k is None:
             yield Endpoint(self.target, self.model or asyncio.run(only_model(self.target)))
         else:
@@ -127,6 +135,11 @@ def gateway(repeats: int, output: Output) -> None:
 def controller(repeats: int, output: Output) -> None:
     times = measure_controller(repeats)
     output.show("controller_with_simulated_engine", times, lambda: tables.show_controller(times))
+
+
+def link(repeats: int, output: Output) -> None:
+    times = measure_link(repeats)
+    output.show("link_with_simulated_drafter", times, lambda: tables.show_link(times))
 
 
 def _announce(outcome: Outcome) -> None:

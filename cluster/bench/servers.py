@@ -47,12 +47,19 @@ class Server:
     @contextlib.contextmanager
     def frozen(self) -> Iterator[None]:
         """Stopped dead, so that its idle work does not slow another server that is being timed."""
-        processes = self.processes()
+        processes = list(filter(_runs, self.processes()))
         try:
             send(processes, signal.SIGSTOP)
             yield
         finally:
             send(processes, signal.SIGCONT)
+
+
+def _runs(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_STOPPED
+    except psutil.NoSuchProcess:
+        return False
 
 
 def free_port() -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -14,7 +14,7 @@ from configs.fleet import Count, K, Model, Section, parse_k
 from configs.loading import validated
 from configs.yaml_file import read_yaml
 
-BUILT_IN_SUITE = "standard"
+BUILT_IN_SUITE, POOL_SUITE = "standard", "pool"
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,12 @@ class Contest:
     repeats: int
     k: K | None = None
     """Our own K, if it is not the fleet file's."""
+    pool_dead: bool = False
 
     @property
     def name(self) -> str:
-        return self.scenario.name if self.k is None else f"{self.scenario.name}, K={self.k}"
+        name = self.scenario.name if self.k is None else f"{self.scenario.name}, K={self.k}"
+        return f"{name}, pool dead" if self.pool_dead else name
 
     @property
     def requests(self) -> int:
@@ -49,6 +51,7 @@ class Entry(Section):
     against: list[Annotated[str, AfterValidator(_rival_name)]] = Field(min_length=1)
     repeats: Annotated[Count, Field(le=1000)] | None = None
     k: Annotated[K, BeforeValidator(parse_k)] | None = None
+    pool: Literal["dead"] | None = None
 
     @model_validator(mode="after")
     def _one_kind_of_work(self) -> Self:
@@ -62,7 +65,9 @@ class Entry(Section):
         else:
             scenario = load_trace(self.trace or "", folder)
         named = Scenario(self.name or scenario.name, scenario.phases)
-        return Contest(named, Rival.parse_all(self.against), self.repeats or repeats, self.k)
+        return Contest(
+            named, Rival.parse_all(self.against), self.repeats or repeats, self.k, self.pool == "dead"
+        )
 
 
 class Suite(Section):
@@ -72,7 +77,11 @@ class Suite(Section):
 
 def load_suite(name: str, repeats: int) -> list[Contest]:
     """`repeats` is for the contests that state none."""
-    path = Path(__file__).with_name(f"{name}.yaml") if name == BUILT_IN_SUITE else Path(name).expanduser()
+    path = (
+        Path(__file__).with_name(f"{name}.yaml")
+        if name in (BUILT_IN_SUITE, POOL_SUITE)
+        else Path(name).expanduser()
+    )
     source = read_yaml(path)
     contests: dict[str, Contest] = {}
     for place, entry in enumerate(validated(Suite, source).contests):
@@ -93,6 +102,10 @@ def check_contests(model: Model, contests: Sequence[Contest]) -> None:
     drafting += [*pins, *(f"the contest {each.name!r}" for each in contests if each.k == "adaptive")]
     if drafting and model.speculation is None:
         raise UserError(f"{drafting[0]} needs a drafter, and {model.name} has no `speculation`")
+    pooled = [f"the rival {rival}" for rival in rivals if rival.is_colocated]
+    pooled += [f"the contest {each.name!r}" for each in contests if each.pool_dead]
+    if pooled and not (model.speculation and model.speculation.is_separate):
+        raise UserError(f"{pooled[0]} needs a model with `placement: separate`, such as the recipe cpu-pool")
     for who, k in pins.items():
         if model.speculation and k > model.speculation.max_k:
             raise UserError(f"{who} is above max_k, which is {model.speculation.max_k}")

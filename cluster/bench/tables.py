@@ -10,6 +10,7 @@ from cluster.bench.compare import Comparison
 from cluster.bench.controller_time import ControllerTime
 from cluster.bench.figures import Percentiles
 from cluster.bench.gateway import GatewayLoad
+from cluster.bench.link_time import LinkTime
 from cluster.bench.single import Measurement
 from cluster.console import out
 from configs.memory import GIB
@@ -94,6 +95,12 @@ def show_controller(times: Sequence[ControllerTime]) -> None:
         ("batch", "requests", "µs a step"),
         ((each.batch, str(each.requests), f"{each.step_s.times(1e6):.0f}") for each in times),
     )
+
+
+def show_link(times: LinkTime) -> None:
+    out.print("The real link on loopback, to a pool with a simulated drafter. Medians, with their range.")
+    row = str(times.requests), f"{times.link_s.times(1000):.2f}", f"{times.wait_s.times(1000):.2f}"
+    _show(("requests", "link, ms a step", "with the pool's bookkeeping"), [row])
 
 
 def _show(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -67,9 +67,9 @@ def _gpu(setup: Setup, size: int) -> Iterator[Finding]:
 def _weights(setup: Setup, ranks: int) -> float:
     """On the fullest device, at least."""
     total = 0.0
-    for role, _, config in setup.checkpoints():
-        engine = setup.engine if role == "target" else setup.drafter_engine
-        head = role == "drafter" and bool(setup.method and setup.method.reads_hidden_states)
+    for role, _, config in setup.on_devices():
+        engine = setup.engine if role == setup.name else setup.drafter_engine
+        head = role != setup.name and bool(setup.method and setup.method.reads_hidden_states)
         if is_estimable(config) and not (head and setup.model.model == config.name):
             size = weight_bytes(config, _value_bytes(setup), engine.text("quantization"), embeddings=not head)
             copies = setup.model.degree("data_parallel_size") if config.experts else 1  # They share experts.
@@ -81,7 +81,7 @@ def _weights(setup: Setup, ranks: int) -> float:
 def _cache(setup: Setup, ranks: int) -> float:
     if setup.engine.get("num_gpu_blocks_override"):
         return 0
-    configs = [config for _, _, config in setup.checkpoints()]
+    configs = [config for _, _, config in setup.on_devices()]
     own = configs[:1] if setup.method and setup.method.shares_kv else configs
     values = sum(kv_values(config, setup.context, ranks) for config in own if is_estimable(config))
     kind = setup.engine.text("kv_cache_dtype") or "auto"

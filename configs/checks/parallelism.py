@@ -15,7 +15,7 @@ _RELAYING_IF_DENSE = ("mistral", "qwen2", "qwen3", "phi3", "glm4", "ernie4_5", "
 
 def heads(setup: Setup) -> Iterator[Finding]:
     ranks = setup.model.tensor_parallel
-    for role, _, config in setup.checkpoints():
+    for role, _, config in setup.on_devices():
         if unsplit := _unsplit(config, ranks):
             *fewer, most = tensor_parallel_sizes(setup)
             allowed = f"{', '.join(map(str, fewer))} or {most}" if fewer else most
@@ -30,7 +30,7 @@ def heads(setup: Setup) -> Iterator[Finding]:
 
 def tensor_parallel_sizes(setup: Setup) -> list[int]:
     """Those that one host has, and that both checkpoints allow."""
-    configs = [config for _, _, config in setup.checkpoints()]
+    configs = [config for _, _, config in setup.on_devices()]
     return [n for n in range(1, GPUS_PER_HOST + 1) if not any(_unsplit(config, n) for config in configs)]
 
 

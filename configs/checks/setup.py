@@ -34,6 +34,12 @@ class Setup:
     drafter: ModelConfig | None = None
     set_aside: frozenset[Key] = frozenset()
     """Keys that the file has wrong, and `model` therefore lacks. Nothing is concluded from their absence."""
+    name: str = "target"
+    """What to call `target`. In a pool's setup, the drafter stands there."""
+
+    @property
+    def is_separate(self) -> bool:
+        return bool(self.model.speculation and self.model.speculation.is_separate)
 
     @cached_property
     def method_name(self) -> str | None:
@@ -67,9 +73,13 @@ class Setup:
 
     def checkpoints(self) -> Iterator[tuple[str, Key, ModelConfig]]:
         """Those that were read, each with its role and its key."""
-        for role, key, config in (("target", TARGET, self.target), ("drafter", DRAFTER, self.drafter)):
+        for role, key, config in ((self.name, TARGET, self.target), ("drafter", DRAFTER, self.drafter)):
             if config:
                 yield role, key, config
+
+    def on_devices(self) -> list[tuple[str, Key, ModelConfig]]:
+        """Those of them that the model's own devices hold."""
+        return [each for each in self.checkpoints() if each[1] == TARGET or not self.is_separate]
 
 
 def nested(options: Mapping[str, object]) -> ModelConfig:

@@ -12,3 +12,4 @@ models:
     speculation:
       method: draft_model
       drafter: HuggingFaceTB/SmolLM2-135M-Instruct
+      max_k: 15  # A draft ends where it stops paying, so a high ceiling costs nothing.

@@ -1,9 +1,26 @@
 """What the drafter and the model runner of an engine allow."""
 
 import math
+from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig
+
+from serve.launch import HOLLOW_ARCHITECTURE, POOLED
+
+
+def is_pool(config: VllmConfig) -> bool:
+    return HOLLOW_ARCHITECTURE in config.model_config.architectures
+
+
+def is_pooled(config: VllmConfig) -> bool:
+    """Whether its drafts come from a pool."""
+    return POOLED in config.additional_config
+
+
+def pooled_head(config: VllmConfig) -> Any:
+    """The speculative config of the head in its pool, if that is what drafts for it."""
+    return config.additional_config.get(POOLED, {}).get("head")
 
 
 def can_look_up(config: VllmConfig) -> bool:
@@ -23,6 +40,17 @@ def can_sleep(config: VllmConfig, caches: KVCacheConfig) -> bool:
         and not others
         and all(type(layer) is FullAttentionSpec for layer in layers)
         and parallel.decode_context_parallel_size == parallel.pipeline_parallel_size == 1
+    )
+
+
+def drafts_on_request(config: VllmConfig, caches: KVCacheConfig) -> bool:
+    """Whether our own loop can run the drafter. A KV connector saves its cache before that would begin."""
+    return bool(
+        can_sleep(config, caches)
+        and not config.use_v2_model_runner
+        and not config.kv_transfer_config
+        and not config.speculative_config.parallel_drafting
+        and config.speculative_config.draft_sample_method == "greedy"
     )
 
 

@@ -5,6 +5,7 @@ from typing import Any
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from serve.engine import cpu_drafter, cpu_layers, cpu_matmul, cpu_sampling
+from serve.engine.abilities import is_pool
 from serve.engine.worker import SteeredWorker
 
 
@@ -15,7 +16,7 @@ class CpuWorker(SteeredWorker, CPUWorker):
             super().load_model(*args, **kwargs)
             return
         # Not a cure, so a benchmark's rival, which has vLLM's own scheduler, goes without.
-        steered = self.scheduler_config.scheduler_cls is not None
+        steered = self.scheduler_config.scheduler_cls is not None or is_pool(self.vllm_config)
         if steered and self.speculative_config.uses_draft_model():
             cpu_drafter.tune_on_loading(self._proposer, self.parallel_config.world_size)
         with cpu_matmul.cured_16_bit_matmul():

@@ -1,11 +1,12 @@
 """What the scheduler tells the workers about a step, beyond what vLLM does, and what they answer."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 _ATTRIBUTE = "specfleet_instructions"
 _CUTS = "specfleet_cuts"
+_STATES = "specfleet_states"
 
 
 class Span(NamedTuple):
@@ -36,8 +37,10 @@ class Instructions:
     catch_up: Sequence[Span] = ()
     lookups: Sequence[Lookup] = ()
     after_output: bool = False
-    """Draft only after the step's tokens have been handed over, as V2 does by itself on a GPU."""
+    """The scheduler fetches the drafts itself, once the step's tokens have been handed over."""
     bar: Bar | None = None
+    taps: Mapping[str, int] = field(default_factory=dict)
+    """Send back the hidden states of so many of these requests' last positions."""
 
 
 def instruct(scheduler_output: object, instructions: Instructions) -> None:
@@ -57,3 +60,11 @@ def report_cuts(runner_output: object, cuts: dict[str, int]) -> None:
 def cuts_in(runner_output: object) -> dict[str, int]:
     """How many of each request's scheduled draft tokens fell below the bar, and were not verified."""
     return getattr(runner_output, _CUTS, {})
+
+
+def report_states(runner_output: object, states: dict[str, bytes]) -> None:
+    setattr(runner_output, _STATES, states)
+
+
+def states_in(runner_output: object) -> dict[str, bytes]:
+    return getattr(runner_output, _STATES, {})

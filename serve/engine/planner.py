@@ -1,10 +1,12 @@
 """Turns the controller's plans into each request's drafts: from the drafter, from a repeat, or none."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from autoscale.speculation import Controller, Load, Reading, Repeat, Repeats
+from autoscale.speculation import Controller, Load, Plan, Reading, Repeat, Repeats
+from autoscale.speculation.tariff import Tariff
+from serve.drafts import Draft
 from serve.engine.instructions import Span
 from serve.engine.ledger import Ledger, Write
 
@@ -53,30 +55,34 @@ class Planner:
         self.lengths: dict[str, int] = {}
         """How many of the drafter's tokens each request has verified in its next step."""
 
-    def look_up(self, texts: Sequence[tuple[str, Sequence[int]]]) -> dict[str, tuple[Repeat, int]]:
-        """Of these requests, the ones that have no draft but a repeat worth verifying, with its length."""
+    def follow(self, texts: Sequence[tuple[str, Sequence[int]]]) -> None:
+        """Take note of which of these requests are repeating earlier text."""
         self._repeating = self._repeats.follow(texts)
+
+    def lookups(self) -> dict[str, tuple[Repeat, int]]:
+        """The requests that have no draft but a repeat worth verifying, with its length."""
         return {
             request: (repeat, length)
             for request, repeat in self._repeating.items()
-            if self._lookup_lengths
-            and not self.lengths.get(request)
-            and (length := self._lookup_lengths[repeat.match])
+            if not self.lengths.get(request) and (length := self._lookup_length(request))
         }
 
-    def plan(
+    def look_up(self, texts: Sequence[tuple[str, Sequence[int]]]) -> dict[str, tuple[Repeat, int]]:
+        self.follow(texts)
+        return self.lookups()
+
+    def decide(
         self, batch: Sequence[Scheduled], waiting: int, room: int, prefill_tokens: int, lookup: bool
-    ) -> Drafting:
+    ) -> tuple[Load, Plan]:
         """`room` is how many more requests the engine may run at once."""
-        ledger, writes = self._ledger, [each.write for each in batch]
-        within_reach = max(write.end for write in writes) < self._reach
-        draftable = [each for each in batch if self._is_draftable(each)] if within_reach else []
+        ledger = self._ledger
+        draftable = [each for each in batch if self._is_draftable(each)]
         requests = tuple(each.write.request for each in draftable)
         prefilling = sum(not each.will_decode for each in batch)
         load = Load(
             decoding=len(batch) - prefilling,
             waiting=waiting,
-            context_tokens=sum(write.end for write in writes),
+            context_tokens=sum(each.write.end for each in batch),
             prefill_tokens=prefill_tokens,
             requests=requests,
             backlog_tokens=sum(ledger.missed(each.write) for each in draftable) if ledger else 0,
@@ -88,11 +94,34 @@ class Planner:
         )
         plan = self._controller.plan(load)
         self._lookup_lengths = plan.lookup_lengths
-        lengths = dict(zip(requests, plan.lengths, strict=True))
+        return load, plan
+
+    def accept(self, drafts: Iterable[Draft], tariff: Tariff) -> dict[str, list[int]]:
+        """Of drafts that came with confidences, the tokens to verify. A repeat that promises more wins."""
+        kept = {}
+        for draft in drafts:
+            length, profit = tariff.appraise(map(tariff.chance, draft.confidences))
+            if ahead := self._lookup_length(draft.request):
+                chances, match = self._repeats.chances, self._match(draft.request)
+                rival = (chances[min(match + place, len(chances) - 1)] for place in range(ahead))
+                length *= profit >= tariff.appraise(rival)[1]
+            kept[draft.request] = draft.tokens[:length]
+        self.lengths = {request: len(tokens) for request, tokens in kept.items()}
+        return kept
+
+    def plan(
+        self, batch: Sequence[Scheduled], waiting: int, room: int, prefill_tokens: int, lookup: bool
+    ) -> Drafting:
+        """For a drafter that vLLM runs within the step."""
+        ledger, writes = self._ledger, [each.write for each in batch]
+        if not (within_reach := max(write.end for write in writes) < self._reach):
+            batch = [each._replace(may_speculate=False) for each in batch]
+        load, plan = self.decide(batch, waiting, room, prefill_tokens, lookup)
+        lengths = dict(zip(load.requests or (), plan.lengths, strict=True))
         spans: Sequence[Span] = ()
         if ledger and plan.k:
             wanted = (
-                (each.write.request, each.latest_start) for each in draftable if lengths[each.write.request]
+                (each.write.request, each.latest_start) for each in batch if lengths.get(each.write.request)
             )
             spans = ledger.catch_up(wanted, self._budget)
             lengths = {request: length for request, length in lengths.items() if ledger.is_current(request)}
@@ -107,6 +136,7 @@ class Planner:
         self.lengths.pop(request, None)
         self._reading.forget(request)
         self._repeats.forget(request)
+        self._repeating.pop(request, None)
         self._controller.forget(request)
         if self._ledger:
             self._ledger.forget(request)
@@ -121,6 +151,10 @@ class Planner:
         return self._reading.follow(
             (each.write.request, each.prompt_tokens - each.write.start, each.generated) for each in batch
         )
+
+    def _lookup_length(self, request: str) -> int:
+        match = self._match(request)
+        return self._lookup_lengths[match] if match and self._lookup_lengths else 0
 
     def _match(self, request: str) -> int:
         return self._repeating[request].match if request in self._repeating else 0

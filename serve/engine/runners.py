@@ -1,30 +1,44 @@
 """Binds the scheduler's instructions to each of vLLM's two model runners."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from typing import Any
 
 import torch
+from vllm.distributed import get_tensor_model_parallel_rank
 
+from autoscale.speculation.tariff import Tariff
+from serve.drafts import Draft, Job
+from serve.engine import passes
 from serve.engine.abilities import can_cut
 from serve.engine.catch_up import Drafter, catch_up
 from serve.engine.confidence import Confidence, shortened
-from serve.engine.instructions import Instructions, instructions_in, report_cuts
+from serve.engine.hidden_states import tapped
+from serve.engine.instructions import Instructions, instructions_in, report_cuts, report_states
 
 
 class RunnerAdapter:
     def __init__(self, runner: Any) -> None:
         self._runner = runner
         self._instructions: Instructions | None = None
+        self._scheduled: dict[str, int] = {}
+        self._states: dict[str, bytes] = {}
+        self._is_first_rank = get_tensor_model_parallel_rank() == 0
 
     def begin_step(self, step: Any) -> Any:
         """The step that the runner is to execute."""
-        self._instructions = instructions_in(step)
+        self._instructions, self._scheduled = instructions_in(step), step.num_scheduled_tokens
         return step
 
+    def before_sampling(self) -> None:
+        taps = self._instructions and self._instructions.taps
+        # Every rank has the same states, and only the first one's output is read.
+        self._states = tapped(self._runner, self._scheduled, taps) if taps and self._is_first_rank else {}
+
     def end_step(self, output: Any) -> None:
-        pass
+        if self._states:
+            report_states(getattr(output, "model_runner_output", output), self._states)
 
 
 class V1Adapter(RunnerAdapter):
@@ -34,28 +48,16 @@ class V1Adapter(RunnerAdapter):
         super().__init__(runner)
         # The runner asserts its drafter's class, so it is the runner's method that gives way.
         self._stock_propose, runner.propose_draft_token_ids = runner.propose_draft_token_ids, self._propose
-        self._stock_take, runner.take_draft_token_ids = runner.take_draft_token_ids, self._take
-        self._postponed: tuple[Any, ...] = ()
-
-    def _propose(self, *args: Any) -> Any:
-        if self._instructions and self._instructions.after_output:
-            self._postponed = args
-            return [[] for _ in self._runner.input_batch.req_ids]
-        return self._draft(*args)
 
     @torch.inference_mode()
-    def _take(self) -> Any:
-        """The engine asks for drafts once the step's tokens are on their way to the clients."""
-        runner, args, self._postponed = self._runner, self._postponed, ()
-        if args:
-            step = args[0]
-            if all(_has_ended(runner.requests[request]) for request in runner.input_batch.req_ids):
-                step.num_spec_tokens_to_schedule = 0  # The one pass that is left keeps the cache whole.
-            runner._draft_token_ids = self._draft(*args)
-            runner._copy_draft_token_ids_to_cpu(step)
-        return self._stock_take()
+    def draft(self, jobs: Sequence[Job], tariff: Tariff) -> list[Draft]:
+        batch = self._runner.input_batch
+        rows = [batch.req_id_to_index[job.request] for job in jobs]
+        table = batch.block_table[0]
+        blocks = table.get_device_tensor(batch.num_reqs)[rows]
+        return passes.draft(self._runner.drafter, jobs, blocks, table.block_size, tariff)
 
-    def _draft(self, step: Any, *args: Any) -> Any:
+    def _propose(self, step: Any, *args: Any) -> Any:
         runner, instructions = self._runner, self._instructions
         batch = runner.input_batch
         if instructions and (spans := instructions.catch_up):
@@ -75,11 +77,6 @@ class V1Adapter(RunnerAdapter):
         return self._stock_propose(step, *args)
 
 
-def _has_ended(request: Any) -> bool:
-    output, params = request.output_token_ids, request.sampling_params
-    return bool(output) and (len(output) >= params.max_tokens or output[-1] == params.eos_token_id)
-
-
 class V2Adapter(RunnerAdapter):
     """Tokens and drafts stay on the device, so that the host can run ahead."""
 
@@ -94,6 +91,8 @@ class V2Adapter(RunnerAdapter):
     def begin_step(self, step: Any) -> Any:
         super().begin_step(step)
         instructions = self._instructions
+        if instructions and instructions.after_output and step.scheduled_spec_decode_tokens:
+            self._take_drafts(step.scheduled_spec_decode_tokens)
         if instructions and instructions.lookups:
             states = self._runner.req_states
             pairs = [
@@ -108,13 +107,23 @@ class V2Adapter(RunnerAdapter):
         return shortened(step, self._cuts) if self._cuts else step
 
     def end_step(self, output: Any) -> None:
+        super().end_step(output)
         if self._cuts:
             report_cuts(output.model_runner_output, self._cuts)
+
+    def _take_drafts(self, drafts: dict[str, list[int]]) -> None:
+        """V2 reads only the lengths of the scheduler's drafts, and their tokens from the device."""
+        states = self._runner.req_states
+        rows = torch.tensor([states.req_id_to_index[request] for request in drafts])
+        tokens = [draft + [0] * (states.num_speculative_steps - len(draft)) for draft in drafts.values()]
+        states.draft_tokens[rows.to(states.device)] = torch.tensor(tokens).to(states.draft_tokens)
 
     def _propose(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
         speculator, instructions = self._runner.speculator, self._instructions
         if instructions is None:
             return self._stock_propose(batch, *args, **kwargs)
+        if instructions.after_output:
+            return self._runner.req_states.draft_tokens[batch.idx_mapping]
         if spans := instructions.catch_up:
             rows = [batch.req_ids.index(span.request) for span in spans]
             texts = [self._runner.req_states.all_token_ids.gpu[batch.idx_mapping_np[row]] for row in rows]

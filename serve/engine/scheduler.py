@@ -11,7 +11,6 @@ from vllm.sampling_params import SamplingType
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.engine.core import EngineCore
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
@@ -43,23 +42,16 @@ class SteeredScheduler(Scheduler):
         # vLLM prepares for the longest draft; `schedule` then asks for less.
         self.dynamic_sd_lookup = [max_k] * (self.max_num_running_reqs + 1)
         self._drafts_block, self._cuts = drafts_block(config), can_cut(config)
-        self._controller = (BlockController if self._drafts_block else Controller)(choices=range(max_k + 1))
+        self._controller = self._make_controller()
+        self._reach = drafter_reach(config)
         self._tally = Tally(max_k)
         self._ledger = (
             Ledger(self.block_size, self._blocks_of) if can_sleep(config, self.kv_cache_config) else None
         )
         self._planner = Planner(
-            self._controller,
-            drafter_reach(config),
-            self._ledger,
-            self.max_num_scheduled_tokens,
-            keeps_cache(config),
+            self._controller, self._reach, self._ledger, self.max_num_scheduled_tokens, keeps_cache(config)
         )
-        # A KV connector saves the drafter's cache before the step's output leaves.
-        self._drafts_after_output = bool(self._ledger and not self.use_v2_model_runner and not self.connector)
-        self._drafting_is_late = self._drafts_after_output or (
-            self.use_v2_model_runner and config.device_config.device_type != "cpu"
-        )
+        self._drafting_is_late = self.use_v2_model_runner and config.device_config.device_type != "cpu"
         self._looks_up = False
         self._in_flight: deque[_InFlight] = deque()
         self._step_began: float | None = None
@@ -122,17 +114,27 @@ class SteeredScheduler(Scheduler):
         for request in self.running:
             # A new list: under asynchronous scheduling, requests share one list of placeholders.
             request.spec_token_ids = request.spec_token_ids[: lengths.get(request.request_id, 0)]
-        if not self._looks_up:
-            return []
+        self._follow_repeats()
+        return self._set_lookups()
+
+    def _follow_repeats(self) -> None:
         # A grammar has checked the drafter's tokens, and would not see a lookup's.
-        texts = [
-            (request.request_id, request.all_token_ids)
-            for request in self.running
-            if not request.is_prefill_chunk and not request.use_structured_output and _may_speculate(request)
-        ]
+        self._planner.follow(
+            [
+                (request.request_id, request.all_token_ids)
+                for request in (self.running if self._looks_up else ())
+                if not request.is_prefill_chunk
+                and not request.use_structured_output
+                and _may_speculate(request)
+            ]
+        )
+
+    def _set_lookups(self) -> list[Lookup]:
         lookups = []
-        for request_id, (repeat, length) in self._planner.look_up(texts).items():
+        for request_id, (repeat, longest) in self._planner.lookups().items():
             request = self.requests[request_id]
+            if (length := min(longest, request.max_tokens - request.num_output_tokens - 1)) <= 0:
+                continue
             if self.use_v2_model_runner:
                 request.spec_token_ids = [-1] * length
             else:
@@ -160,16 +162,26 @@ class SteeredScheduler(Scheduler):
                 Scheduled(write, start, not request.is_prefill_chunk, _may_speculate(request), *sizes)
             )
 
-        bar = self._bar(output, lookups)  # It goes with the last plan, whose drafts this step verifies.
-        running, waiting = self.get_request_counts()
-        room = self.max_num_running_reqs - running
-        drafting = self._planner.plan(batch, waiting, room, prefill_tokens, self._looks_up)
-        self._tally.steps_by_k[drafting.k] += drafting.load.decoding > 0
+        drafting, instructions = self._plan_step(output, batch, prefill_tokens, lookups)
         self._in_flight.append(_InFlight(drafting, decoders, frozenset(each.request for each in lookups)))
         output.num_spec_tokens_to_schedule = drafting.k
-        instruct(
-            output, Instructions(drafting.runs, drafting.catch_up, lookups, self._drafts_after_output, bar)
-        )
+        instruct(output, instructions)
+
+    def _plan_step(
+        self, output: SchedulerOutput, batch: list[Scheduled], prefill_tokens: int, lookups: list[Lookup]
+    ) -> tuple[Drafting, Instructions]:
+        bar = self._bar(output, lookups)  # It goes with the last plan, whose drafts this step verifies.
+        drafting = self._planner.plan(batch, *self._queue(), prefill_tokens, self._looks_up)
+        self._tally.steps_by_k[drafting.k] += drafting.load.decoding > 0
+        return drafting, Instructions(drafting.runs, drafting.catch_up, lookups, bar=bar)
+
+    def _queue(self) -> tuple[int, int]:
+        """How many requests wait, and for how many more there is room."""
+        running, waiting = self.get_request_counts()
+        return waiting, self.max_num_running_reqs - running
+
+    def _make_controller(self) -> Controller:
+        return (BlockController if self._drafts_block else Controller)(range(self.num_spec_tokens + 1))
 
     def _bar(self, output: SchedulerOutput, lookups: list[Lookup]) -> Bar | None:
         """A lookup has no confidence, and a grammar's masks are made for the draft as it was scheduled."""
@@ -216,7 +228,10 @@ class SteeredScheduler(Scheduler):
             caught_up_tokens=timed.read_tokens,
         )
         self._tally.record(step)
-        self._controller.observe(step)
+        self._controller.observe(self._scored(step, result))
+
+    def _scored(self, step: Step, result: ModelRunnerOutput) -> Step:
+        return step
 
     def _blocks_of(self, request_id: str) -> list[int]:
         return list(self.kv_cache_manager.get_block_ids(request_id)[0])
@@ -228,14 +243,9 @@ class AsyncSteeredScheduler(SteeredScheduler, AsyncScheduler):
 
 def build_scheduler(*, vllm_config: VllmConfig, **arguments: Any) -> SteeredScheduler:
     """Stands in for a `scheduler_cls`, because vLLM decides only after parsing whether it is asynchronous."""
-    setattr(EngineCore, UTILITY, _ask_scheduler)
-    kind = AsyncSteeredScheduler if vllm_config.scheduler_config.async_scheduling else SteeredScheduler
-    return kind(vllm_config=vllm_config, **arguments)
+    from serve.engine.schedulers import choose_scheduler  # They build on this module.
 
-
-def _ask_scheduler(core: EngineCore, method: str, arguments: list[object]) -> object:
-    """A utility call reaches methods of the engine core only. It runs between steps, so it needs no lock."""
-    return msgspec.to_builtins(getattr(core.scheduler, method)(*arguments))
+    return choose_scheduler(vllm_config=vllm_config, **arguments)
 
 
 def _may_speculate(request: Request) -> bool:

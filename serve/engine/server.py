@@ -97,6 +97,10 @@ class Engine:
     async def adopt(self, knowledge: Knowledge) -> None:
         await self._ask_scheduler("adopt", msgspec.to_builtins(knowledge))
 
+    async def link(self, host: str, port: int, pool: str, secret: bytes) -> None:
+        """Have the engine take its drafts from this replica of its pool."""
+        await self._ask_scheduler("link", host, port, pool, secret.hex())
+
     async def check_health(self) -> None:
         await self._llm.check_health()
 

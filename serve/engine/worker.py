@@ -3,11 +3,16 @@
 import multiprocessing
 import os
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu_worker import Worker
 
+from autoscale.speculation.tariff import Tariff
+from serve.drafts import Draft, Job
+from serve.engine.abilities import is_pool, pooled_head
+from serve.engine.hidden_states import expose_layers
 from serve.engine.runners import RunnerAdapter, V1Adapter, V2Adapter
 
 
@@ -16,7 +21,11 @@ class SteeredWorker(Worker):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         _exit_with_parent()
+        if is_pool(self.vllm_config):  # Its hollow target has no layers to tap.
+            self.model_runner.use_aux_hidden_state_outputs = False
         super().load_model(*args, **kwargs)
+        if head := pooled_head(self.vllm_config):
+            expose_layers(self.model_runner, head)
         if self.speculative_config:
             self._adapter = (V2Adapter if self.use_v2_model_runner else V1Adapter)(self.model_runner)
 
@@ -26,10 +35,17 @@ class SteeredWorker(Worker):
         return super().execute_model(scheduler_output)
 
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        if self._adapter:
+            self._adapter.before_sampling()
         output = super().sample_tokens(*args, **kwargs)
         if self._adapter and output:
             self._adapter.end_step(output)
         return output
+
+    def draft(self, jobs: Sequence[Job], tariff: Tariff) -> list[Draft]:
+        assert isinstance(self._adapter, V1Adapter)
+        drafts: list[Draft] = self._adapter.draft(jobs, tariff)
+        return drafts
 
 
 def _exit_with_parent() -> None:

@@ -16,13 +16,14 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from configs.fleet import parse_k
+from configs.pool import pool_name
 from serve import live_state
 from serve.errors import Refusal
 from serve.frames import Call
 from serve.gateway.guard import RequireKey, read_json, refusal_response
 from serve.gateway.relay import Relay
 from serve.gateway.targets import Targets
-from serve.metrics import exposition, joined
+from serve.metrics import exposition, joined, pool_families
 from serve.reports import FleetReport, ModelReport
 
 MODEL_ROUTES = (
@@ -101,8 +102,12 @@ class _Routes:
         for name, answered in zip(self._by_name, answers, strict=True):
             replicas.add_metric([name], len(answered))
             pages += [({"model": name, "replica": replica}, page) for replica, page in answered]
+        pools = {
+            name: await each.pool_reports() for name, each in self._by_name.items() if pool_name(each.model)
+        }
+        own = [replicas, *pool_families(pools)]
         # Parsing takes tens of ms for each replica, which streams should not wait for.
-        page = await asyncio.to_thread(lambda: exposition([replicas, *joined(pages)]))
+        page = await asyncio.to_thread(lambda: exposition([*own, *joined(pages)]))
         return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def speculation(self, request: Request) -> Response:
@@ -147,8 +152,11 @@ async def _report(targets: Targets) -> ModelReport:
     if speculation is None:
         return ModelReport(name, None, None, None, None, replicas)
     k = await live_state.operators_k(name).get()
+    pool = await targets.pool_reports() if speculation.is_separate else None
     in_force = speculation.k if k is None else k
-    return ModelReport(name, speculation.method, speculation.drafter, in_force, speculation.max_k, replicas)
+    return ModelReport(
+        name, speculation.method, speculation.drafter, in_force, speculation.max_k, replicas, pool
+    )
 
 
 def _json(content: object, status: int = 200) -> Response:

@@ -1,22 +1,22 @@
 """A model's replicas, as a gateway sees them."""
 
-import asyncio
-import contextlib
 import hashlib
 import re
 from collections.abc import AsyncGenerator
-from typing import Any
 
-from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
 from configs.fleet import Model
+from configs.pool import pool_name
 from serve.errors import Refusal
 from serve.frames import Call, Frame, decode_frame, encode
+from serve.pool.deployment import POOL_DEPLOYMENT
+from serve.replicas import ASK_TIMEOUT_S, Replicas
+from serve.reports import PoolReport
 
 TARGET_DEPLOYMENT = "target"
-ASK_TIMEOUT_S = 3.0
+POOL_TIMEOUT_S = ASK_TIMEOUT_S / 3  # A pool's report waits for no engine.
 
 
 def application_name(model: str) -> str:
@@ -26,20 +26,15 @@ def application_name(model: str) -> str:
     return f"model-{hashlib.sha256(model.encode()).hexdigest()[:12]}"
 
 
-class Targets:
+class Targets(Replicas):
     def __init__(self, model: Model) -> None:
+        super().__init__(TARGET_DEPLOYMENT, application_name(model.name))
         self.model = model
-        # gRPC takes a third of the CPU time per frame that Ray's object references do.
-        self._handle = serve.get_deployment_handle(
-            TARGET_DEPLOYMENT, application_name(model.name), _check_exists=False
-        ).options(_by_reference=False)
         self._respond = self._handle.options(method_name="respond", stream=True)
+        self._pool = Replicas(POOL_DEPLOYMENT, name) if (name := pool_name(model)) else None
 
-    @property
-    def available(self) -> bool:
-        """Whether Serve lists a running replica. Without one, a handle would hold a request for ever."""
-        router = self._handle._router._asyncio_router.request_router
-        return bool(router and router.curr_replicas)
+    async def pool_reports(self) -> list[PoolReport] | None:
+        return await self._pool.ask_all("report", POOL_TIMEOUT_S) if self._pool else None
 
     async def respond(self, call: Call) -> AsyncGenerator[Frame, None]:
         if not self.available:
@@ -57,14 +52,3 @@ class Targets:
         finally:
             if not finished:
                 response.cancel()
-
-    async def ask_all(self, method: str, timeout_s: float = ASK_TIMEOUT_S) -> list[Any]:
-        """Call a method on every replica, and return the answers of those that gave one in time."""
-        if self.available:
-            with contextlib.suppress(RayError, RayServeException):
-                # A broadcast has one deadline for all, and one stuck replica must not silence the rest.
-                pending = await self._handle.broadcast(method)._fetch_replica_results_async()
-                waits = (asyncio.wait_for(result.get_async(), timeout_s) for result in pending)
-                answers = await asyncio.gather(*waits, return_exceptions=True)
-                return [answer for answer in answers if not isinstance(answer, BaseException)]
-        return []

@@ -122,7 +122,9 @@ def test_a_suite_gives_each_work_its_own_rivals(tmp_path):
         ("k: off, ", "", "suite.yaml:4.*another contest is called"),
         ("trace: shifting, ", "", "suite.yaml:5.*either `work` or `trace`"),
         ("mine.jsonl", "yours.jsonl", "yours.jsonl: no such file"),
-        ("k: off", "k: 9", "K=9' is above max_k"),
+        ("k: off", "k: 16", "K=16' is above max_k"),
+        ("k: off", "pool: dead", "pool dead' needs a model with `placement: separate`"),
+        ("None", "colocated", "rival colocated needs a model with `placement: separate`"),
         ("vllm:1", "none", "`table` is tuned"),
     ],
 )

@@ -26,6 +26,7 @@ def converted(*words, stdin=None):
 
 def test_every_drafter_of_every_target_is_listed_for_both_gpus():
     listed = [r for r in json.loads(run("recipes", "--json").stdout)["recipes"] if r["accelerator"] != "cpu"]
+    listed = [r for r in listed if not r["name"].endswith("-pool")]
     by_gpu = [
         {(r["model"], r["method"]) for r in listed if r["accelerator"] == gpu} for gpu in ("MI355X", "MI300X")
     ]

@@ -148,6 +148,8 @@ _QWENS = {
     "Qwen3.6-35B-A3B": QWEN_35B,
 }
 HUB = {
+    "Qwen/Qwen3-32B": decoder("Qwen3ForCausalLM", "qwen3", 151936, 5120, 64, 64, 8, 25600, 40960),
+    "Qwen/Qwen3-0.6B": SMALL_QWEN,
     **{f"google/{name}": target for name, target in _GEMMAS.items()},
     **{f"google/{name}-assistant": assistant(target) for name, target in _GEMMAS.items()},
     **{f"z-lab/{name}-DFlash": dflash(target, **MIXED) for name, target in (_GEMMAS | _QWENS).items()},

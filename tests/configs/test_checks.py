@@ -139,7 +139,7 @@ def test_a_method_that_contradicts_the_drafter_is_refused_with_the_right_one(tmp
             case("mtp", speculation={"placement": "separate"}),
             "placement: .*share the target's weights.* never",
         ),
-        (case("eagle3", speculation={"placement": "separate"}), "of their own yet; use `colocated`"),
+        (case("dflash", speculation={"placement": "separate"}), "token by token; use `colocated`"),
         # Runners, backends and exactness.
         (case("dspark", **CPU), "dspark runs only on vLLM's V2 model runner, and a CPU has only V1"),
         (case("dspark", **GPU, **V1), "VLLM_USE_V2_MODEL_RUNNER: .*this selects V1"),
@@ -277,7 +277,7 @@ models:
   - {name: a, model: ./target}
 """)
     lines = sorted(int(problem.split(":")[1]) for problem in check_file(file).problems)
-    assert lines == [1, 4, 5, 5, 7, 8, 9, 10, 12, 13, 14, 15, 16, 19, 20, 21]
+    assert lines == [1, 4, 5, 7, 8, 9, 10, 12, 13, 14, 15, 16, 19, 20, 21]
 
 
 def paths(section, above=()):

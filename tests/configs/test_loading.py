@@ -41,7 +41,7 @@ def test_only_name_and_model_are_required(load):
 
 
 def test_the_recipes_load():
-    assert recipe_names()[:2] == ["cpu-demo", "cpu-tiny"]
+    assert recipe_names()[:3] == ["cpu-demo", "cpu-pool", "cpu-tiny"]
     for name in recipe_names():
         assert load_fleet(name).fleet.models[0].speculation.k == "adaptive"
 

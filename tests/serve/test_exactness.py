@@ -1,26 +1,30 @@
 """Speculation changes no output: on both model runners and across two ranks, with tiny float32 models."""
 
-import contextlib
-import itertools
-import json
 import random
-import string
-import threading
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from scipy.stats import chisquare
 
-from tests.endpoint import eventually, plain_vllm, serving
+from tests.endpoint import plain_vllm, serving
 from tests.heads import build_heads, own_choices, speculation
 from tests.models import TINY_CONTEXT, TINY_DRAFTER_CONTEXT
+from tests.parity import (
+    COMPLETIONS,
+    ENGINE,
+    MAX_K,
+    assert_every_option_in_a_crowd,
+    assert_the_targets_distribution,
+    exact_chances,
+    k_held,
+    outcome,
+    outcomes,
+    text,
+)
 from tests.v2_on_cpu.environment import V2_ENV
 
 pytestmark = pytest.mark.engine
 
-COMPLETIONS = "/v1/completions"
-MAX_K = 4
 SETUPS = {"v1": {}, "v2": {"env": V2_ENV}, "tp2": {"tensor_parallel": 2}, "ngram": {}}
 DRAFTED = ["v1", "v2", "tp2"]
 
@@ -38,15 +42,12 @@ def heads(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def fleet(tiny, heads):
-    # Small steps and few blocks, so that prefills are chunked and requests are preempted.
-    engine = {"dtype": "float32", "block_size": 32, "max_num_batched_tokens": 96, "max_num_seqs": 16}
-    engine |= {"kv_cache_memory_bytes": "16M", "num_gpu_blocks_override": 20}
     models = []
     for name, setup in SETUPS.items():
         source = {"method": "ngram"} if name == "ngram" else {"drafter": str(tiny / "drafter")}
-        common = {"name": name, "model": str(tiny / "target"), "accelerator": "cpu", "engine": engine}
+        common = {"name": name, "model": str(tiny / "target"), "accelerator": "cpu", "engine": ENGINE}
         models.append(common | setup | {"speculation": {"max_k": MAX_K, **source}})
-    models.append({"name": "eagle3", "accelerator": "cpu", "engine": engine} | speculation(heads, "eagle3"))
+    models.append({"name": "eagle3", "accelerator": "cpu", "engine": ENGINE} | speculation(heads, "eagle3"))
     with serving(*models) as endpoint:
         yield endpoint
 
@@ -54,45 +55,6 @@ def fleet(tiny, heads):
 @pytest.fixture(params=SETUPS)
 def ours(fleet, request):
     return fleet.named(request.param)
-
-
-def text(seed, length):
-    return "".join(random.Random(seed).choices(string.ascii_lowercase + " ", k=length))
-
-
-def outcome(endpoint, **request):
-    answer = endpoint.ask(COMPLETIONS, return_token_ids=True, **request)
-    choices = [(choice["token_ids"], choice["text"], choice["finish_reason"]) for choice in answer["choices"]]
-    return choices, answer["usage"]
-
-
-def outcomes(endpoint, requests):
-    with ThreadPoolExecutor(len(requests)) as pool:
-        return list(pool.map(lambda request: outcome(endpoint, **request), requests))
-
-
-@contextlib.contextmanager
-def k_held(endpoint, k):
-    """Holds K at a value, or keeps it jumping."""
-    if k != "jumping":
-        endpoint.set_k(k)
-        yield
-        return
-    done = threading.Event()
-
-    def jump():
-        for k in itertools.cycle((MAX_K, 0, 2, MAX_K, 1, 0, 3)):
-            endpoint.set_k(k)
-            if done.wait(0.005):
-                return
-
-    with ThreadPoolExecutor(1) as pool:
-        jumping = pool.submit(jump)
-        try:
-            yield
-        finally:
-            done.set()
-    jumping.result()
 
 
 def test_each_setup_has_the_runner_it_is_meant_to_test(fleet):
@@ -143,43 +105,9 @@ def test_a_seed_gives_the_same_text_whatever_k_does(ours):
             assert outcomes(ours, [neighbour, seeded])[1] == expected
 
 
-def exact_chances(folder, prompt_ids, tokens, temperature, top_k, allowed=None):
-    """The chance of every continuation, from Transformers."""
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    model, chances = AutoModelForCausalLM.from_pretrained(folder), {(): 1.0}
-    for _ in range(tokens):
-        with torch.no_grad():
-            logits = model(torch.tensor([[*prompt_ids, *start] for start in chances])).logits[:, -1]
-        if allowed:
-            logits[:, allowed] += 100
-        best = logits.topk(top_k)
-        shares = (best.values.double() / temperature).softmax(-1)
-        chances = {
-            (*start, token): chance * share
-            for (start, chance), ids, row in zip(chances.items(), best.indices, shares, strict=True)
-            for token, share in zip(ids.tolist(), row.tolist(), strict=True)
-        }
-    return chances
-
-
 @pytest.mark.parametrize(("name", "samples"), [("v1", 2400), ("v2", 208)])
 def test_sampled_output_keeps_the_targets_distribution(fleet, tiny, name, samples):
-    ours, prompt = fleet.named(name), [10, 20, 30]
-    request = {"prompt": prompt, "temperature": 0.9, "top_k": 2, "max_tokens": 3, "n": 16, "ignore_eos": True}
-    with ours.counting() as counts, k_held(ours, 2):
-        seen = Counter(tuple(ids) for _ in range(samples // 16) for ids, _, _ in outcome(ours, **request)[0])
-    assert 0 < counts["accepted_tokens"][0] < counts["drafted_tokens"][0]
-
-    def p_value(temperature):
-        chances = exact_chances(tiny / "target", prompt, 3, temperature, top_k=2)
-        assert set(seen) <= set(chances)
-        return chisquare([seen[ids] for ids in chances], [samples * p for p in chances.values()]).pvalue
-
-    assert p_value(0.9) > 1e-4
-    # Too much trust in greedy drafts would look like a lower temperature. The samples can tell.
-    assert p_value(0.2) < 1e-4
+    assert_the_targets_distribution(fleet.named(name), tiny, samples)
 
 
 def test_a_prompt_beyond_the_drafter_is_answered_and_one_beyond_the_target_is_refused(ours, plain):
@@ -251,64 +179,10 @@ def test_looked_up_drafts_keep_the_targets_distribution(fleet, tiny):
     assert p_value(2) > 1e-4 > p_value(1)
 
 
-SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
-GREEDY_OPTIONS = [
-    {},
-    {"presence_penalty": 0.8, "frequency_penalty": 0.5},
-    {"repetition_penalty": 1.4},
-    {"min_tokens": 8, "stop_token_ids": list(range(0, 256, 5))},
-    {"stop": ["e", "t"]},
-    {"allowed_token_ids": list(range(30, 90))},
-    {"bad_words": ["a", "e"]},
-    {"logprobs": 3},
-    {"logprobs": 1, "echo": True},
-    {"structured_outputs": {"regex": "[a-m]{6} [0-9]{4}"}},
-    {"structured_outputs": {"json": SCHEMA | {"additionalProperties": False}}},
-]
-SAMPLED_OPTIONS = [
-    {},
-    {"top_k": 5},
-    {"top_p": 0.6},
-    {"top_k": 9, "top_p": 0.8},
-    {"n": 2},
-    {"seed": 3, "top_k": 20},
-]
-
-
 @pytest.mark.parametrize(("seed", "k"), [(1, "jumping"), (2, "adaptive")])
 def test_every_option_in_one_crowded_batch(ours, plain, seed, k):
-    """Field case 11 too. Aborts, preemption, chunked prefills and prefix hits."""
-    rng, shared = random.Random(seed), text(seed, 64)
-
-    def request(temperature, options):
-        prompt = rng.choice(("", shared)) + text(rng.random(), rng.randint(5, 60))
-        return {"prompt": prompt, "temperature": temperature, "max_tokens": rng.randint(12, 30), **options}
-
-    requests = [request(0, options) for options in GREEDY_OPTIONS]
-    requests += [request(0.9, options) for options in SAMPLED_OPTIONS]
-    requests += [request(0.7, options) for options in rng.sample(GREEDY_OPTIONS, 3)]
-    rng.shuffle(requests)
-    abandoned = [request(temperature, {"max_tokens": 100, "ignore_eos": True}) for temperature in (0, 1, 1)]
-
-    def abandon(request):
-        with ours.stream(COMPLETIONS, **request) as chunks:
-            next(chunks)
-
+    """Field case 11 too."""
     counters = ("vllm:num_preemptions_total", "vllm:prefix_cache_hits_total")
     before = [ours.metric(name) for name in counters]
-    with k_held(ours, k), ThreadPoolExecutor(len(abandoned)) as pool:
-        leaving = pool.map(abandon, abandoned)
-        answers = outcomes(ours, requests)
-        list(leaving)
-
-    ours.set_k(0)
-    for asked, answer in zip(requests, answers, strict=True):
-        if asked["temperature"] == 0:
-            assert answer == outcome(plain, **asked), asked
-        elif "seed" in asked:
-            assert answer == outcome(ours, **asked), asked
-        for _, output, finish in answer[0]:
-            if "json" in asked.get("structured_outputs", ()) and finish != "length":
-                assert json.loads(output).keys() == {"ok"}
+    assert_every_option_in_a_crowd(ours, plain, seed, k)
     assert all(ours.metric(name) > old for name, old in zip(counters, before, strict=True))
-    eventually(lambda: ours.replica()["traffic"]["kv_use"] == 0)

@@ -22,7 +22,7 @@ def _keep_asynchronous(run):
 
     def check_and_update_config(cls, config):
         check(cls, config)
-        config.scheduler_config.async_scheduling = True
+        config.scheduler_config.async_scheduling = "specfleet_pool" not in config.additional_config
 
     platform.check_and_update_config = classmethod(check_and_update_config)
 

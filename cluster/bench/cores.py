@@ -1,0 +1,71 @@
+"""On a CPU, cores stand for devices: a comparison with a pool gives the target and the pool their own."""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Iterator
+
+import psutil
+
+from cluster.bench.servers import Server
+from cluster.processes import send
+from configs.errors import UserError
+from configs.fleet import Model
+from configs.pool import pool_model, pool_replicas
+from serve.pool.process import PROCESS_NAME
+
+REPLACEMENT_S = 120
+
+
+def spared_cores(model: Model) -> int:
+    """How many of this host's cores are the pool's."""
+    pool = pool_model(model)
+    spared = pool.tensor_parallel * pool_replicas(model) if pool and pool.on_cpu and model.on_cpu else 0
+    if spared >= len(os.sched_getaffinity(0)):
+        raise UserError(f"the pool takes {spared} core(s), which leaves none of this host's for the target")
+    return spared
+
+
+def confine(server: Server, spared: int) -> None:
+    """The target's engine gets its cores to itself. Ray and the HTTP server share the pool's."""
+    cores = sorted(os.sched_getaffinity(0))
+    targets = {each for engine in _named(server, "EngineCore") for each in (engine, *engine.children(True))}
+    for process in server.processes() if spared else ():
+        with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
+            for thread in process.threads():
+                os.sched_setaffinity(thread.id, cores[:-spared] if process in targets else cores[-spared:])
+
+
+@contextlib.contextmanager
+def pool_dead(fleet: Server) -> Iterator[None]:
+    """Kill the pool. What Ray starts in its place is held still, so that it stays dead."""
+    doomed = _named(fleet, PROCESS_NAME)
+    replicas = {process.ppid() for process in doomed}
+    send(doomed, signal.SIGKILL)
+    deadline = time.monotonic() + REPLACEMENT_S
+    while len(successors := _successors(fleet, replicas)) < len(doomed):
+        if time.monotonic() > deadline:
+            raise UserError("Ray has not replaced the pool that was killed")
+        time.sleep(0.5)
+    send(successors, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        send(successors, signal.SIGCONT)
+
+
+def _successors(fleet: Server, old_replicas: set[int]) -> list[psutil.Process]:
+    new = [each for each in _named(fleet, "ServeReplica:pool-") if each.pid not in old_replicas]
+    return [child for replica in new for child in replica.children() if "spawn_main" in _title(child)]
+
+
+def _named(server: Server, name: str) -> list[psutil.Process]:
+    return [process for process in server.processes() if name in _title(process)]
+
+
+def _title(process: psutil.Process) -> str:
+    try:
+        return " ".join(process.cmdline())
+    except psutil.NoSuchProcess:
+        return ""

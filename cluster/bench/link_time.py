@@ -1,0 +1,83 @@
+"""How long the link to a pool takes in a step: both of its real ends, around a simulated drafter."""
+
+import multiprocessing
+import random
+import secrets
+import statistics
+import time
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+
+from autoscale.speculation.tariff import Tariff
+from cluster.bench.figures import Spread
+from configs.errors import UserError
+from serve.drafts import Guess, Job
+from serve.pool.batcher import Capacity, Pass
+from serve.pool.client import PoolClient
+from serve.pool.link import Address
+from serve.pool.loop import serve_targets
+from serve.reports import PoolLoad
+
+REQUESTS, K, VOCABULARY, STEPS = 32, 7, 150_000, 300
+VERIFY_S = 0.01
+CAPACITY = Capacity(100_000, 16, 8192, VOCABULARY, state_bytes=0, tokens=2048, rows=512, rows_ahead=REQUESTS)
+
+
+@dataclass(frozen=True)
+class LinkTime:
+    """Each spread is over the runs' means."""
+
+    requests: int
+    link_s: Spread
+    """What the target waits, less the pool's work on the ask: encoding, sockets, threads and validation."""
+    wait_s: Spread
+    """With that work, in which the drafter's passes take no time."""
+
+
+def measure_link(repeats: int) -> LinkTime:
+    context, secret = multiprocessing.get_context("spawn"), secrets.token_bytes(32)
+    ours, theirs = context.Pipe(duplex=False)
+    pool = context.Process(target=_pool, args=(secret, theirs), daemon=True)
+    pool.start()
+    try:
+        address = Address("127.0.0.1", ours.recv(), "simulated", secret)
+        runs = [_run(address, random.Random(seed)) for seed in range(repeats)]
+    finally:
+        pool.kill()
+    return LinkTime(REQUESTS, *map(Spread.of, zip(*runs, strict=True)))
+
+
+def _pool(secret: bytes, port: Connection) -> None:
+    def guess(work: Pass) -> list[Guess]:
+        return [Guess([(row.tokens[-1] + 1) % VOCABULARY], [0.9]) for row in work.rows]
+
+    def report(load: PoolLoad) -> None:
+        if not port.closed:
+            port.send(load.port)
+            port.close()
+
+    serve_targets(CAPACITY, guess, "127.0.0.1", "simulated", secret, report)
+
+
+def _run(address: Address, chance: random.Random) -> tuple[float, float]:
+    client, tariff = PoolClient(VOCABULARY), Tariff.free()
+    client.connect(address)
+    while not client.is_ready:
+        if problem := client.state().problem:
+            raise UserError(f"the link could not be made: {problem}")
+        time.sleep(0.01)
+    news = {secrets.token_hex(20): chance.choices(range(VOCABULARY), k=50) for _ in range(REQUESTS)}
+    waits = []
+    for _ in range(STEPS):
+        jobs = [Job(request, client.sent.get(request, 0), tokens, K) for request, tokens in news.items()]
+        began = time.perf_counter()
+        drafts = client.ask(jobs, tariff, wait_s=5.0)
+        waits.append(time.perf_counter() - began)
+        for draft in drafts:
+            news[draft.request] = [*draft.tokens[: chance.randint(0, K)], chance.randrange(VOCABULARY)]
+        time.sleep(VERIFY_S)
+    state = client.state()
+    if state.drafts != REQUESTS * STEPS:
+        raise UserError(f"the link lost drafts: {state.problem or 'they were late'}")
+    wait_s = statistics.mean(waits)
+    return wait_s - (state.round_trip_s - state.link_s) / STEPS, wait_s

@@ -1,0 +1,37 @@
+"""A pool replica. Ray places, finds and replaces it; no draft passes through Ray."""
+
+import asyncio
+import os
+
+import ray
+from ray import serve
+
+from configs.fleet import Model
+from serve import live_state
+from serve.launch import pool_environment, pool_options
+from serve.pool.process import PoolProcess
+from serve.replica_port import bind_to_node_address
+from serve.reports import PoolReport
+
+POOL_DEPLOYMENT = "pool"
+
+
+class Pool:
+    async def __init__(self, model: Model, name: str) -> None:  # type: ignore[misc]
+        """`model` is the pool's own, from `configs.pool.pool_model`."""
+        bind_to_node_address()
+        os.environ.update(pool_environment(model))
+        self._id = serve.get_replica_context().replica_tag
+        host, secret = ray.util.get_node_ip_address(), await live_state.link_secret()
+        self._process = await asyncio.to_thread(PoolProcess, pool_options(model), host, name, secret)
+
+    async def report(self) -> PoolReport:
+        self._process.check_health()
+        return PoolReport(self._id, self._process.load)
+
+    async def check_health(self) -> None:
+        self._process.check_health()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_process"):
+            self._process.stop()

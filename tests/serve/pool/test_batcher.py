@@ -1,0 +1,170 @@
+"""The pool's decisions, with a simulated drafter and a clock that the test moves."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from autoscale.speculation.tariff import Tariff
+from serve.drafts import Job
+from serve.pool.batcher import IDLE_S, MOST_REQUESTS, Batcher
+from serve.pool.choice import better_replica
+from serve.pool.wire import Ask, LinkError
+from serve.reports import PoolLoad, PoolReport
+from tests.serve.pool.simulated import CAPACITY, VOCABULARY, Drafter, continuation, guess_after
+
+FREE = Tariff.free()
+
+
+class Pool:
+    def __init__(self, pass_s=0.0, **changes):
+        self.now, self.answers, self.sent = 0.0, {}, {}
+        self.drafter = Drafter(CAPACITY._replace(**changes))
+
+        def run(work):
+            self.now += pass_s
+            return self.drafter(work)
+
+        self.batcher = Batcher(self.drafter.capacity, run, self.answers.__setitem__, lambda: self.now)
+
+    def send(self, texts, length=4, target="t", ended=(), tariff=FREE, wait_s=1.0):
+        jobs = []
+        for request, text in texts.items():
+            start, self.sent[target, request] = self.sent.get((target, request), 0), len(text)
+            jobs.append(Job(request, start, text[start:], length))
+        self.batcher.take(target, Ask(jobs, list(ended), tariff, wait_s))
+
+    def answer(self, target="t"):
+        while target not in self.answers:
+            assert self.batcher.work()
+        return self.answers.pop(target)
+
+    def ask(self, texts, target="t", **options):
+        self.send(texts, target=target, **options)
+        return {draft.request: draft.tokens for draft in self.answer(target).drafts}
+
+    def idle(self, passes=1000):
+        for _ in range(passes):
+            if not self.batcher.work():
+                return
+        assert passes < 1000, "it never rests"
+
+
+@pytest.mark.parametrize("blocks", [200, 30])
+@pytest.mark.parametrize("seed", range(12))
+def test_whatever_was_prepared_a_draft_is_the_drafters_own_continuation(seed, blocks):
+    rng, pool = random.Random(seed), Pool(blocks=blocks)
+    texts = {target: {} for target in "ab"}
+    tariff, drafted = rng.choice([FREE, replace(FREE, verifying=0.2)]), 0
+    for step in range(60):
+        target = rng.choice("ab")
+        running = texts[target]
+        ended = [request for request, text in running.items() if len(text) > 60 or rng.random() < 0.05]
+        for request in ended:
+            del running[request]
+        if len(running) < 3:
+            running[str(step)] = rng.choices(range(VOCABULARY), k=rng.randint(1, 30))
+        for request, tokens in pool.ask(running, target, ended=ended, tariff=tariff).items():
+            text = running[request]
+            assert tokens == continuation(text, len(tokens))
+            drafted += len(tokens)
+            text += tokens[: rng.randint(0, len(tokens))]
+            text.append(rng.choice([*guess_after(text).tokens, rng.randrange(VOCABULARY)]))
+        pool.now += rng.choice([0, 0, 0, 2 * IDLE_S])
+        pool.idle(rng.choice([0, 1, 3, 1000]))
+    assert drafted > 100
+    for target in texts:
+        pool.batcher.leave(target)
+    assert (pool.batcher.requests, pool.batcher.kv_use) == (0, 0)
+
+
+@pytest.mark.parametrize(("accepted", "rank"), [(4, 0), (0, 1)])
+def test_a_likely_outcome_is_answered_without_a_pass(accepted, rank):
+    pool, text = Pool(), [1, 2, 3, 4, 5]
+    text += pool.ask({"r": text})["r"][:accepted]
+    text.append(guess_after(text).tokens[rank])
+    pool.idle()
+    passes = pool.batcher.passes
+    pool.send({"r": text})
+    answer = pool.answer()
+    assert (answer.prepared, pool.batcher.passes) == (1, passes)
+    assert answer.drafts[0].tokens == continuation(text, 4)
+
+
+def test_a_step_reads_only_what_changed():
+    pool, text = Pool(), list(range(20))
+    text += [*pool.ask({"r": text})["r"][:2], 49]
+    pool.drafter.passes.clear()
+    pool.ask({"r": text})
+    assert [[len(row.tokens) for row in work.rows] for work in pool.drafter.passes] == [[1]] * 4
+
+
+def test_targets_that_wait_together_share_their_passes():
+    pool = Pool()
+    for target in "ab":
+        pool.send({"r": [1, 2, ord(target) % VOCABULARY]}, target=target)
+    assert [len(pool.answer(target).drafts[0].tokens) for target in "ab"] == [4, 4]
+    assert pool.batcher.passes == 4
+
+
+def test_a_long_prompt_delays_no_other_draft_and_is_read_meanwhile():
+    pool, texts = Pool(), {"long": [7] * 200, "short": [1, 2]}
+    assert {request: len(tokens) for request, tokens in pool.ask(texts).items()} == {"long": 0, "short": 4}
+    pool.idle()
+    texts["long"].append(3)
+    assert pool.ask({"long": texts["long"]})["long"] == continuation(texts["long"], 4)
+
+
+def test_a_slow_pool_sends_what_it_has_before_the_deadline():
+    pool = Pool(pass_s=0.1)
+    pool.ask({"warm": [1]}, length=20, wait_s=10)
+    began = pool.now
+    assert 0 < len(pool.ask({"r": [1, 2]}, length=20, wait_s=0.5)["r"]) < 20
+    assert pool.now - began < 0.5
+
+
+def test_a_full_pool_answers_without_drafts_until_an_idle_request_gives_way():
+    pool = Pool(blocks=7)
+    assert pool.ask({"old": [1] * 16})["old"]
+    assert pool.ask({"new": [2] * 16}, "other") == {"new": []}
+    pool.now += 2 * IDLE_S
+    assert pool.ask({"new": [2] * 17}, "other")["new"] == continuation([2] * 17, 4)
+
+
+def test_a_head_reads_accepted_tokens_again_with_the_targets_states_and_never_runs_ahead():
+    pool, seen = Pool(state_bytes=1), []
+    for tokens, states in ([1, 2, 3], b"abc"), (None, b"de"):
+        tokens = tokens or [guess_after(seen).tokens[0], 9]
+        pool.batcher.take("t", Ask([Job("r", len(seen), tokens, 2, states)], [], FREE, 1.0))
+        seen += zip(tokens, states, strict=True)
+        first = guess_after(seen).tokens[0]
+        assert pool.answer().drafts[0].tokens == [first, guess_after([*seen, (first, 0xFF)]).tokens[0]]
+        assert not pool.batcher.work()
+
+
+@pytest.mark.parametrize(
+    ("jobs", "cause"),
+    [
+        ([Job("r", 3, [1], 1)], "does not go on"),
+        ([Job("r", 0, [1], 1), Job("r", 2, [1], 1)], "does not go on"),
+        ([Job(str(n), 0, [1], 0) for n in range(MOST_REQUESTS + 1)], "4096 requests"),
+    ],
+)
+def test_a_target_that_has_lost_count_is_refused(jobs, cause):
+    with pytest.raises(LinkError, match=cause):
+        Pool().batcher.take("t", Ask(jobs, [], FREE, 0.0))
+
+
+def test_targets_spread_over_a_pool_that_grows_and_then_stay():
+    rng, links = random.Random(0), ["a"] * 12
+
+    def replicas():
+        return [PoolReport(name, PoolLoad("", 0, links.count(name), 0, 0, 0, 0, 0)) for name in "abc"]
+
+    for _ in range(30):
+        seen = replicas()
+        moves = [better_replica(link, seen, rng) for link in links]
+        links = [move.replica if move else link for link, move in zip(links, moves, strict=True)]
+    assert sorted(map(links.count, "abc")) == [4, 4, 4]
+    assert better_replica(None, [], rng) is None
+    assert better_replica("slow to report", replicas(), rng) is None

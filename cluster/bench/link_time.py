@@ -1,5 +1,6 @@
 """How long the link to a pool takes in a step: both of its real ends, around a simulated drafter."""
 
+import gc
 import multiprocessing
 import random
 import secrets
@@ -39,6 +40,7 @@ def measure_link(repeats: int) -> LinkTime:
     ours, theirs = context.Pipe(duplex=False)
     pool = context.Process(target=_pool, args=(secret, theirs), daemon=True)
     pool.start()
+    gc.freeze()  # As vLLM's engine does.
     try:
         address = Address("127.0.0.1", ours.recv(), "simulated", secret)
         runs = [_run(address, random.Random(seed)) for seed in range(repeats)]

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from concurrent.futures import CancelledError
 from dataclasses import replace
 
 from autoscale.speculation.tariff import Tariff
@@ -40,6 +39,8 @@ class PoolClient:
         self._rest_steps = self._next_rest_steps = 0
 
     def state(self) -> LinkState:
+        if self._link:
+            self._link.notice_a_hang_up()
         problem = self._link.problem if self._link else "none has been found yet"
         return replace(self._counts, connected=self.welcome is not None, problem=problem)
 
@@ -50,7 +51,7 @@ class PoolClient:
     def tick(self) -> None:
         """Call it every step."""
         self._rest_steps = max(self._rest_steps - 1, 0)
-        if self._ended and self.welcome:
+        if self._ended and self._link and self._link.is_ready:
             self.tell([], Tariff.free())
 
     def tell(self, jobs: list[Job], tariff: Tariff) -> None:
@@ -62,21 +63,18 @@ class PoolClient:
         """A draft for each job, which is empty if it is late. It waits no longer than `wait_s`."""
         assert self._link
         counts, began, drafts = self._counts, time.perf_counter(), {}
-        try:
-            answer, round_trip_s = self._link.send(self._ask_for(jobs, tariff, wait_s)).result(wait_s)
-        except (TimeoutError, CancelledError):
-            late = True
-        else:
-            if fault := self._fault_in(answer, jobs):
-                self._link.close(f"it sent {fault}")
-            else:
-                drafts = {draft.request: draft for draft in answer.drafts if draft.tokens}
-                counts.answers += 1
-                counts.round_trip_s += round_trip_s
-                counts.link_s += max(round_trip_s - answer.working_s, 0.0)
-                counts.drafts += len(drafts)
-                counts.prepared_drafts += answer.prepared
-            late = not drafts and time.perf_counter() - began > wait_s / 2
+        answer = self._link.send(self._ask_for(jobs, tariff, wait_s))
+        round_trip_s = time.perf_counter() - began
+        if answer and (fault := self._fault_in(answer, jobs)):
+            self._link.close(f"it sent {fault}")
+        elif answer:
+            drafts = {draft.request: draft for draft in answer.drafts if draft.tokens}
+            counts.answers += 1
+            counts.round_trip_s += round_trip_s
+            counts.link_s += max(round_trip_s - answer.working_s, 0.0)
+            counts.drafts += len(drafts)
+            counts.prepared_drafts += answer.prepared
+        late = not drafts and round_trip_s > wait_s / 2
         counts.deadline_misses += late
         # A pool that is always late would otherwise cost a whole wait in every step.
         rest = self._next_rest_steps

@@ -1,5 +1,6 @@
 """A pool replica's one loop: hear the targets, then make a pass."""
 
+import gc
 import time
 from collections.abc import Callable, Hashable
 
@@ -28,6 +29,7 @@ def serve_targets(
         listener.send(peer, message)
 
     batcher, busy, report_at = Batcher(capacity, run, answer), False, 0.0
+    gc.freeze()  # A full collection of all that was imported would make targets miss their deadlines.
     try:
         while True:
             if time.monotonic() >= report_at:

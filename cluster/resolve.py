@@ -5,9 +5,18 @@ from dataclasses import dataclass
 
 from cluster.host import default_accelerator
 from configs.credentials import HIDDEN, hidden
+from configs.fleet import Model
 from configs.loading import load_fleet
+from configs.pool import pool_model, pool_name
 from configs.resolution import resolved
-from serve.launch import Options, command_line, engine_environment, engine_options
+from serve.launch import (
+    Options,
+    command_line,
+    engine_environment,
+    engine_options,
+    pool_environment,
+    pool_options,
+)
 
 
 @dataclass(frozen=True)
@@ -19,12 +28,18 @@ class Launch:
 
 
 def launches(source: str) -> list[Launch]:
-    found = []
+    found, pools = [], {}
     for model in map(resolved, load_fleet(source).fleet.defaulting_to(default_accelerator()).models):
-        options = hidden(engine_options(model))
-        command = ["vllm", "serve", model.model, *command_line(options | {"model": None})]
-        found.append(Launch(model.name, hidden(engine_environment(model)), options, command))
-    return found
+        found.append(_launch(model.name, model, engine_options(model), engine_environment(model)))
+        if (name := pool_name(model)) and (pool := pool_model(model)):
+            pools[name] = _launch(name, pool, pool_options(pool), pool_environment(pool))
+    return [*found, *pools.values()]
+
+
+def _launch(name: str, model: Model, options: Options, env: dict[str, str]) -> Launch:
+    options = hidden(options)
+    command = ["vllm", "serve", model.model, *command_line(options | {"model": None})]
+    return Launch(name, hidden(env), options, command)
 
 
 def shell_command(launch: Launch) -> str:

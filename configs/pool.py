@@ -40,6 +40,12 @@ def pool_replicas(model: Model) -> int:
     return model.speculation.pool.replicas if model.speculation and model.speculation.pool else 1
 
 
+def pool_cores(model: Model) -> int:
+    """The cores that a target on a CPU leaves to its pool: one for each rank."""
+    pool = pool_model(model)
+    return pool.tensor_parallel * pool_replicas(model) if pool and pool.on_cpu and model.on_cpu else 0
+
+
 def pool_name(model: Model) -> str | None:
     """Models whose drafters and `pool` sections agree get the same name, and so share one pool."""
     if (pool := pool_model(model)) is None:

@@ -10,9 +10,9 @@ import psutil
 
 from configs.checks.setup import nested
 from configs.fleet import Model, Speculation
-from configs.memory import cpu_kv_bytes
+from configs.memory import cpu_kv_bytes, parse_size
 from configs.methods import METHODS
-from configs.pool import pool_model
+from configs.pool import pool_cores
 
 VLLM_VERSION = "0.32.0"
 
@@ -47,11 +47,12 @@ def engine_options(model: Model) -> Options:
 def pool_options(pool: Model) -> Options:
     """A pool's engine is vLLM's own drafter beside a target with no layers. `pool` is from `pool_model`."""
     assert pool.speculation
+    # Targets that ask during a pass wait for its end, so prompts are read in small parts.
+    (rows, tokens), given = (64, 64) if pool.on_cpu else (512, 2048), nested(pool.engine)
     defaults: Options = {
         "max_model_len": "auto",
-        "max_num_seqs": 64 if pool.on_cpu else 512,
-        # Targets that ask during a pass wait for its end, so prompts are read in small parts.
-        "max_num_batched_tokens": 64 if pool.on_cpu else 2048,
+        "max_num_seqs": min(rows, parse_size(given.get("max_num_batched_tokens")) or rows),
+        "max_num_batched_tokens": max(tokens, given.count("max_num_seqs")),
     }
     options = plain_options(pool) | defaults | pool.engine
     return _with_keys(options, "hf_overrides", {"architectures": [HOLLOW_ARCHITECTURE]}) | {
@@ -144,8 +145,7 @@ def engine_environment(model: Model) -> dict[str, str]:
     """Variables for the engine's processes. Call it on the host that will run them."""
     env = {"VLLM_NO_USAGE_STATS": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
     if model.on_cpu:
-        pool = pool_model(model)
-        env |= _cpu_environment(model.tensor_parallel, pool.tensor_parallel if pool and pool.on_cpu else 0)
+        env |= _cpu_environment(model.tensor_parallel, pool_cores(model))
     if model.speculation:
         method = METHODS[_in_engine(model.speculation).method]
         if model.on_cpu:

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import random
+import time
 from collections.abc import AsyncIterator
 
 from prometheus_client import REGISTRY
@@ -15,7 +16,7 @@ from serve import live_state
 from serve.exchange import answer
 from serve.launch import engine_environment, engine_options
 from serve.metrics import TrafficMeter, exposition, speculation_families
-from serve.pool.choice import better_replica
+from serve.pool.choice import Choice
 from serve.pool.deployment import POOL_DEPLOYMENT
 from serve.replica_port import bind_to_node_address
 from serve.replicas import Replicas
@@ -26,7 +27,7 @@ logger = logging.getLogger("ray.serve")
 SYNC_PERIOD_S = 5.0
 STATE_WAIT_S = 1.0  # The engine answers between steps. In a long one, its last answer will do.
 LATENCY_READINGS = 12
-RELINK_PERIOD_S = 2.0
+LINK_PERIOD_S = 3.0
 
 
 class Target:
@@ -110,17 +111,16 @@ class Target:
                 logger.exception("could not reach the engine or the cluster's state; trying again")
 
     async def _stay_linked(self, pool: str) -> None:
-        replicas, current, chance = Replicas(POOL_DEPLOYMENT, pool), None, random.Random()
+        replicas, choice = Replicas(POOL_DEPLOYMENT, pool), Choice(random.Random())
         while True:
             try:
                 if self._state and self._state.link and self._state.link.problem:
-                    current = None
-                if replica := better_replica(current, await replicas.ask_all("report"), chance):
-                    await self._engine.link(
-                        replica.load.host, replica.load.port, pool, await live_state.link_secret()
-                    )
-                    current, self._was_linked = replica.replica, True
+                    choice.link_failed(time.monotonic())
+                if replica := choice.move(await replicas.ask_all("report"), time.monotonic()):
+                    secret = await live_state.link_secret()
+                    await self._engine.link(replica.load.host, replica.load.port, pool, secret)
+                    self._was_linked = True
                     await self.sync()
             except Exception:
                 logger.exception("could not link the engine to its pool; trying again")
-            await asyncio.sleep(SYNC_PERIOD_S if current else RELINK_PERIOD_S)
+            await asyncio.sleep(LINK_PERIOD_S)

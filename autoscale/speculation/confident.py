@@ -24,7 +24,9 @@ class ConfidenceController(Controller):
 
     def plan(self, load: Load) -> Plan:
         plan = super().plan(load)
-        if not plan.k or plan.reason is Reason.PINNED:
+        if (
+            not plan.k or plan.reason is not Reason.BEST
+        ):  # A probe is uncut, so that it can correct the prices.
             return plan
         lengths = tuple(self._max_k if length == plan.k else length for length in plan.lengths)
         return replace(plan, k=self._max_k, lengths=lengths, tariff=self._tariff)

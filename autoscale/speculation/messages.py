@@ -30,6 +30,8 @@ class Load:
     """Prompt tokens that K=0 spares the drafter, for each token generated."""
     joining: int = 0
     """Requests that have room in the batch, and will decode as soon as their prefills have had their turn."""
+    delivered: float = 1.0
+    """The share of the drafts asked for that come, and in time."""
 
     @property
     def expected(self) -> int:

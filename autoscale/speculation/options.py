@@ -79,6 +79,7 @@ def forecast(
         accepted = np.concatenate([accepted, accepted[rows] * kept])
         chances = np.concatenate([chances, chances[rows]])
 
+    accepted *= load.delivered
     tokens = requests + accepted.sum(axis=1)
     seconds, covariance = cost.predict(works)
     seconds[1:] += tokens[1:] * load.reads_per_token * cost.read_s

@@ -1,6 +1,7 @@
 """The K controller for a drafter that runs elsewhere."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from autoscale.speculation.blocks import BlockCost
 from autoscale.speculation.confident import ConfidenceController
@@ -22,13 +23,15 @@ class RemoteController(ConfidenceController):
         self._cost = BlockCost(self._max_k)
         self.patience_s = LONGEST_WAIT_S
         """How long to wait for drafts: the time that they should save."""
+        self.delivered = 1.0
+        """For the link to keep up to date: see `Load.delivered`."""
 
     @property
     def drafts(self) -> bool:
         return bool(self._best.k if self._pinned is None else self._pinned)
 
     def _review(self, load: Load) -> Forecast:
-        outlook = super()._review(load)
+        outlook = super()._review(replace(load, delivered=self.delivered))
         plain_s, requests = outlook.seconds.item(0), load.expected
         if self._pinned:  # The operator wants K tokens, so they get twice the most that they could save.
             saved_s = 2 * (self._pinned + 1) * plain_s

@@ -12,7 +12,7 @@ from cluster.bench.servers import Server
 from cluster.processes import send
 from configs.errors import UserError
 from configs.fleet import Model
-from configs.pool import pool_model, pool_replicas
+from configs.pool import pool_cores
 from serve.pool.process import PROCESS_NAME
 
 REPLACEMENT_S = 120
@@ -20,9 +20,7 @@ REPLACEMENT_S = 120
 
 def spared_cores(model: Model) -> int:
     """How many of this host's cores are the pool's."""
-    pool = pool_model(model)
-    spared = pool.tensor_parallel * pool_replicas(model) if pool and pool.on_cpu and model.on_cpu else 0
-    if spared >= len(os.sched_getaffinity(0)):
+    if (spared := pool_cores(model)) >= len(os.sched_getaffinity(0)):
         raise UserError(f"the pool takes {spared} core(s), which leaves none of this host's for the target")
     return spared
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from configs.errors import UserError
 from configs.fleet import K_LIMIT, Model, Speculation
+from configs.pool import pool_cores
 from serve.launch import Options, engine_environment, plain_options, speculative_config
 
 DEFAULT_RIVALS = "none,vllm:1,vllm:3,vllm:5,vllm:7,table"
@@ -47,9 +48,8 @@ class Rival:
         """A model with a pool, with its drafter moved to the target. Only `colocated:all` gains its cores."""
         assert model.speculation
         speculation = model.speculation.model_copy(update={"placement": "colocated", "pool": None})
-        threads = engine_environment(model).get("OMP_NUM_THREADS")
-        env = {"OMP_NUM_THREADS": threads} if threads and self.kind != "colocated:all" else {}
-        return model.model_copy(update={"speculation": speculation, "env": model.env | env})
+        kept = model if self.kind == "colocated:all" else on_its_own_cores(model)
+        return kept.model_copy(update={"speculation": speculation})
 
     def launch(self, model: Model, best_k_by_batch: Mapping[int, int]) -> tuple[Model, Options]:
         """The model as this rival runs it, and its `vllm serve` options."""
@@ -67,6 +67,14 @@ class Rival:
 
 
 TABLE = Rival("table")
+
+
+def on_its_own_cores(model: Model) -> Model:
+    """The model with the threads that it has beside its pool, even if that pool is then taken away."""
+    if not pool_cores(model):
+        return model
+    threads = {"OMP_NUM_THREADS": engine_environment(model)["OMP_NUM_THREADS"]}
+    return model.model_copy(update={"env": model.env | threads})
 
 
 def table(best_k_by_batch: Mapping[int, int]) -> list[tuple[int, int, int]]:

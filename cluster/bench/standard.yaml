@@ -1,17 +1,17 @@
-# The comparisons behind docs/performance.md, sized for `cpu-demo` on two cores: about 70 minutes.
-# Each load meets the fixed Ks that are likely to be its best: long drafts for one stream, short ones for a crowd.
+# The comparisons behind docs/performance.md, sized for `cpu-demo` on two cores: about an hour.
+# Each load meets the fixed Ks that suit it: long drafts for one stream, short ones for a crowd.
 version: 1
 contests:
   - work: &one {workload: code, concurrency: 1, requests: 1, max_tokens: 80}
-    against: [none, vllm:3, vllm:5, pinned:5, pinned:7]
+    against: [none, vllm:5, pinned:7]
     repeats: 5
   - work: {<<: *one, workload: chat}
-    against: [none, vllm:3, pinned:3, pinned:5]
+    against: [none, vllm:3, pinned:3]
     repeats: 5
   - work: {<<: *one, workload: maths}
     against: [none]
   - work: {<<: *one, workload: code-edit}
-    against: [vllm:5, pinned:7, ngram:7, ngram:15]
+    against: [vllm:5, pinned:7, ngram:15]
   - name: code, 1 at once, temperature 0.7
     work: {<<: *one, temperature: 0.7}
     against: [none]
@@ -22,7 +22,7 @@ contests:
   - work: &eight {workload: code, concurrency: 8, requests: 8, max_tokens: 32}
     against: [none, vllm:3, pinned:3]
   - work: {<<: *eight, workload: chat}
-    against: [none, vllm:1, pinned:1, pinned:3]
+    against: [none, vllm:1, pinned:3]
   - work: &many {workload: code, concurrency: 32, requests: 32, max_tokens: 32}
     against: [none]
   - work: {<<: *many, workload: chat}

@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Sequence
 
 from cluster.bench.figures import tokens_per_s
+from cluster.bench.rivals import on_its_own_cores
 from cluster.bench.scenario import Scenario
 from cluster.bench.servers import fleet_server, vllm_server
 from cluster.bench.traffic import Endpoint, send
@@ -34,7 +35,7 @@ def gather(model: Model, scenarios: Sequence[Scenario], repeats: int, tolerance:
                     stream_while_k_changes(fleet, model.speculation, prompts, phases[0].max_tokens)
                 )
             ours = [_speed(fleet, scenario, repeats) for scenario in scenarios]
-        stock = model.model_copy(update={"speculation": None})
+        stock = on_its_own_cores(model).model_copy(update={"speculation": None})
         with vllm_server(stock, plain_options(stock) | {"max_logprobs": TOP_LOGPROBS}) as server:
             plain = Endpoint(server.url, model.name)
             with progress("Comparing tokens"):

@@ -21,7 +21,7 @@ def heads(setup: Setup) -> Iterator[Finding]:
             allowed = f"{', '.join(map(str, fewer))} or {most}" if fewer else most
             text = f"the {role}'s {unsplit} cannot be split {ranks} ways; use {allowed}"
             yield Finding(("tensor_parallel",), text)
-    own = setup.drafter_engine.count("draft_tensor_parallel_size")
+    own = 0 if setup.is_separate else setup.drafter_engine.count("draft_tensor_parallel_size")
     allowed_own = (1, ranks) if setup.method and setup.method.reads_hidden_states else (ranks,)
     if own and setup.method and own not in allowed_own and ("tensor_parallel",) not in setup.set_aside:
         text = f"the drafter cannot be split {own} ways while the target is split {ranks}; remove this"

@@ -32,9 +32,9 @@ def target(setup: Setup) -> Iterator[Finding]:
         )
     if setup.drafter and setup.drafter.has_linear_attention:
         yield Finding(DRAFTER, f"a pool cannot take back tokens that linear attention has read; {_COLOCATED}")
-    for key in ("parallel_drafting", "use_heterogeneous_vocab"):
+    for key in ("parallel_drafting", "use_heterogeneous_vocab", "draft_tensor_parallel_size"):
         if setup.drafter_engine.get(key):
-            yield Finding((*DRAFTER_ENGINE, key), f"a pool does not run this; remove it, or {_COLOCATED}")
+            yield Finding((*DRAFTER_ENGINE, key), f"a pool does not take this; remove it, or {_COLOCATED}")
 
 
 def pool(setup: Setup) -> Iterator[Finding]:

@@ -37,10 +37,17 @@ def can_sleep(config: VllmConfig, caches: KVCacheConfig) -> bool:
         config.speculative_config.uses_draft_model()
         and not config.speculative_config.use_heterogeneous_vocab
         and can_look_up(config)
+        and not _drafts_from_embeddings(config)
         and not others
         and all(type(layer) is FullAttentionSpec for layer in layers)
         and parallel.decode_context_parallel_size == parallel.pipeline_parallel_size == 1
     )
+
+
+def _drafts_from_embeddings(config: VllmConfig) -> bool:
+    """vLLM compiles a multimodal drafter for embeddings, and we would give it tokens."""
+    drafter = config.speculative_config.draft_model_config
+    return bool(drafter.is_multimodal_model and config.model_config.supports_multimodal_inputs)
 
 
 def drafts_on_request(config: VllmConfig, caches: KVCacheConfig) -> bool:

@@ -33,7 +33,8 @@ class DraftingScheduler(SteeredScheduler):
     def draft(self, executor: Any) -> None:
         """Called after every step."""
         scheduled, prefill_tokens = self._step
-        batch = [self._brought_up_to_date(each) for each in scheduled if each.write.request in self.requests]
+        running = {request.request_id for request in self.running}
+        batch = [self._brought_up_to_date(each) for each in scheduled if each.write.request in running]
         self._follow_repeats()
         load, plan = self._planner.decide(batch, *self._queue(), prefill_tokens, self._looks_up)
         lengths = {}

@@ -9,7 +9,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 
 from serve.launch import HOLLOW_ARCHITECTURE
 
-_EMBEDDINGS, _LM_HEAD = "embed_tokens.weight", "lm_head.weight"
+# How the names of the two tables end, in any family's checkpoints.
+_EMBEDDINGS, _LM_HEAD = ("embed_tokens.weight", "embeddings.weight"), ("lm_head.weight", "output.weight")
 
 
 class Hollow(torch.nn.Module):
@@ -37,12 +38,12 @@ class Hollow(torch.nn.Module):
 
     @staticmethod
     def is_unused_checkpoint_weight(name: str) -> bool:
-        return not name.endswith((_EMBEDDINGS, _LM_HEAD))
+        return not name.endswith(_EMBEDDINGS + _LM_HEAD)
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         if not self._lends:
             return
-        tables: dict[str, tuple[str, torch.Tensor]] = {}
+        tables: dict[object, tuple[str, torch.Tensor]] = {}
         for name, weight in weights:
             for ending in _EMBEDDINGS, _LM_HEAD:
                 # MTP layers and vision towers have such tables too, deeper in.
@@ -50,9 +51,7 @@ class Hollow(torch.nn.Module):
                 if fits and (ending not in tables or len(name) < len(tables[ending][0])):
                     tables[ending] = name, weight
         if _EMBEDDINGS not in tables:
-            raise ValueError(
-                f"the target has no plain {_EMBEDDINGS} for its head; use `placement: colocated`"
-            )
+            raise ValueError("the target has no plain embeddings for its head; use `placement: colocated`")
         for layer, ending in (self.model.embed_tokens, _EMBEDDINGS), (self.lm_head, _LM_HEAD):
             layer.weight_loader(layer.weight, tables.get(ending, tables[_EMBEDDINGS])[1])
 

@@ -52,7 +52,8 @@ class PoolCalls:
         proposer, limits = runner.drafter, runner.scheduler_config
         rows, state_bytes = min(limits.max_num_seqs, proposer.max_num_tokens), 0
         if proposer.pass_hidden_states_to_model:
-            width = getattr(proposer.model.model, "fc_input_size", proposer.hidden_size)
+            combiner = getattr(proposer.model.model, "fc", None)
+            width = proposer.hidden_size if combiner is None else combiner.input_size
             state_bytes = width * proposer.dtype.itemsize
         return Capacity(
             blocks=runner.kv_cache_config.num_blocks * runner.cache_config.block_size // self._block_size(),

@@ -23,6 +23,7 @@ from serve.pool.wire import MAX_FRAME_BYTES
 from serve.reports import SpeculationState
 
 _FRAME_BYTES, _TOKEN_BYTES = MAX_FRAME_BYTES // 2, 5  # The other half is for names and other small parts.
+FOLLOWED_AT_K_0 = 4
 
 
 class PooledScheduler(DraftingScheduler):
@@ -42,6 +43,7 @@ class PooledScheduler(DraftingScheduler):
 
     def link(self, host: str, port: int, pool: str, secret: str) -> None:
         self._pool.connect(Address(host, port, pool, bytes.fromhex(secret)))
+        self._controller.delivered = self._pool.delivered
 
     def steer(self, k: K, lookup: bool) -> SpeculationState:
         if k != self._mode:
@@ -70,14 +72,16 @@ class PooledScheduler(DraftingScheduler):
 
     def _fetch(self, executor: Any, lengths: Mapping[str, int], plan: Plan) -> tuple[list[Draft], int]:
         # With no K, a plan may only be making way for lookups.
-        if plan.reason is not Reason.IDLE and (plan.k or not self._controller.drafts):
+        if plan.reason in (Reason.BEST, Reason.PINNED) and (plan.k or not self._controller.drafts):
             self._in_force = plan
         if not self._pool.is_ready or not (jobs := self._jobs(lengths)):
             return [], 0
         if not any(job.length for job in jobs):
             self._pool.tell(jobs, Tariff.free())
             return [], 0
-        return self._pool.ask(jobs, plan.tariff or Tariff.free(), self._controller.patience_s), 0
+        drafts = self._pool.ask(jobs, plan.tariff or Tariff.free(), self._controller.patience_s)
+        self._controller.delivered = self._pool.delivered
+        return drafts, 0
 
     def _jobs(self, lengths: Mapping[str, int]) -> list[Job]:
         jobs, room = [], _FRAME_BYTES // _TOKEN_BYTES
@@ -121,15 +125,23 @@ class PooledHeadScheduler(PooledScheduler):
     ) -> tuple[Drafting, Instructions]:
         drafting, instructions = super()._plan_step(output, batch, prefill_tokens, lookups)
         taps, self._first_tapped = {}, {}
-        if self._in_force.k and self._pool.is_ready and (welcome := self._pool.welcome):
+        if self._pool.is_ready and (welcome := self._pool.welcome):
             room = _FRAME_BYTES // (welcome.state_bytes + _TOKEN_BYTES)
-            for each in sorted(batch, key=lambda each: each.write.end - each.latest_start):
+            for each in sorted(self._followed(batch), key=lambda each: each.write.end - each.latest_start):
                 request, _, end = each.write
                 # Of a prefill that outgrows the frame, the end is what matters to the head.
                 if each.may_speculate and (rows := min(end - each.latest_start, room)):
                     taps[request], self._first_tapped[request] = rows, end - rows
                     room -= rows
         return drafting, replace(instructions, taps=taps)
+
+    def _followed(self, batch: list[Scheduled]) -> list[Scheduled]:
+        """At an adaptive K=0, a few requests still are. A probe would misjudge a head that had no context."""
+        if self._in_force.k or self._mode != "adaptive":
+            return batch if self._in_force.k else []
+        unbroken = [each for each in batch if self._sent_until.get(each.write.request) == each.latest_start]
+        others = [each for each in batch if each.may_speculate and each not in unbroken[:FOLLOWED_AT_K_0]]
+        return [*unbroken, *sorted(others, key=lambda each: each.generated)][:FOLLOWED_AT_K_0]
 
     def _jobs(self, lengths: Mapping[str, int]) -> list[Job]:
         jobs, welcome = [], self._pool.welcome

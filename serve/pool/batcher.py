@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from autoscale.speculation.tariff import Tariff
 from serve.drafts import Guess, Row
 from serve.pool import wire
 from serve.pool.sequence import Blocks, Line, Sequence
@@ -17,6 +18,7 @@ from serve.pool.wire import LinkError
 MOST_REQUESTS = 4096  # Of one target.
 MOST_BRANCHES = 7
 IDLE_S = 5.0  # A request that has not been heard of for this long gives its KV cache to one that needs it.
+READ_EVERY_PASSES = 8  # However many targets wait, long prompts are read this often.
 PATIENCE_SHARE = 0.8  # The rest of a target's wait is left for the way back.
 
 
@@ -41,7 +43,7 @@ class Pass(NamedTuple):
     """Blocks to copy first, each from and to."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Waiting:
     sequences: dict[str, Sequence]
     ask: wire.Ask
@@ -63,6 +65,7 @@ class Batcher:
         self._by_target: dict[Hashable, dict[str, Sequence]] = {}
         self._waiting: dict[Hashable, _Waiting] = {}
         self._pass_s = 0.0
+        self._urgent_passes = 0
         self.passes = 0
         self.answering_s = self.preparing_s = 0.0
 
@@ -98,7 +101,8 @@ class Batcher:
             raise LinkError(f"a target may have {MOST_REQUESTS} requests here at most")
         wanted = {request: sequence for request, sequence in wanted.items() if sequence.length}
         if ask.wait_s > 0:
-            prepared = sum(bool(sequence.trunk.ahead) for sequence in wanted.values())
+            begun = [sequence for sequence in wanted.values() if sequence.trunk.ahead]
+            prepared = len(begun) - len(self._unfinished(begun, ask.tariff))
             self._waiting[target] = _Waiting(wanted, ask, now, prepared)
         else:
             for sequence in wanted.values():
@@ -119,6 +123,9 @@ class Batcher:
                 self._reply(target)
                 return True  # Another target may have asked meanwhile.
         urgent = bool(lines)
+        self._urgent_passes = (self._urgent_passes + 1) * urgent
+        if urgent and self._urgent_passes % READ_EVERY_PASSES == 0:
+            lines += [(each, each.trunk) for each in self._active() if each.unread > self._capacity.tokens]
         if not self._make_pass(lines or self._background()):
             for target in list(self._waiting):
                 self._reply(target)
@@ -130,16 +137,19 @@ class Batcher:
     def _needed_by(self, waiting: _Waiting) -> list[tuple[Sequence, Line]]:
         if self._clock() + self._pass_s > waiting.since + PATIENCE_SHARE * waiting.ask.wait_s:
             return []
+        needed = self._unfinished(waiting.sequences.values(), waiting.ask.tariff)
+        return [(each, each.trunk) for each in sorted(needed, key=lambda each: each.unread)]
+
+    def _unfinished(self, sequences: Iterable[Sequence], tariff: Tariff) -> list[Sequence]:
+        """Those whose next token is worth keeping the target waiting for."""
         short = [
             sequence
-            for sequence in waiting.sequences.values()
+            for sequence in sequences
             if len(sequence.trunk.ahead) < sequence.length and sequence.unread <= self._capacity.tokens
         ]
-        tariff = waiting.ask.tariff
         tariff = replace(tariff, per_row=0.0, per_pass=tariff.tokens_per_s * self._pass_s)
         chosen = set(tariff.worth_a_pass([sequence.trunk.survival for sequence in short]))
-        needed = [each for row, each in enumerate(short) if row in chosen or not each.trunk.ahead]
-        return [(each, each.trunk) for each in sorted(needed, key=lambda each: each.unread)]
+        return [each for row, each in enumerate(short) if row in chosen or not each.trunk.ahead]
 
     def _reply(self, target: Hashable) -> None:
         waiting = self._waiting.pop(target)
@@ -157,11 +167,15 @@ class Batcher:
             sequence.aim(verified + 1)
             sequence.may_branch = True
 
-    def _background(self) -> list[tuple[Sequence, Line]]:
+    def _all(self) -> list[Sequence]:
+        return [sequence for group in self._by_target.values() for sequence in group.values()]
+
+    def _active(self) -> list[Sequence]:
         recent = self._clock() - IDLE_S
-        active = [
-            each for group in self._by_target.values() for each in group.values() if each.touched > recent
-        ]
+        return [sequence for sequence in self._all() if sequence.touched > recent]
+
+    def _background(self) -> list[tuple[Sequence, Line]]:
+        active = self._active()
         width, ahead = self._capacity.rows_ahead, []
         for sequence in active:
             if sequence.length and not sequence.unread:
@@ -174,11 +188,8 @@ class Batcher:
     def _make_pass(self, lines: list[tuple[Sequence, Line]]) -> bool:
         room, work = self._capacity.tokens, Pass([], [], [])
         chosen: list[tuple[Sequence, Line]] = []
-        # Room is made first, because making it takes other lines away.
-        roomy = [(sequence, line) for sequence, line in lines if self._reserve(sequence, line)]
-        for sequence, line in roomy:
-            alive = sequence.text and (line is sequence.trunk or line in sequence.branches)
-            if alive and room > 0 and len(chosen) < self._capacity.rows:
+        for sequence, line in self._with_blocks(lines):
+            if room > 0 and len(chosen) < self._capacity.rows:
                 work.rows.append(row := sequence.row(line, room))
                 work.tables.append(line.blocks)
                 if line.copy_of is not None:
@@ -196,22 +207,19 @@ class Batcher:
             self._pass_s += (self._clock() - began - self._pass_s) / 4
         return True
 
-    def _reserve(self, sequence: Sequence, line: Line) -> bool:
-        if len(sequence.text) + len(line.ahead) >= self._capacity.reach:
-            return False
-        if line is not sequence.trunk:
-            return line in sequence.branches and sequence.reserve(line)
-        if sequence.reserve(line):
-            return True
-        recent = self._clock() - IDLE_S
-        for group in self._by_target.values():
-            for other in group.values():
-                other.prune()
-                if other.touched <= recent and other is not sequence:
-                    other.evict(keep_text=not self._is_head)
-        if not (reserved := sequence.reserve(line)) and self._is_head:
-            sequence.evict(keep_text=False)  # Its hidden states would pile up.
-        return reserved
+    def _with_blocks(self, lines: list[tuple[Sequence, Line]]) -> list[tuple[Sequence, Line]]:
+        """Those that the KV cache has room for. Branches give way to trunks, and so do idle requests."""
+        trunks = [sequence for sequence, line in lines if line is sequence.trunk]
+        if crowded := [sequence for sequence in trunks if not sequence.settle()]:
+            in_use = {*self._active(), *trunks}
+            for sequence in self._all():
+                sequence.prune()
+                if sequence not in in_use:
+                    sequence.evict(keep_text=not self._is_head)
+            for sequence in crowded:
+                if not sequence.settle():  # Holding on, they would all stall together.
+                    sequence.evict(keep_text=not self._is_head)
+        return [(sequence, line) for sequence, line in lines if sequence.reserve(line, self._capacity.reach)]
 
     @staticmethod
     def _end(sequences: dict[str, Sequence], requests: Iterable[str]) -> None:

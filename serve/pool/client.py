@@ -11,12 +11,15 @@ from serve.pool.link import Address, Link
 from serve.reports import LinkState
 
 LONGEST_REST_STEPS = 256
+MEMORY_ASKS = 8
 
 
 class PoolClient:
     def __init__(self, vocabulary: int) -> None:
         self.sent: dict[str, int] = {}
         """How many tokens of each request the pool has."""
+        self.delivered = 1.0
+        """The share of drafts that have lately come in time."""
         self._vocabulary = vocabulary
         self._link: Link | None = None
         self._ended: list[str] = []
@@ -36,6 +39,7 @@ class PoolClient:
         if self._link:
             self._link.close("it was replaced")
         self._link, self.sent, self._ended = Link(address), {}, []
+        self.delivered = 1.0
         self._rest_steps = self._next_rest_steps = 0
 
     def state(self) -> LinkState:
@@ -80,7 +84,9 @@ class PoolClient:
         rest = self._next_rest_steps
         self._next_rest_steps = min(2 * rest + 2, LONGEST_REST_STEPS) if late else rest // 2
         self._rest_steps = rest if late else 0
-        return [drafts.get(job.request) or Draft(job.request, [], []) for job in jobs if job.length]
+        wanted = [job.request for job in jobs if job.length]
+        self.delivered += (len(drafts) / max(len(wanted), 1) - self.delivered) / MEMORY_ASKS
+        return [drafts.get(request) or Draft(request, [], []) for request in wanted]
 
     def _ask_for(self, jobs: list[Job], tariff: Tariff, wait_s: float) -> wire.Ask:
         ended, self._ended = self._ended, []

@@ -98,7 +98,7 @@ class Link:
     def _greet(self, address: Address) -> None:
         deadline, nonce = time.monotonic() + SILENCE_S, secrets.token_bytes(wire.NONCE_BYTES)
         self._until(deadline).connect((address.host, address.port))
-        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        wire.tune(self._socket)
         self._socket.sendall(wire.encode(wire.Hello(nonce)))
         challenge = self._receive(wire.Challenge, deadline)
         nonces = nonce + challenge.nonce

@@ -22,8 +22,6 @@ logger = logging.getLogger(__name__)
 GREETING_S = 5.0
 SEND_S = 0.2  # A target that is waiting for its answer takes it at once.
 MOST_STRANGERS = 64
-# A target that is cut off is given up after about 10 s.
-_KEEPALIVE = {socket.TCP_KEEPIDLE: 4, socket.TCP_KEEPINTVL: 2, socket.TCP_USER_TIMEOUT: 10_000}
 
 
 @dataclass(eq=False)
@@ -87,9 +85,7 @@ class Listener:
         with contextlib.suppress(OSError):
             connection, _ = self._server.accept()
             connection.settimeout(SEND_S)
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            for option, value in (_KEEPALIVE | {socket.TCP_NODELAY: 1}).items():
-                connection.setsockopt(socket.IPPROTO_TCP, option, value)
+            wire.tune(connection)
             self._strangers.append(peer := Peer(connection, time.monotonic()))
             self._selector.register(connection, selectors.EVENT_READ, peer)
 

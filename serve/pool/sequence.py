@@ -130,9 +130,18 @@ class Sequence:
                     Line(table, read // size, read, ahead, guesses, place + 1, weight, 1.0, partial)
                 )
 
-    def reserve(self, line: Line) -> bool:
-        """Room for all that the line has yet to read, so that no half-read text sits on blocks in vain."""
-        return self._blocks.grow(line.blocks, len(self.text) + len(line.ahead))
+    def settle(self) -> bool:
+        """Take room for the text and a whole draft, so that nothing is half done on blocks held in vain."""
+        return self._blocks.grow(self.trunk.blocks, len(self.text) + self.length)
+
+    def reserve(self, line: Line, reach: int) -> bool:
+        """Whether the line is still ours, and has room to go on."""
+        end = len(self.text) + len(line.ahead)
+        return (
+            (line is self.trunk or line in self.branches)
+            and 0 < end < reach
+            and self._blocks.grow(line.blocks, end)
+        )
 
     def row(self, line: Line, most: int) -> Row:
         if line.read >= len(self.text):

@@ -1,6 +1,7 @@
 """The link's frames: a header with magic, version and size, then one MessagePack message."""
 
 import hmac
+import socket
 import struct
 from typing import Any
 
@@ -16,6 +17,13 @@ NONCE_BYTES = 16
 
 _MAGIC = b"SPFL"
 _HEADER = struct.Struct("!4sHI")
+# A peer that is cut off is given up after about 10 s, even while the link is idle.
+_TCP = {
+    socket.TCP_NODELAY: 1,
+    socket.TCP_KEEPIDLE: 4,
+    socket.TCP_KEEPINTVL: 2,
+    socket.TCP_USER_TIMEOUT: 10_000,
+}
 
 
 class LinkError(Exception):
@@ -71,6 +79,12 @@ class Refused(Message):
 def encode(message: Message) -> bytes:
     body = msgspec.msgpack.encode(message)
     return _HEADER.pack(_MAGIC, VERSION, len(body)) + body
+
+
+def tune(connection: socket.socket) -> None:
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in _TCP.items():
+        connection.setsockopt(socket.IPPROTO_TCP, option, value)
 
 
 def proof(secret: bytes, role: str, pool: str, nonces: bytes) -> bytes:

@@ -71,6 +71,24 @@ def test_a_drafter_that_is_sure_and_wrong_is_turned_off():
     assert controller.explain().drafter_useless
 
 
+def test_a_probe_is_verified_whatever_the_prices_say():
+    controller = ConfidenceController(range(MAX_K + 1))
+    throughput(controller, 48, steps=60)
+    plans = (controller.plan(Load(48, 0, 4800, 0)) for _ in range(2000))
+    probe = next(plan for plan in plans if plan.k)
+    assert (probe.k, probe.tariff) == (1, None)
+
+
+def test_drafts_that_do_not_come_are_not_counted_on():
+    controller, gains = RemoteController(range(MAX_K + 1)), []
+    throughput(controller, 1, wait_s=0.002)
+    for controller.delivered in 1.0, 0.3:
+        controller.pin(3)
+        controller.plan(Load(1, 0, 100, 0))
+        gains.append(controller.explain().gain)
+    assert gains[1] < 0.7 * gains[0]
+
+
 def test_a_pinned_k_is_drafted_whole():
     controller = ConfidenceController(range(MAX_K + 1))
     controller.pin(3)

@@ -29,7 +29,11 @@ def parser():
 @pytest.mark.parametrize("name", recipe_names())
 def test_vllm_accepts_a_recipe(name, monkeypatch):
     monkeypatch.setattr(server, "make_arg_parser", lambda _: parser())
-    (launch,) = launches(name)
+    for launch in launches(name):
+        assert_accepted(launch, monkeypatch)
+
+
+def assert_accepted(launch, monkeypatch):
     args = server.parse_options(launch.options)
     assert args.speculative_config["num_speculative_tokens"] >= 1
     for key, value in args.speculative_config.items():

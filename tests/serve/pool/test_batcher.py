@@ -8,7 +8,7 @@ import pytest
 from autoscale.speculation.tariff import Tariff
 from serve.drafts import Job
 from serve.pool.batcher import IDLE_S, MOST_REQUESTS, Batcher
-from serve.pool.choice import better_replica
+from serve.pool.choice import Choice
 from serve.pool.wire import Ask, LinkError
 from serve.reports import PoolLoad, PoolReport
 from tests.serve.pool.simulated import CAPACITY, VOCABULARY, Drafter, continuation, guess_after
@@ -35,7 +35,9 @@ class Pool:
         self.batcher.take(target, Ask(jobs, list(ended), tariff, wait_s))
 
     def answer(self, target="t"):
-        while target not in self.answers:
+        for _ in range(1000):
+            if target in self.answers:
+                break
             assert self.batcher.work()
         return self.answers.pop(target)
 
@@ -115,6 +117,21 @@ def test_a_long_prompt_delays_no_other_draft_and_is_read_meanwhile():
     assert pool.ask({"long": texts["long"]})["long"] == continuation(texts["long"], 4)
 
 
+def test_a_long_prompt_is_read_although_a_target_is_always_waiting():
+    pool, texts = Pool(), {"long": [7] * 100, "short": [1]}
+    for _ in range(20):
+        drafts = pool.ask(texts)
+        texts = {request: [*text, 49] for request, text in texts.items()}
+    assert len(drafts["long"]) == 4
+
+
+def test_requests_that_outgrow_the_cache_together_do_not_all_stall():
+    pool, texts = Pool(blocks=21), {str(n): [n] * 10 for n in range(4)}
+    for _ in range(25):
+        assert any(pool.ask(texts).values())
+        texts = {request: [*text, 49] for request, text in texts.items()}
+
+
 def test_a_slow_pool_sends_what_it_has_before_the_deadline():
     pool = Pool(pass_s=0.1)
     pool.ask({"warm": [1]}, length=20, wait_s=10)
@@ -155,16 +172,27 @@ def test_a_target_that_has_lost_count_is_refused(jobs, cause):
         Pool().batcher.take("t", Ask(jobs, [], FREE, 0.0))
 
 
-def test_targets_spread_over_a_pool_that_grows_and_then_stay():
-    rng, links = random.Random(0), ["a"] * 12
+@pytest.mark.parametrize(("unreachable", "spread"), [("", [4, 4, 4]), ("c", [6, 6, 0])])
+def test_targets_spread_over_the_replicas_that_they_can_reach(unreachable, spread):
+    choices = [Choice(random.Random(seed)) for seed in range(12)]
 
-    def replicas():
-        return [PoolReport(name, PoolLoad("", 0, links.count(name), 0, 0, 0, 0, 0)) for name in "abc"]
+    def counts():
+        return [sum(each.current == name != unreachable for each in choices) for name in "abc"]
 
-    for _ in range(30):
-        seen = replicas()
-        moves = [better_replica(link, seen, rng) for link in links]
-        links = [move.replica if move else link for link, move in zip(links, moves, strict=True)]
-    assert sorted(map(links.count, "abc")) == [4, 4, 4]
-    assert better_replica(None, [], rng) is None
-    assert better_replica("slow to report", replicas(), rng) is None
+    for now in range(40):
+        seen = [
+            PoolReport(name, PoolLoad("", 0, n, 0, 0, 0, 0, 0))
+            for name, n in zip("abc", counts(), strict=True)
+        ]
+        for choice in choices:
+            if choice.current == unreachable:
+                choice.link_failed(now)
+            choice.move(seen if now else seen[:1], now)
+    assert counts() == spread
+
+
+def test_a_target_returns_to_the_only_replica_although_its_link_failed():
+    choice, only = Choice(random.Random(0)), [PoolReport("a", PoolLoad("", 0, 0, 0, 0, 0, 0, 0))]
+    assert [choice.move(seen, 0) for seen in ([], only, [], only)] == [None, only[0], None, None]
+    choice.link_failed(1)
+    assert choice.move(only, 2) == only[0]

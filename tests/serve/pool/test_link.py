@@ -212,8 +212,7 @@ def test_a_frozen_pool_is_waited_for_once_and_a_slow_one_ever_more_seldom():
             rests.append(next(steps for steps in range(99) if client.is_ready or client.tick()))
         assert (rests, client.state().deadline_misses) == ([0, 2, 6, 14], 4)
         assert client.ask([JOB], FREE, 30)[0].tokens == continuation(JOB.tokens, 4)
-    client.ask([Job("r", 3, [1], 4)], FREE, 30)
-    eventually(lambda: not client.state().connected)
+    eventually(lambda: client.state().problem == "it closed the link")  # Although it is idle.
 
 
 @pytest.mark.parametrize(

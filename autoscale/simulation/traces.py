@@ -1,0 +1,64 @@
+"""Traffic over time, and the built-in traces. They are synthetic, and fixed by their seed."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+TICK_S = 10.0  # As often as Ray Serve forwards a replica's metrics.
+HOUR_S = 3600.0
+_DAY = np.arange(0, 24 * HOUR_S, TICK_S)
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One entry for each tick."""
+
+    requests_per_s: Floats
+    acceptance: Floats | None = None
+    """The chance that a draft token is accepted, once those before it are. None: the drafter's usual."""
+
+
+def steady(peak_per_s: float, seed: int) -> Trace:
+    """An hour at one rate."""
+    return Trace(np.full(int(HOUR_S / TICK_S), peak_per_s))
+
+
+def daily(peak_per_s: float, seed: int) -> Trace:
+    """A quiet night, a morning and an afternoon peak, and a wander of 4% that lasts about five minutes."""
+    hours = (0, 3, 5, 7, 9, 11, 13, 15, 18, 21, 24)
+    shares = (0.35, 0.2, 0.2, 0.4, 0.85, 1.0, 0.85, 1.0, 0.7, 0.55, 0.35)
+    kept = math.exp(-TICK_S / 300)
+    wander = np.random.default_rng([seed, 0]).normal(0, 0.04 * math.sqrt(1 - kept**2), len(_DAY))
+    for tick in range(1, len(wander)):
+        wander[tick] += kept * wander[tick - 1]
+    return Trace(peak_per_s * np.interp(_DAY / HOUR_S, hours, shares) * np.exp(wander))
+
+
+def bursty(peak_per_s: float, seed: int) -> Trace:
+    """Half the daily load, and 16 bursts of 1.5 to 3 times that. Each rises in 1 to 5 minutes, holds 5 to 20."""
+    random = np.random.default_rng([seed, 1])
+    factor = np.ones(len(_DAY))
+    for start_s in random.uniform(0, _DAY[-1], 16):
+        ramp_s, hold_s, height = random.uniform(60, 300), random.uniform(300, 1200), random.uniform(1.5, 3)
+        corners = np.cumsum((start_s, ramp_s, hold_s, ramp_s))
+        factor = np.maximum(factor, np.interp(_DAY, corners, (1, height, height, 1)))
+    return Trace(daily(peak_per_s / 2, seed).requests_per_s * factor)
+
+
+def shifting(peak_per_s: float, seed: int) -> Trace:
+    """The daily load. Every 1 to 3 hours, acceptance moves within ten minutes among 0.9, 0.7 and 0.5."""
+    random = np.random.default_rng([seed, 2])
+    starts_s = np.cumsum(random.uniform(HOUR_S, 3 * HOUR_S, 24)) - HOUR_S
+    levels = np.array((0.9, 0.7, 0.5))[np.cumsum(random.integers(1, 3, 25)) % 3]
+    corners = np.column_stack([starts_s, starts_s + 600]).ravel()
+    return Trace(daily(peak_per_s, seed).requests_per_s, np.interp(_DAY, corners, levels.repeat(2)[1:-1]))
+
+
+BUILT_IN: dict[str, Callable[[float, int], Trace]] = {
+    trace.__name__: trace for trace in (daily, bursty, shifting, steady)
+}

@@ -11,6 +11,7 @@ from cluster.arguments import Json, Source
 from cluster.bench.command import bench
 from cluster.client import DEFAULT_PORT, FleetClient
 from cluster.console import err, out, print_json
+from cluster.scaling import command as scaling_commands
 from cluster.verify.command import verify
 from configs.errors import UserError
 from configs.fleet import parse_k
@@ -95,6 +96,7 @@ def k(
 
 
 app.add_typer(file_commands.app)
+app.add_typer(scaling_commands.app)
 app.command()(bench)
 app.command()(verify)
 

@@ -45,6 +45,7 @@ _Target = Annotated[float, Field(gt=0, allow_inf_nan=False), _NO_BOOLEAN]
 _Delay = Annotated[float, Field(ge=0, allow_inf_nan=False), _NO_BOOLEAN]
 _Start = Annotated[float, Field(ge=0, le=86_400), _NO_BOOLEAN]
 _Share = Annotated[float, Field(ge=0, le=0.9), _NO_BOOLEAN]
+_Factor = Annotated[float, Field(ge=1, le=10), _NO_BOOLEAN]
 _Time = Annotated[time, BeforeValidator(_time_of_day), WithJsonSchema({"type": "string", "pattern": _CLOCK})]
 
 
@@ -69,7 +70,8 @@ class Policy(Section):
     scale_down_delay_s: _Delay = Field(300, description="How long a spare replica is kept.")
     replica_start_s: _Start = Field(180, description="How long a replica takes to start.")
     latency_headroom: _Share = Field(0.3, description="How far below the target the mean latency is held.")
-    load_headroom: _Share = Field(0.1, description="The share of capacity that is kept free for surges.")
+    load_headroom: _Share = Field(0.1, description="The share of capacity that is kept free.")
+    burst_factor: _Factor = Field(1, description="Keep capacity for this many times the usual load.")
     priority: Annotated[int, _NO_BOOLEAN] = Field(0, description="On a full cluster, the higher one wins.")
     schedule: tuple[Window, ...] = Field((), max_length=MAX_WINDOWS, description="Scheduled minimums.")
     timezone: str = Field("UTC", description="The schedule's, such as Europe/Paris.")

@@ -48,7 +48,7 @@ def decide(
     if report is None or not replicas.ready:
         return _hold(policy, memory, now_s, replicas)
     arrivals = report.arrivals_per_s * replicas.ready
-    load = memory.load.after(now_s, arrivals) if memory.load else Trend(now_s, arrivals)
+    load = memory.load.after(now_s, arrivals) if memory.load else Trend.first(now_s, arrivals)
     capacity = capacity_per_s(policy, report) or memory.capacity
     if capacity and memory.capacity and memory.load:
         capacity = blend(memory.capacity, capacity, now_s - memory.load.at_s, CAPACITY_MEMORY_S)
@@ -59,6 +59,7 @@ def decide(
         needed = replicas.asked
     else:
         expected = load.highest_within(policy.replica_start_s) + queued / QUEUE_CLEARING_S
+        expected = max(expected, policy.burst_factor * load.usual)
         needed = max(math.ceil(expected / capacity / (1 - policy.load_headroom)), 1)
     memory = Memory(load, capacity, memory.short_since_s, memory.peaks)
     return _approach(policy, memory, now_s, replicas.asked, needed, misses_target(policy, report))
@@ -71,7 +72,7 @@ def decide_pool(
     if report is None or not replicas.ready:
         return _hold(policy, memory, now_s, replicas)
     busy = report.busy * replicas.ready
-    load = memory.load.after(now_s, busy) if memory.load else Trend(now_s, busy)
+    load = memory.load.after(now_s, busy) if memory.load else Trend.first(now_s, busy)
     needed = pool_for(load.highest_within(policy.replica_start_s)) if busy else 0
     # A late drafter costs speed, and its targets' own policy answers for that.
     return _approach(policy, memory._replace(load=load), now_s, replicas.asked, needed, missing_target=False)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import datetime
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,7 @@ Floats = NDArray[np.float64]
 
 TICK_S = 10.0  # As often as Ray Serve forwards a replica's metrics.
 HOUR_S = 3600.0
+MONDAY = datetime(2024, 1, 1)
 _DAY = np.arange(0, 24 * HOUR_S, TICK_S)
 
 
@@ -21,6 +23,8 @@ class Trace:
     requests_per_s: Floats
     acceptance: Floats | None = None
     """The chance that a draft token is accepted, once those before it are. None: the drafter's usual."""
+    start: datetime = MONDAY
+    """For schedules. Without a zone, it is in the policy's."""
 
 
 def steady(peak_per_s: float, seed: int) -> Trace:

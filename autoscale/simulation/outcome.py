@@ -1,0 +1,57 @@
+"""What a simulated deployment's requests met with, and what it cost."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from autoscale.simulation.deployment import Deployment
+from autoscale.simulation.latency import Latencies
+from autoscale.simulation.traces import HOUR_S, TICK_S, Floats
+
+NEVER_S = 1e6  # The wait of a request that is still queued when the trace ends.
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The arrays have an entry for each tick."""
+
+    name: str
+    gpus_each: int
+    arrived: Floats
+    batch: Floats
+    ready: Floats
+    held: Floats
+    k: Floats
+    latencies: Latencies
+    met: Floats
+    """The share of the arrivals that met both latency targets."""
+
+    @classmethod
+    def of(cls, deployment: Deployment) -> "Outcome":
+        service = deployment.service
+        arrived, waiting, batches, ready, held = np.array(list(map(tuple, deployment.ticks))).T
+        latencies = Latencies.of(deployment.paces, batches.tolist(), _queue_s(arrived, waiting))
+        k = np.array([pace.k for pace in deployment.paces])
+        met = latencies.attainment(service.policy)
+        return cls(service.name, service.gpus_each, arrived, batches, ready, held, k, latencies, met)
+
+    @property
+    def attainment(self) -> float:
+        return float(np.average(self.met, weights=self.arrived)) if self.arrived.any() else 1.0
+
+    @property
+    def replica_hours(self) -> float:
+        return float(self.held.sum()) * TICK_S / HOUR_S
+
+    @property
+    def gpu_hours(self) -> float:
+        return self.replica_hours * self.gpus_each
+
+
+def _queue_s(arrived: Floats, waiting: Floats) -> Floats:
+    """First come, first served: a request waits until as many have been admitted as had come with it."""
+    come = arrived.cumsum()
+    admitted = np.maximum.accumulate(come - waiting)
+    ticks = np.arange(len(come), dtype=float)
+    turn = np.interp(come - 1e-6, admitted, ticks, right=len(come) + NEVER_S / TICK_S)
+    return np.where(waiting > 0, np.maximum(turn - ticks, 0) * TICK_S, 0.0)

@@ -1,0 +1,1 @@
+"""`specfleet simulate` and `specfleet plan`: their files, their rival and their output."""

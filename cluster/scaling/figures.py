@@ -1,0 +1,78 @@
+"""What `specfleet simulate` reports. These are the fields of its JSON."""
+
+from dataclasses import dataclass
+
+from autoscale.simulation.engine import Lengths
+from autoscale.simulation.latency import Latency
+from autoscale.simulation.outcome import Outcome
+from autoscale.simulation.traces import HOUR_S, TICK_S, Floats
+from autoscale.simulation.tuning import Tuned
+from cluster.bench.figures import Percentiles
+from cluster.scaling.calibration import Check
+from configs.policy import Policy
+
+
+@dataclass(frozen=True)
+class Figures:
+    model: str
+    hours: float
+    requests: int
+    peak_requests_per_s: float
+    first_token_target_ms: float
+    per_token_target_ms: float
+    attainment: float
+    first_token_s: Percentiles | None
+    per_token_s: Percentiles | None
+    fewest_replicas: int
+    most_replicas: int
+    replica_hours: float
+    gpu_hours: float
+
+    @classmethod
+    def of(cls, outcome: Outcome, policy: Policy) -> "Figures":
+        return cls(
+            model=outcome.name,
+            hours=len(outcome.arrived) * TICK_S / HOUR_S,
+            requests=round(outcome.arrived.sum()),
+            peak_requests_per_s=float(outcome.arrived.max()) / TICK_S,
+            first_token_target_ms=policy.first_token_ms,
+            per_token_target_ms=policy.per_token_ms,
+            attainment=outcome.attainment,
+            first_token_s=_percentiles(outcome.latencies.first_token, outcome.arrived),
+            per_token_s=_percentiles(outcome.latencies.per_token, outcome.arrived),
+            fewest_replicas=int(outcome.held.min()),
+            most_replicas=int(outcome.held.max()),
+            replica_hours=outcome.replica_hours,
+            gpu_hours=outcome.gpu_hours,
+        )
+
+
+@dataclass(frozen=True)
+class Contest:
+    ours: Tuned
+    ray_default: Tuned
+    ideal_replica_hours: float | None
+    saving: float | None
+    """Of the rival's hours. None unless both reach the goal."""
+
+
+@dataclass(frozen=True)
+class Run:
+    trace: str
+    models: list[Figures]
+    against_ray: Contest | None
+
+
+@dataclass(frozen=True)
+class Simulation:
+    simulated: bool
+    engine: str
+    lengths: Lengths
+    runs: list[Run]
+    calibration_checks: list[Check]
+
+
+def _percentiles(latency: Latency, arrived: Floats) -> Percentiles | None:
+    if not arrived.any():
+        return None
+    return Percentiles(*(latency.quantile_s(share, arrived) for share in (0.5, 0.9, 0.99)))

@@ -1,0 +1,47 @@
+"""`specfleet plan`: the best layout for a load, and the runners-up."""
+
+from dataclasses import dataclass
+
+from autoscale.simulation.engine import Lengths
+from autoscale.simulation.latency import GOAL
+from autoscale.simulation.planner import Layout, ranked
+from cluster.scaling.engines import candidates, device_name
+from configs.errors import UserError
+from configs.fleet import Model
+from configs.policy import Policy
+
+
+@dataclass(frozen=True)
+class Plan:
+    simulated: bool
+    model: str
+    accelerator: str
+    requests_per_s: float
+    lengths: Lengths
+    first_token_ms: float
+    per_token_ms: float
+    best: Layout
+    runners_up: list[Layout]
+
+
+def plan(
+    model: Model, policy: Policy, rate: float, lengths: Lengths, acceptance: float | None, runners_up: int
+) -> Plan:
+    device = device_name(model)
+    if model.on_cpu:
+        raise UserError(f"{model.name} runs on a CPU, and a plan counts GPUs; use `simulate --trace steady`")
+    fitting = list(candidates(model, lengths))
+    if not fitting:
+        tokens = lengths.prompt + lengths.answer
+        raise UserError(f"{model.name} and a request of {tokens:,} tokens fit no host of {device}s, at any TP")
+    layouts = ranked(fitting, policy, rate, acceptance)
+    if not layouts:
+        paces = [each.engine.pace(0, acceptance) for each in fitting]
+        raise UserError(
+            f"no layout gives {GOAL:.0%} of {rate:g} requests a second a first token in {policy.first_token_ms:g} ms "
+            f"and the rest in {policy.per_token_ms:g} ms each; a lone request's simulated means are at best "
+            f"{1000 * min(pace.first_token_s(0) for pace in paces):.0f} and "
+            f"{1000 * min(pace.alone_s for pace in paces):.1f} ms"
+        )
+    targets = policy.first_token_ms, policy.per_token_ms
+    return Plan(True, model.name, device, rate, lengths, *targets, layouts[0], layouts[1 : 1 + runners_up])

@@ -1,0 +1,132 @@
+"""`specfleet simulate`: from its options to its figures."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from autoscale.simulation.deployment import Service
+from autoscale.simulation.engine import Engine, Lengths, finished_per_s
+from autoscale.simulation.fleet import simulate
+from autoscale.simulation.outcome import Outcome
+from autoscale.simulation.traces import BUILT_IN, Trace
+from cluster.console import progress
+from cluster.scaling.calibration import Check, calibrate
+from cluster.scaling.engines import batch_limit, device_name, estimated
+from cluster.scaling.figures import Figures, Run, Simulation
+from cluster.scaling.subjects import only
+from cluster.scaling.trace_file import load_traces
+from configs.errors import UserError
+from configs.fleet import Model, suggestion
+from configs.policy import Policy
+
+ANSWER_TOKENS, BENCH_ANSWER_TOKENS = 300, 64
+DEFAULT_LOAD = 0.4  # Without --rate, a trace peaks at this share of what `max_replicas` full batches carry.
+
+
+@dataclass(frozen=True)
+class Question:
+    models: Sequence[Model]
+    policies: Sequence[Policy]
+    traces: Sequence[str]
+    rate: float | None
+    gpus: int | None
+    prompt_tokens: int
+    answer_tokens: int | None
+    acceptance: float | None
+    bench_result: Path | None
+    against_ray: bool
+    seed: int
+    plot: Path | None
+
+
+def answer(question: Question) -> Simulation:
+    _refuse_mistakes(question)
+    usual_answer = BENCH_ANSWER_TOKENS if question.bench_result else ANSWER_TOKENS
+    lengths = Lengths(question.prompt_tokens, question.answer_tokens or usual_answer)
+    engines, basis, checks = _engines(question, lengths)
+    names = [name for each in question.traces for name in ([each] if _is_file(each) else each.split(","))]
+    fleets = {name: _services(question, engines, name.strip()) for name in names}
+    outcomes = {name: simulate(services, question.gpus, question.seed) for name, services in fleets.items()}
+    if question.plot:
+        from cluster.scaling.plot import plot
+
+        plot(outcomes, question.plot)
+    runs = [_run(question, name, fleets[name], outcomes[name]) for name in fleets]
+    return Simulation(True, basis, lengths, runs, checks)
+
+
+def _refuse_mistakes(question: Question) -> None:
+    if (plot := question.plot) and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UserError(f"--plot {plot}: the name should end in .png, .svg or .pdf")
+    if plot and not os.access(plot.parent, os.W_OK):
+        raise UserError(f"--plot {plot}: cannot write in {plot.parent}")
+    if question.against_ray:
+        only(question.models, "--against-ray")
+        if question.gpus or question.policies[0].schedule:
+            raise UserError("Ray's default policy knows no cluster size or schedule; compare without them")
+    if question.gpus:
+        pairs = list(zip(question.models, question.policies, strict=True))
+        if len(kinds := sorted({device_name(model) for model, _ in pairs if model.gpus})) > 1:
+            raise UserError(f"--gpus counts one kind, and the fleet has {' and '.join(kinds)}; use --model")
+        least = max(sum(m.gpus * p.min_replicas for m, p in pairs), *(model.gpus for model, _ in pairs))
+        if least > question.gpus:
+            raise UserError(f"--gpus is {question.gpus}, and the fleet needs {least} at the least")
+    for model in question.models:
+        if model.speculation and model.speculation.placement != "colocated":
+            raise UserError(f"{model.name}: drafter pools are not simulated over time; `plan` sizes them")
+
+
+def _engines(question: Question, lengths: Lengths) -> tuple[Sequence[Engine], str, list[Check]]:
+    if path := question.bench_result:
+        engine, checks = calibrate(path, lengths, batch_limit(only(question.models, "--calibrate")))
+        return [engine], f"calibrated from {path.name}", checks
+    devices = " and ".join(sorted(set(map(device_name, question.models))))
+    return [estimated(model, lengths) for model in question.models], f"estimated for {devices}", []
+
+
+def _services(question: Question, engines: Sequence[Engine], name: str) -> list[Service]:
+    traces = _traces(question, engines, name)
+    if (chance := question.acceptance) is not None:
+        if any(trace.acceptance is not None for trace in traces):
+            raise UserError(f"the trace {name} has an acceptance of its own; drop --acceptance")
+        traces = [replace(trace, acceptance=np.full_like(trace.requests_per_s, chance)) for trace in traces]
+    return [
+        Service(model.name, engine, model.gpus, policy, trace)
+        for model, engine, policy, trace in zip(question.models, engines, question.policies, traces, strict=True)
+    ]
+
+
+def _traces(question: Question, engines: Sequence[Engine], name: str) -> list[Trace]:
+    if build := BUILT_IN.get(name.lower()):
+        peaks = [question.rate or _default_rate(*pair) for pair in zip(engines, question.policies, strict=True)]
+        return [build(peak, question.seed + index) for index, peak in enumerate(peaks)]
+    if not _is_file(name):
+        raise UserError(f"{name:.200}: no such file or trace; {suggestion(name, BUILT_IN)}")
+    if question.rate:
+        raise UserError(f"{name} has rates of its own; drop --rate")
+    return load_traces(Path(name), [model.name for model in question.models])
+
+
+def _default_rate(engine: Engine, policy: Policy) -> float:
+    full = finished_per_s(engine, engine.pace(engine.max_batch, None), engine.max_batch)
+    return float(f"{DEFAULT_LOAD * policy.max_replicas * full:.2g}")
+
+
+def _run(question: Question, trace: str, services: Sequence[Service], outcomes: Sequence[Outcome]) -> Run:
+    figures = [Figures.of(*pair) for pair in zip(outcomes, question.policies, strict=True)]
+    if not question.against_ray:
+        return Run(trace, figures, None)
+    from cluster.scaling.contest import contest
+
+    with progress(f"Tuning both policies for {trace}") as tick:
+        return Run(trace, figures, contest(services[0], outcomes[0], question.seed, tick))
+
+
+def _is_file(name: str) -> bool:
+    try:
+        return Path(name).is_file()
+    except OSError:
+        return False

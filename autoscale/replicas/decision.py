@@ -9,10 +9,10 @@ from typing import NamedTuple
 from autoscale.replicas.capacity import capacity_per_s, misses_target
 from autoscale.replicas.reports import PoolReport, Report
 from autoscale.replicas.schedule import minimum_at
-from autoscale.replicas.trend import Trend, blend
+from autoscale.replicas.trend import Trend, blend, follow
 from configs.policy import Policy
 
-CAPACITY_MEMORY_S = 60.0
+CAPACITY_MEMORY_S = 20.0
 QUEUE_CLEARING_S = 300.0  # Replicas that would clear a queue sooner are spare by the time they have started.
 POOL_BUSY = 0.7  # Targets wait for their drafts, so a pool must have slack.
 
@@ -48,7 +48,7 @@ def decide(
     if report is None or not replicas.ready:
         return _hold(policy, memory, now_s, replicas)
     arrivals = report.arrivals_per_s * replicas.ready
-    load = memory.load.after(now_s, arrivals) if memory.load else Trend.first(now_s, arrivals)
+    load = follow(memory.load, now_s, arrivals)
     capacity = capacity_per_s(policy, report) or memory.capacity
     if capacity and memory.capacity and memory.load:
         capacity = blend(memory.capacity, capacity, now_s - memory.load.at_s, CAPACITY_MEMORY_S)
@@ -72,7 +72,7 @@ def decide_pool(
     if report is None or not replicas.ready:
         return _hold(policy, memory, now_s, replicas)
     busy = report.busy * replicas.ready
-    load = memory.load.after(now_s, busy) if memory.load else Trend.first(now_s, busy)
+    load = follow(memory.load, now_s, busy)
     needed = pool_for(load.highest_within(policy.replica_start_s)) if busy else 0
     # A late drafter costs speed, and its targets' own policy answers for that.
     return _approach(policy, memory._replace(load=load), now_s, replicas.asked, needed, missing_target=False)

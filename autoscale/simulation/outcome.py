@@ -18,7 +18,6 @@ class Outcome:
     name: str
     gpus_each: int
     arrived: Floats
-    batch: Floats
     ready: Floats
     held: Floats
     k: Floats
@@ -29,11 +28,11 @@ class Outcome:
     @classmethod
     def of(cls, deployment: Deployment) -> "Outcome":
         service = deployment.service
-        arrived, waiting, batches, ready, held = np.array(list(map(tuple, deployment.ticks))).T
+        arrived, waiting, batches, ready, held = np.array(list(zip(*deployment.ticks, strict=True)))
         latencies = Latencies.of(deployment.paces, batches.tolist(), _queue_s(arrived, waiting))
         k = np.array([pace.k for pace in deployment.paces])
         met = latencies.attainment(service.policy)
-        return cls(service.name, service.gpus_each, arrived, batches, ready, held, k, latencies, met)
+        return cls(service.name, service.gpus_each, arrived, ready, held, k, latencies, met)
 
     @property
     def attainment(self) -> float:

@@ -38,7 +38,7 @@ class Search:
 
     def best(self, starts: Sequence[Settings]) -> Tuned:
         """Every start gets the first pass. The best of them gets the others."""
-        leaders = [self._pass(self._dialled(start, None), STRIDES[0]) for start in starts]
+        leaders = [self._pass(self.dialled(start), STRIDES[0]) for start in starts]
         best = min(leaders, key=lambda each: each.rank)
         for stride in STRIDES[1:]:
             best = self._pass(best, stride)
@@ -47,13 +47,13 @@ class Search:
     def _pass(self, best: Tuned, stride: int) -> Tuned:
         for name, step in itertools.product(self._knobs, (stride, -stride)):
             while name != self._dial:
-                rival = self._dialled(self._moved(best.settings, name, step), best)
+                rival = self.dialled(self._moved(best.settings, name, step), best)
                 if rival.rank >= best.rank:
                     break
                 best = rival
         return best
 
-    def _dialled(self, settings: Settings, to_beat: Tuned | None) -> Tuned:
+    def dialled(self, settings: Settings, to_beat: Tuned | None = None) -> Tuned:
         """Steps double until the goal is crossed, then halve."""
         tried = [self._try(settings)]
         step, crossed = FIRST_NUDGE, False

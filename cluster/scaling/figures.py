@@ -51,6 +51,8 @@ class Figures:
 class Contest:
     ours: Tuned
     ray_default: Tuned
+    ray_default_target_only: Tuned
+    """With `target_ongoing_requests` tuned, and all else as Ray ships it."""
     ideal_replica_hours: float | None
     saving: float | None
     """Of the rival's hours. None unless both reach the goal."""

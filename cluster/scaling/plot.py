@@ -10,7 +10,7 @@ from autoscale.simulation.outcome import Outcome
 from autoscale.simulation.traces import HOUR_S, TICK_S, Floats
 from configs.errors import UserError
 
-PANELS = ("requests a second", "replicas\n(dotted: not yet ready too)", "K", "ms per token", "attainment, %")
+PANELS = ("requests/s", "replicas ready\n(dotted: held)", "K", "ms per token", "attainment, %")
 
 
 def plot(runs: Mapping[str, Sequence[Outcome]], path: Path) -> None:

@@ -122,7 +122,7 @@ def _run(question: Question, trace: str, services: Sequence[Service], outcomes: 
     from cluster.scaling.contest import contest
 
     with progress(f"Tuning both policies for {trace}") as tick:
-        return Run(trace, figures, contest(services[0], outcomes[0], question.seed, tick))
+        return Run(trace, figures, contest(services[0], question.seed, tick))
 
 
 def _is_file(name: str) -> bool:

@@ -57,6 +57,7 @@ def _lines(figures: Figures) -> Iterable[tuple[str, str]]:
 
 def _show_contest(contest: Contest) -> None:
     sides = {"specfleet": contest.ours, "Ray's default": contest.ray_default}
+    sides["Ray's default, target only"] = contest.ray_default_target_only
     rows = [(name, _floored(side.attainment), f"{side.replica_hours:,.1f}") for name, side in sides.items()]
     if contest.ideal_replica_hours:
         rows.append(("ideal", _floored(GOAL), f"{contest.ideal_replica_hours:,.1f}"))
@@ -65,7 +66,7 @@ def _show_contest(contest: Contest) -> None:
     if contest.saving is None:
         out.print(f"They cannot be compared, because one does not reach {GOAL:.0%}.")
     else:
-        out.print(f"specfleet takes {abs(contest.saving):.1%} {'fewer' if contest.saving >= 0 else 'more'} hours.")
+        out.print(f"specfleet takes {abs(contest.saving):.1%} {'fewer' if contest.saving >= 0 else 'more'} hours than Ray's default.")
     for name, side in sides.items():
         out.print(f"{name}: {', '.join(f'{key}={value}' for key, value in side.settings.items())}", style="dim")
 

@@ -2,10 +2,11 @@
 
 from autoscale.replicas.capacity import alone_per_token_s, capacity_per_s
 from autoscale.replicas.decision import Decision, Memory, Replicas, decide, decide_pool, pool_for
-from autoscale.replicas.reports import PoolReport, Report, mean_report
+from autoscale.replicas.reports import WINDOW_S, PoolReport, Report, mean_report
 from autoscale.replicas.sharing import Claim, share
 
 __all__ = [
+    "WINDOW_S",
     "Claim",
     "Decision",
     "Memory",

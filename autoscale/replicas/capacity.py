@@ -10,7 +10,6 @@ from autoscale.replicas.reports import Report
 from autoscale.speculation import Controller, Load
 from configs.policy import Policy
 
-REACH = 4.0  # The line is trusted up to this many times the present batch.
 FULLEST = 0.9  # Of the largest batch. Arrivals are uneven, so a fuller one queues.
 LEAST_SLOWDOWN = 1.25  # Where even a lone request misses the target, emptier replicas would not help.
 
@@ -23,7 +22,6 @@ def capacity_per_s(policy: Policy, report: Report) -> float | None:
     alone_s = min(report.alone_per_token_s or min(report.per_token_s, aim_s) / 3, 0.99 * report.per_token_s)
     slope_s = (report.per_token_s - alone_s) / report.running
     batch = (max(aim_s, LEAST_SLOWDOWN * alone_s) - alone_s) / slope_s
-    batch = min(batch, max(REACH * report.running, 1))
     if report.max_running:
         batch = min(batch, FULLEST * report.max_running)
     return batch / (alone_s + slope_s * batch) / report.answer_tokens
@@ -49,7 +47,9 @@ def _aim_s(policy: Policy, report: Report) -> float:
     """The time per token at which both targets hold. Short of a queue, first tokens slow down with it."""
     if report.waiting >= 1 or not report.first_token_s:
         return _per_token_aim_s(policy)
-    return min(_per_token_aim_s(policy), report.per_token_s * _first_token_aim_s(policy) / report.first_token_s)
+    return min(
+        _per_token_aim_s(policy), report.per_token_s * _first_token_aim_s(policy) / report.first_token_s
+    )
 
 
 def _per_token_aim_s(policy: Policy) -> float:

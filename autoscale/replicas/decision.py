@@ -7,13 +7,14 @@ import math
 from typing import NamedTuple
 
 from autoscale.replicas.capacity import capacity_per_s, misses_target
-from autoscale.replicas.reports import PoolReport, Report
+from autoscale.replicas.reports import WINDOW_S, PoolReport, Report
 from autoscale.replicas.schedule import minimum_at
 from autoscale.replicas.trend import Trend, blend, follow
 from configs.policy import Policy
 
 CAPACITY_MEMORY_S = 20.0
 QUEUE_CLEARING_S = 300.0  # Replicas that would clear a queue sooner are spare by the time they have started.
+REACH = 3  # Capacity is extrapolated, so it is trusted only to shrink a fleet by this factor at a time.
 POOL_BUSY = 0.7  # Targets wait for their drafts, so a pool must have slack.
 
 
@@ -48,10 +49,11 @@ def decide(
     if report is None or not replicas.ready:
         return _hold(policy, memory, now_s, replicas)
     arrivals = report.arrivals_per_s * replicas.ready
-    load = follow(memory.load, now_s, arrivals)
+    load = follow(memory.load, now_s, arrivals, noise=math.sqrt(arrivals / WINDOW_S))
     capacity = capacity_per_s(policy, report) or memory.capacity
     if capacity and memory.capacity and memory.load:
         capacity = blend(memory.capacity, capacity, now_s - memory.load.at_s, CAPACITY_MEMORY_S)
+    missing_target = misses_target(policy, report)
     queued = report.waiting * replicas.ready + replicas.queued
     if not arrivals and report.running * replicas.ready + queued < 0.5:
         needed = 0
@@ -60,9 +62,11 @@ def decide(
     else:
         expected = load.highest_within(policy.replica_start_s) + queued / QUEUE_CLEARING_S
         expected = max(expected, policy.burst_factor * load.usual)
-        needed = max(math.ceil(expected / capacity / (1 - policy.load_headroom)), 1)
+        needed = math.ceil(max(expected / capacity / (1 - policy.load_headroom), replicas.ready / REACH))
+        if not (report.alone_per_token_s or missing_target):  # Then capacity is a guess, and a low one.
+            needed = min(needed, replicas.asked)
     memory = Memory(load, capacity, memory.short_since_s, memory.peaks)
-    return _approach(policy, memory, now_s, replicas.asked, needed, misses_target(policy, report))
+    return _approach(policy, memory, now_s, replicas.asked, needed, missing_target)
 
 
 def decide_pool(
@@ -72,7 +76,7 @@ def decide_pool(
     if report is None or not replicas.ready:
         return _hold(policy, memory, now_s, replicas)
     busy = report.busy * replicas.ready
-    load = follow(memory.load, now_s, busy)
+    load = follow(memory.load, now_s, busy, noise=0.1 * math.sqrt(busy))
     needed = pool_for(load.highest_within(policy.replica_start_s)) if busy else 0
     # A late drafter costs speed, and its targets' own policy answers for that.
     return _approach(policy, memory._replace(load=load), now_s, replicas.asked, needed, missing_target=False)

@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple, TypeVar
 
-STALE_S = 45.0  # Serve forwards a replica's numbers every 10 s.
+WINDOW_S = 10.0  # What a report covers, and how often Serve forwards one.
+STALE_S = 45.0
 
 
 class Report(NamedTuple):
-    """A target replica's last ten seconds or so. A time or a length that it does not know is 0."""
+    """A target replica's last `WINDOW_S`. A time or a length that it does not know is 0."""
 
     arrivals_per_s: float
     running: float
@@ -21,7 +22,7 @@ class Report(NamedTuple):
     """`running` over the tokens generated in a second. Acceptance and K reach the policy through this."""
     first_token_s: float
     alone_per_token_s: float = 0.0
-    """What `per_token_s` would be for a lone request, at the K in force."""
+    """What `per_token_s` would be for a lone request, at the K in force. Better too low than too high."""
 
 
 class PoolReport(NamedTuple):
@@ -35,7 +36,7 @@ _ZERO_IF_UNKNOWN = {"max_running", "answer_tokens", "per_token_s", "first_token_
 
 
 def mean_report(reports: Iterable[tuple[float, R]], ready: int, now_s: float) -> R | None:
-    """From each replica's latest report and its time. None unless most of the `ready` have a sound, fresh one."""
+    """Takes each replica's latest report with its time. None unless most have a sound, fresh one."""
     fresh = [
         report
         for at_s, report in reports
@@ -47,4 +48,4 @@ def mean_report(reports: Iterable[tuple[float, R]], ready: int, now_s: float) ->
     for field, values in zip(fresh[0]._fields, zip(*fresh, strict=True), strict=True):
         known = sum(map(bool, values)) if field in _ZERO_IF_UNKNOWN else len(values)
         means.append(sum(values) / max(known, 1))
-    return fresh[0]._make(means)
+    return type(fresh[0])(*means)

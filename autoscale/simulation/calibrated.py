@@ -23,7 +23,7 @@ class Level:
 
 @dataclass(frozen=True)
 class CalibratedEngine:
-    """A token's share of wall time is `streams / tokens_per_s`. Between two levels, that is a straight line."""
+    """A token's share of wall time is `streams / tokens_per_s`. Between levels, that is a line."""
 
     levels: tuple[Level, ...]
     """Two or more, in order, from one stream."""
@@ -33,7 +33,9 @@ class CalibratedEngine:
     def pace(self, batch: float, acceptance: float | None) -> Pace:
         """At another acceptance, K stays as it was measured."""
         lone = self.levels[0]
-        place = min(bisect_right(self.levels, batch + 1, key=lambda level: level.streams), len(self.levels) - 1)
+        place = min(
+            bisect_right(self.levels, batch + 1, key=lambda level: level.streams), len(self.levels) - 1
+        )
         low, high = self.levels[place - 1 : place + 1]
         low_s, high_s = self._per_token_s(low, acceptance), self._per_token_s(high, acceptance)
         crowding_s = max((high_s - low_s) / (high.streams - low.streams), LEAST_CROWDING * lone.per_token_s)

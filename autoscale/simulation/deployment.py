@@ -61,7 +61,9 @@ class Deployment:
         if not last.ready:
             return None
         arrivals_per_s = self._counted[now] / TICK_S / last.ready
-        exact = report_of(self.service.engine, self.paces[-1], arrivals_per_s, last.batch, last.waiting / last.ready)
+        exact = report_of(
+            self.service.engine, self.paces[-1], arrivals_per_s, last.batch, last.waiting / last.ready
+        )
         return exact._replace(per_token_s=exact.per_token_s * self._noise[now])
 
     def resize(self, count: int) -> None:

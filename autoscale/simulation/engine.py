@@ -33,7 +33,7 @@ class Pace(NamedTuple):
         return self.alone_s + self.crowding_s * batch
 
     def first_token_s(self, batch: float) -> float:
-        """The rest of the step under way, if there is one, and then the request's own. No queue is counted."""
+        """The rest of the step under way, if there is one, and then its own. No queue is counted."""
         return self.prefill_s + self.accepted_length * self.per_token_s(batch) * (1 + min(batch, 1) / 2)
 
 

@@ -44,7 +44,9 @@ class Size:
     """Among more ranks than this, the KV cache is copied."""
 
     def times(self, share: float) -> "Size":
-        return Size(*(share * each for each in (self.weight_bytes, self.active_parameters, self.layers)), 0)
+        return Size(
+            share * self.weight_bytes, share * self.active_parameters, share * self.layers, kv_bytes=0
+        )
 
 
 @dataclass(frozen=True)

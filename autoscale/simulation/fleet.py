@@ -25,7 +25,9 @@ class ByPolicy:
         wanted, minimum, missing_target, _, self._memory = decide(
             service.policy, self._memory, now_s, replicas, deployment.report()
         )
-        return Claim(service.policy.priority, service.gpus_each, replicas.asked, wanted, minimum, missing_target)
+        return Claim(
+            service.policy.priority, service.gpus_each, replicas.asked, wanted, minimum, missing_target
+        )
 
 
 def simulate(
@@ -34,7 +36,7 @@ def simulate(
     seed: int = 0,
     autoscaler: Callable[[], Autoscaler] = ByPolicy,
 ) -> list[Outcome]:
-    """`gpus` is the cluster's size, if it has a limit. Each model begins with the replicas that its load needs."""
+    """`gpus` is the cluster's size, if it has a limit. Models begin with what their load needs."""
     start, zone = services[0].trace.start, ZoneInfo(services[0].policy.timezone)
     began_s = start.replace(tzinfo=start.tzinfo or zone).timestamp()
     counts = _granted({service.name: _opening_claim(service) for service in services}, gpus)

@@ -1,4 +1,4 @@
-"""What a trace would cost a policy that knew the future, with replicas that start at once and come in fractions."""
+"""What a trace would cost if replicas started at once, came in fractions and were always just enough."""
 
 import numpy as np
 
@@ -9,12 +9,14 @@ from autoscale.simulation.traces import HOUR_S, TICK_S, Floats
 
 
 def ideal_replica_hours(service: Service) -> float | None:
-    """At each acceptance it holds the one batch that costs least, given a price on a miss. None if none will do."""
+    """Each acceptance gets the batch that costs least, at the lowest price on a miss that reaches the goal."""
     trace = service.trace
     by_acceptance: dict[float | None, float] = {None: float(trace.requests_per_s.sum())}
     if trace.acceptance is not None:
         levels = trace.acceptance.round(2)
-        by_acceptance = {float(each): trace.requests_per_s[levels == each].sum() for each in np.unique(levels)}
+        by_acceptance = {
+            float(each): trace.requests_per_s[levels == each].sum() for each in np.unique(levels)
+        }
     requests = TICK_S * np.array(list(by_acceptance.values()))
     costs_s, misses = np.array([_curves(service, each) for each in by_acceptance]).transpose(1, 0, 2)
     for price_s in np.geomspace(1e-4, 1e5, 3000):
@@ -29,5 +31,7 @@ def _curves(service: Service, acceptance: float | None) -> tuple[Floats, Floats]
     engine = service.engine
     batches = np.geomspace(0.05, engine.max_batch, 1000).tolist()
     paces = [engine.pace(batch, acceptance) for batch in batches]
-    rates = np.array([finished_per_s(engine, pace, batch) for pace, batch in zip(paces, batches, strict=True)])
+    rates = np.array(
+        [finished_per_s(engine, pace, batch) for pace, batch in zip(paces, batches, strict=True)]
+    )
     return 1 / rates, 1 - Latencies.of(paces, batches).attainment(service.policy)

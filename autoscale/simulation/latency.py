@@ -27,7 +27,8 @@ class Latency:
 
     def share_within(self, seconds: float) -> Floats:
         logits = (np.log(seconds / self.mean_s) / self.spread + self.spread / 2) * math.pi / math.sqrt(3)
-        return (1 + np.tanh(logits / 2)) / 2
+        shares: Floats = (1 + np.tanh(logits / 2)) / 2
+        return shares
 
     def quantile_s(self, share: float, weights: Floats) -> float:
         """Over all moments, by bisection."""
@@ -45,7 +46,9 @@ class Latencies:
     per_token: Latency
 
     @classmethod
-    def of(cls, paces: Sequence[Pace], batches: Sequence[float], queue_s: Floats | float = 0.0) -> "Latencies":
+    def of(
+        cls, paces: Sequence[Pace], batches: Sequence[float], queue_s: Floats | float = 0.0
+    ) -> "Latencies":
         moments = [
             (pace.first_token_s(batch), pace.per_token_s(batch), pace.alone_s, pace.crowding_s)
             for pace, batch in zip(paces, batches, strict=True)

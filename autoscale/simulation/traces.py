@@ -8,9 +8,11 @@ from datetime import datetime
 import numpy as np
 from numpy.typing import NDArray
 
+from autoscale.replicas import WINDOW_S
+
 Floats = NDArray[np.float64]
 
-TICK_S = 10.0  # As often as Ray Serve forwards a replica's metrics.
+TICK_S = WINDOW_S
 HOUR_S = 3600.0
 MONDAY = datetime(2024, 1, 1)
 _DAY = np.arange(0, 24 * HOUR_S, TICK_S)
@@ -44,7 +46,7 @@ def daily(peak_per_s: float, seed: int) -> Trace:
 
 
 def bursty(peak_per_s: float, seed: int) -> Trace:
-    """Half the daily load, and 16 bursts of 1.5 to 3 times that. Each rises in 1 to 5 minutes, holds 5 to 20."""
+    """Half the daily load, and 16 bursts to 1.5 to 3 times that, rising in 1 to 5 minutes for 5 to 20."""
     random = np.random.default_rng([seed, 1])
     factor = np.ones(len(_DAY))
     for start_s in random.uniform(0, _DAY[-1], 16):

@@ -32,7 +32,9 @@ class Search:
     Each knob lists its values in order. The dial's are many, and run from the cheapest to the safest.
     """
 
-    def __init__(self, run: Callable[[Settings], Outcome], knobs: Mapping[str, Sequence[Any]], dial: str) -> None:
+    def __init__(
+        self, run: Callable[[Settings], Outcome], knobs: Mapping[str, Sequence[Any]], dial: str
+    ) -> None:
         self._run, self._knobs, self._dial = run, knobs, dial
         self._tried: dict[tuple[Any, ...], Tuned] = {}
 

@@ -17,7 +17,9 @@ from configs.text_file import read_text
 
 MAX_BYTES = 64 << 20
 _CURE = "make one with `specfleet bench FILE --concurrency 1,4,16 --json`"
-_LOAD = re.compile(r"(?P<workload>.*), (?:(?P<streams>[1-9]\d{0,5}) at once|(?P<rate>\d[\d.]*(?:e[-+]\d+)?)/s)")
+_LOAD = re.compile(
+    r"(?P<workload>.*), (?:(?P<streams>[1-9]\d{0,5}) at once|(?P<rate>\d[\d.]*(?:e[-+]\d+)?)/s)"
+)
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,9 @@ def _level(streams: int, run: Measurement) -> Level:
     assert figures.first_token_s
     k = fmean(k for _, k in run.k_over_time) if run.k_over_time else 0.0
     acceptance = chance_of_acceptance(run.acceptance)
-    return Level(streams, figures.tokens_per_s, figures.per_token_s.p50, figures.first_token_s.p50, k, acceptance)
+    return Level(
+        streams, figures.tokens_per_s, figures.per_token_s.p50, figures.first_token_s.p50, k, acceptance
+    )
 
 
 def _at_rate(engine: CalibratedEngine, run: Measurement, rate: float) -> list[Check]:

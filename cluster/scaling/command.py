@@ -41,7 +41,9 @@ def simulate(
     source: Source,
     policy: Annotated[
         list[str] | None,
-        typer.Option(help="latency (the default), throughput, cost or a file. MODEL=POLICY sets one model's."),
+        typer.Option(
+            help="latency (the default), throughput, cost or a file. MODEL=POLICY sets one model's."
+        ),
     ] = None,
     trace: Annotated[
         list[str] | None, typer.Option(help="daily (the default), bursty, shifting, steady, or a CSV file.")
@@ -96,7 +98,9 @@ def simulate(
 def plan(
     source: Source,
     rate: Annotated[float, typer.Option(callback=_positive, help="The load, in requests a second.")],
-    policy: Annotated[str, typer.Option(help="Its targets and headroom: a shipped name or a file.")] = "latency",
+    policy: Annotated[
+        str, typer.Option(help="Its targets and headroom: a shipped name or a file.")
+    ] = "latency",
     model: ModelName = None,
     first_token_ms: Target = None,
     per_token_ms: Target = None,
@@ -112,6 +116,8 @@ def plan(
     from cluster.scaling.subjects import chosen_models, only, policies_for
 
     subject = only(chosen_models(source, model), "a plan")
-    (rules,) = policies_for([subject], [policy], {"first_token_ms": first_token_ms, "per_token_ms": per_token_ms})
+    (rules,) = policies_for(
+        [subject], [policy], {"first_token_ms": first_token_ms, "per_token_ms": per_token_ms}
+    )
     found = planning.plan(subject, rules, rate, Lengths(prompt_tokens, answer_tokens), acceptance, runners_up)
     (print_json if as_json else tables.show_plan)(found)

@@ -47,7 +47,7 @@ def _tune_ours(run: Callable[[Settings], Outcome]) -> Tuned:
 
 
 def _tune_theirs(run: Callable[[Settings], Outcome], service: Service) -> tuple[Tuned, Tuned]:
-    """With every setting tuned, and with only the target. The second start damps the swings of a slow start."""
+    """With every setting tuned, and with only the target. `gentle` damps the swings of a slow start."""
     low, high = service.policy.min_replicas, service.policy.max_replicas
     peak, batch = _at_peak(service)
     counts = [int(np.clip(round(peak * step / 16), max(low, 1), high)) for step in range(25)]

@@ -17,7 +17,7 @@ from configs.resolution import resolved
 DEFAULT_DEVICE = "MI355X"
 MEMORY_SHARE = 0.92  # vLLM's default.
 
-# Assumptions, where nothing is published: chances of acceptance, and a head's size as a share of its target's.
+# Assumptions, where nothing is published: chances of acceptance, and a head's size beside its target's.
 ACCEPTANCE, LOOKUP_ACCEPTANCE = 0.75, 0.3
 HEAD_SHARE, BLOCK_HEAD_SHARE = 0.04, 0.1
 
@@ -32,8 +32,8 @@ def estimated(model: Model, lengths: Lengths) -> EstimatedEngine:
     engine = _engine(resolved(model), lengths)
     if engine.max_batch < 1:
         raise UserError(
-            f"{model.name}: the weights and a request of {lengths.prompt + lengths.answer:,} tokens do not fit "
-            f"in {model.tensor_parallel} x {device_name(model)}; raise tensor_parallel, or shorten the request"
+            f"{model.name}: the weights and a request of {lengths.prompt + lengths.answer:,} tokens "
+            f"do not fit in {model.tensor_parallel} x {device_name(model)}; raise tensor_parallel"
         )
     return engine
 
@@ -44,7 +44,9 @@ def candidates(model: Model, lengths: Lengths) -> Iterator[Candidate]:
         method, drafter = (speculation.method, speculation.drafter) if speculation else (None, None)
         drafted = model.model_copy(update={"speculation": speculation})
         whole = checkpoints_of(drafted)[: 2 if method == WHOLE_MODEL else 1]
-        for ranks in sorted(set.intersection(*(set(facts_of(each, lengths.context).ranks) for each in whole))):
+        for ranks in sorted(
+            set.intersection(*(set(facts_of(each, lengths.context).ranks) for each in whole))
+        ):
             engine = _engine(drafted.model_copy(update={"tensor_parallel": ranks}), lengths)
             if engine.max_batch >= 1:
                 yield Candidate(method, drafter, engine)
@@ -72,7 +74,9 @@ def _engine(model: Model, lengths: Lengths) -> EstimatedEngine:
     target, drafter = facts_of(checkpoints_of(model)[0], lengths.context).size, _drafter(model, lengths)
     sizes = [target, *([drafter.size] if drafter and not drafter.separate else [])]
     ranks = model.tensor_parallel
-    request_bytes = (lengths.prompt + lengths.answer) * sum(s.kv_bytes / min(ranks, s.kv_shards) for s in sizes)
+    request_bytes = (lengths.prompt + lengths.answer) * sum(
+        s.kv_bytes / min(ranks, s.kv_shards) for s in sizes
+    )
     cache_bytes = _cache_bytes(model, sum(size.weight_bytes for size in sizes) / ranks)
     max_batch = min(batch_limit(model), cache_bytes // max(request_bytes, 1))
     return EstimatedEngine(DEVICES[device_name(model)], ranks, target, drafter, lengths, max_batch)

@@ -33,13 +33,16 @@ def plan(
     fitting = list(candidates(model, lengths))
     if not fitting:
         tokens = lengths.prompt + lengths.answer
-        raise UserError(f"{model.name} and a request of {tokens:,} tokens fit no host of {device}s, at any TP")
+        raise UserError(
+            f"{model.name} and a request of {tokens:,} tokens fit no host of {device}s, at any TP"
+        )
     layouts = ranked(fitting, policy, rate, acceptance)
     if not layouts:
         paces = [each.engine.pace(0, acceptance) for each in fitting]
         raise UserError(
-            f"no layout gives {GOAL:.0%} of {rate:g} requests a second a first token in {policy.first_token_ms:g} ms "
-            f"and the rest in {policy.per_token_ms:g} ms each; a lone request's simulated means are at best "
+            f"no layout gives {GOAL:.0%} of {rate:g} requests a second a first token in "
+            f"{policy.first_token_ms:g} ms and the rest in {policy.per_token_ms:g} ms each; "
+            "a lone request's simulated means are at best "
             f"{1000 * min(pace.first_token_s(0) for pace in paces):.0f} and "
             f"{1000 * min(pace.alone_s for pace in paces):.1f} ms"
         )

@@ -1,8 +1,8 @@
-"""Ray Serve's default autoscaling policy, run from Ray's own code on simulated time. No cluster is started."""
+"""Ray Serve's default autoscaling policy, from Ray's own code, on simulated time. No cluster starts."""
 
 import contextlib
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
@@ -17,7 +17,7 @@ from autoscale.simulation.fleet import simulate
 from autoscale.simulation.outcome import Outcome
 from autoscale.simulation.traces import TICK_S
 
-_AGGREGATES = {"mean": fmean, "max": max, "min": min}
+_AGGREGATES: dict[str, Callable[[Iterable[float]], float]] = {"mean": fmean, "max": max, "min": min}
 
 
 def under_ray_default(service: Service, settings: Mapping[str, Any], seed: int) -> Outcome:
@@ -31,7 +31,8 @@ def under_ray_default(service: Service, settings: Mapping[str, Any], seed: int) 
 @contextlib.contextmanager
 def _simulated_clock() -> Iterator[SimpleNamespace]:
     """Ray's delays read `time.time()`, not the time in their context."""
-    clock = SimpleNamespace(now_s=0.0, time=lambda: clock.now_s)
+    clock = SimpleNamespace(now_s=0.0)
+    clock.time = lambda: clock.now_s
     with mock.patch.object(autoscaling_policy, "time", clock):
         yield clock
 
@@ -41,7 +42,9 @@ class _RayDefault:
 
     def __init__(self, config: AutoscalingConfig, clock: SimpleNamespace) -> None:
         self._config, self._clock = config, clock
-        self._policy = autoscaling_policy._apply_autoscaling_config(autoscaling_policy.default_autoscaling_policy)
+        self._policy = autoscaling_policy._apply_autoscaling_config(
+            autoscaling_policy.default_autoscaling_policy
+        )
         self._ongoing: deque[float] = deque(maxlen=max(round(config.look_back_period_s / TICK_S), 1))
         self._aggregate = _AGGREGATES[config.aggregation_function]
         self._state: dict[str, Any] = {}

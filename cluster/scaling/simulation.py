@@ -95,13 +95,17 @@ def _services(question: Question, engines: Sequence[Engine], name: str) -> list[
         traces = [replace(trace, acceptance=np.full_like(trace.requests_per_s, chance)) for trace in traces]
     return [
         Service(model.name, engine, model.gpus, policy, trace)
-        for model, engine, policy, trace in zip(question.models, engines, question.policies, traces, strict=True)
+        for model, engine, policy, trace in zip(
+            question.models, engines, question.policies, traces, strict=True
+        )
     ]
 
 
 def _traces(question: Question, engines: Sequence[Engine], name: str) -> list[Trace]:
     if build := BUILT_IN.get(name.lower()):
-        peaks = [question.rate or _default_rate(*pair) for pair in zip(engines, question.policies, strict=True)]
+        peaks = [
+            question.rate or _default_rate(*pair) for pair in zip(engines, question.policies, strict=True)
+        ]
         return [build(peak, question.seed + index) for index, peak in enumerate(peaks)]
     if not _is_file(name):
         raise UserError(f"{name:.200}: no such file or trace; {suggestion(name, BUILT_IN)}")

@@ -33,12 +33,18 @@ class Facts:
 @functools.cache
 def facts_of(checkpoint: Checkpoint, context_tokens: int) -> Facts:
     if known := _known().get(checkpoint.name):
-        weights, active, cache = known["weight_gb"] * 1e9, known["active_billions"] * 1e9, known["kv_kb"] * 1e3
+        weights, active, cache = (
+            known["weight_gb"] * 1e9,
+            known["active_billions"] * 1e9,
+            known["kv_kb"] * 1e3,
+        )
         size = Size(weights, active, known["layers"], cache, known.get("kv_shards", RANKS[-1]))
         return Facts(size, tuple(known.get("ranks", RANKS)), known.get("acceptance", {}))
     config = checkpoint.model_config()
     if not is_estimable(config):
-        raise UserError(f"{checkpoint.name}: config.json does not tell its sizes; `simulate --calibrate` needs none")
+        raise UserError(
+            f"{checkpoint.name}: config.json does not tell its sizes; `simulate --calibrate` needs none"
+        )
     allowed = tensor_parallel_sizes(Setup(Model(name="any", model=checkpoint.name), config))
     return Facts(_size(config, context_tokens), tuple(n for n in RANKS if n in allowed), {})
 

@@ -14,12 +14,16 @@ def chosen_models(source: str, name: str | None) -> list[Model]:
     models = load_fleet(source).fleet.models
     if chosen := [model for model in models if name in (None, model.name)]:
         return chosen
-    raise UserError(f"{source} has no model {name!r}; {suggestion(str(name), [each.name for each in models])}")
+    raise UserError(
+        f"{source} has no model {name!r}; {suggestion(str(name), [each.name for each in models])}"
+    )
 
 
 def only(models: Sequence[Model], purpose: str) -> Model:
     if len(models) > 1:
-        raise UserError(f"{purpose} is for one model; choose with --model among {', '.join(m.name for m in models)}")
+        raise UserError(
+            f"{purpose} is for one model; choose with --model among {', '.join(m.name for m in models)}"
+        )
     return models[0]
 
 
@@ -33,13 +37,15 @@ def policies_for(
         name, _, rest = word.partition("=")
         owner = name if rest and name in names else None
         if owner in given:
-            raise UserError(f"--policy is given twice for {owner or 'all models'}; the models are {', '.join(names)}")
+            raise UserError(
+                f"--policy is given twice for {owner or 'all models'}; the models are {', '.join(names)}"
+            )
         given[owner] = rest if owner else word
     changed = {key: value for key, value in changes.items() if value is not None}
     policies = [resolve_policy(given.get(name, given.get(None, DEFAULT_POLICY))) for name in names]
     most = changed.get("max_replicas")
     for policy in policies:
-        least = max(each.min_replicas for each in (policy, *policy.schedule))
+        least = max([policy.min_replicas, *(window.min_replicas for window in policy.schedule)])
         if most and most < least:
             raise UserError(f"--max-replicas is {most}, below the policy's minimum of {least}")
     return [each.model_copy(update=changed) for each in policies]

@@ -13,7 +13,9 @@ from cluster.scaling.planning import Plan
 
 
 def show_simulation(simulation: Simulation) -> None:
-    out.print(f"SIMULATED, with an engine {simulation.engine} and answers of {simulation.lengths.answer} tokens.")
+    out.print(
+        f"SIMULATED, with an engine {simulation.engine} and answers of {simulation.lengths.answer} tokens."
+    )
     for run in simulation.runs:
         for figures in run.models:
             out.print(f"\n{figures.model} on {run.trace}", style="bold")
@@ -22,7 +24,13 @@ def show_simulation(simulation: Simulation) -> None:
             _show_contest(run.against_ray)
     if simulation.calibration_checks:
         rows = [
-            (each.scenario, each.figure, f"{each.measured:.1f}", f"{each.predicted:.1f}", f"{each.error:+.0%}")
+            (
+                each.scenario,
+                each.figure,
+                f"{each.measured:.1f}",
+                f"{each.predicted:.1f}",
+                f"{each.error:+.0%}",
+            )
             for each in simulation.calibration_checks
         ]
         out.print()
@@ -46,7 +54,9 @@ def show_plan(plan: Plan) -> None:
 
 def _lines(figures: Figures) -> Iterable[tuple[str, str]]:
     peak = f"{figures.peak_requests_per_s:,.2f}"
-    targets = f"{figures.first_token_target_ms:g} ms to a first token and {figures.per_token_target_ms:g} per token"
+    targets = (
+        f"{figures.first_token_target_ms:g} ms to a first token and {figures.per_token_target_ms:g} per token"
+    )
     yield "requests", f"{figures.requests:,} in {figures.hours:.3g} h, at up to {peak} a second"
     yield "attainment", f"{_floored(figures.attainment)} within {targets}"
     yield "first token", _milliseconds(figures.first_token_s)
@@ -66,9 +76,12 @@ def _show_contest(contest: Contest) -> None:
     if contest.saving is None:
         out.print(f"They cannot be compared, because one does not reach {GOAL:.0%}.")
     else:
-        out.print(f"specfleet takes {abs(contest.saving):.1%} {'fewer' if contest.saving >= 0 else 'more'} hours than Ray's default.")
+        fewer = "fewer" if contest.saving >= 0 else "more"
+        out.print(f"specfleet takes {abs(contest.saving):.1%} {fewer} hours than Ray's default.")
     for name, side in sides.items():
-        out.print(f"{name}: {', '.join(f'{key}={value}' for key, value in side.settings.items())}", style="dim")
+        out.print(
+            f"{name}: {', '.join(f'{key}={value}' for key, value in side.settings.items())}", style="dim"
+        )
 
 
 def _cells(layout: Layout) -> tuple[str, ...]:

@@ -50,7 +50,9 @@ def load_traces(path: Path, models: Sequence[str]) -> list[Trace]:
     start = min(own[0].time for own in by_model)
     span = max(own[-1].time - start + (own[-1].time - own[-2].time) for own in by_model)
     if span > timedelta(MAX_DAYS):
-        raise UserError(f"{path}: lasts {span.days:,} days, above the limit of {MAX_DAYS}; times are in seconds")
+        raise UserError(
+            f"{path}: lasts {span.days:,} days, above the limit of {MAX_DAYS}; times are in seconds"
+        )
     return [_resampled(own, start, span.total_seconds()) for own in by_model]
 
 
@@ -110,14 +112,20 @@ def _time(text: str, delimiter: str) -> datetime:
     if re.search(r"[/:]|\..*\.", text):
         raise ValueError(f"write the time {text!r:.60} as seconds, 13:30 or 2026-01-31 13:30")
     elapsed_s = _number(TIME, text, delimiter, 10 * _UNIX_TIME_S)
-    return datetime.fromtimestamp(elapsed_s, UTC) if elapsed_s > _UNIX_TIME_S else MONDAY + timedelta(0, elapsed_s)
+    return (
+        datetime.fromtimestamp(elapsed_s, UTC)
+        if elapsed_s > _UNIX_TIME_S
+        else MONDAY + timedelta(0, elapsed_s)
+    )
 
 
 def _number(column: str, text: str, delimiter: str, most: float) -> float:
     """Where semicolons divide the cells, a comma is the decimal mark, and a point may divide thousands."""
     doubtful = "." if delimiter == ";" else ","
     if re.fullmatch(rf"[1-9]\d{{0,2}}[{doubtful}]\d{{3}}", text):
-        raise ValueError(f"`{column}` is {text}, which could be thousands or decimals; drop or add a digit or mark")
+        raise ValueError(
+            f"`{column}` is {text}, which could be thousands or decimals; drop or add a digit or mark"
+        )
     percent = column == ACCEPTANCE and text.endswith("%")
     try:
         value = float(text.replace(",", ".").removesuffix("%" * percent)) / (100 if percent else 1)

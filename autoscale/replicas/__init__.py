@@ -2,7 +2,7 @@
 
 from autoscale.replicas.capacity import alone_per_token_s, capacity_per_s
 from autoscale.replicas.decision import Decision, Memory, Replicas, decide, decide_pool, pool_for
-from autoscale.replicas.reports import WINDOW_S, PoolReport, Report, mean_report
+from autoscale.replicas.reports import WINDOW_S, PoolUse, Report, mean_report
 from autoscale.replicas.sharing import Claim, share
 
 __all__ = [
@@ -10,7 +10,7 @@ __all__ = [
     "Claim",
     "Decision",
     "Memory",
-    "PoolReport",
+    "PoolUse",
     "Replicas",
     "Report",
     "alone_per_token_s",

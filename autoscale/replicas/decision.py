@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 from autoscale.replicas.capacity import capacity_per_s, misses_target
-from autoscale.replicas.reports import WINDOW_S, PoolReport, Report
+from autoscale.replicas.reports import WINDOW_S, PoolUse, Report
 from autoscale.replicas.schedule import minimum_at
 from autoscale.replicas.trend import Trend, blend, follow
 from configs.policy import Policy
@@ -70,7 +70,7 @@ def decide(
 
 
 def decide_pool(
-    policy: Policy, memory: Memory, now_s: float, replicas: Replicas, report: PoolReport | None
+    policy: Policy, memory: Memory, now_s: float, replicas: Replicas, report: PoolUse | None
 ) -> Decision:
     """For a drafter pool, on its own load. A saturated pool cannot show all of it, so it grows in rounds."""
     if report is None or not replicas.ready:

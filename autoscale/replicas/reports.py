@@ -25,12 +25,12 @@ class Report(NamedTuple):
     """What `per_token_s` would be for a lone request, at the K in force. Better too low than too high."""
 
 
-class PoolReport(NamedTuple):
+class PoolUse(NamedTuple):
     busy: float
     """The share of its time that a drafter replica spends drafting."""
 
 
-R = TypeVar("R", Report, PoolReport)
+R = TypeVar("R", Report, PoolUse)
 
 _ZERO_IF_UNKNOWN = {"max_running", "answer_tokens", "per_token_s", "first_token_s", "alone_per_token_s"}
 

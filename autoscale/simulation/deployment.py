@@ -1,7 +1,7 @@
-"""One model's simulated replicas. They share its requests evenly, and take time to start and to drain."""
+"""One model's simulated replicas. They share its requests evenly."""
 
 import math
-from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +9,8 @@ import numpy as np
 
 from autoscale.replicas import Replicas, Report
 from autoscale.simulation.engine import Engine, Pace, finished_per_s, report_of
+from autoscale.simulation.pool import Pool
+from autoscale.simulation.roster import Roster
 from autoscale.simulation.traces import TICK_S, Trace
 from configs.policy import Policy
 
@@ -22,6 +24,8 @@ class Service:
     gpus_each: int
     policy: Policy
     trace: Trace
+    pool_busy: Callable[[float, float], float] | None = None
+    """If the drafter is separate: the pool replicas that one target keeps busy, by its batch and K."""
 
 
 class Tick(NamedTuple):
@@ -29,19 +33,16 @@ class Tick(NamedTuple):
     waiting: float
     batch: float
     ready: int
-    held: int
-    """Replicas that occupy GPUs: with those that are starting or draining."""
 
 
 class Deployment:
-    def __init__(self, service: Service, replicas: int, seed: int) -> None:
+    def __init__(self, service: Service, replicas: int, pool_replicas: int, seed: int) -> None:
         self.service = service
         self.ticks: list[Tick] = []
         self.paces: list[Pace] = []
         self.ongoing = 0.0
-        self._ready = replicas
-        self._starting: deque[int] = deque()  # The tick at which each will be ready.
-        self._draining = 0
+        self.roster = Roster(replicas, service.policy.replica_start_s)
+        self.pool = Pool(service.policy, pool_replicas) if service.pool_busy else None
         self._batch = 0.0
         rates, acceptance = service.trace.requests_per_s, service.trace.acceptance
         random = np.random.default_rng(seed)
@@ -53,7 +54,7 @@ class Deployment:
 
     @property
     def replicas(self) -> Replicas:
-        return Replicas(self._ready + len(self._starting), self._ready, 0.0 if self._ready else self.ongoing)
+        return Replicas(self.roster.asked, self.roster.ready, 0.0 if self.roster.ready else self.ongoing)
 
     def report(self) -> Report | None:
         """The mean of what the replicas would say of the last tick."""
@@ -67,31 +68,24 @@ class Deployment:
         return exact._replace(per_token_s=exact.per_token_s * self._noise[now])
 
     def resize(self, count: int) -> None:
-        """As in Serve, replicas that are still starting go first. A running one finishes what it has."""
-        ready_at = len(self.ticks) + math.ceil(self.service.policy.replica_start_s / TICK_S)
-        self._starting.extend([ready_at] * (count - self._ready - len(self._starting)))
-        while self._starting and self._ready + len(self._starting) > count:
-            self._starting.pop()
-        if count < self._ready:
-            self._draining, self._ready = self._ready - count, count
+        if count < self.roster.ready:  # Those that go finish what they are running.
             self.ongoing = self.ticks[-1].waiting + self._batch * count
+        self.roster.resize(count)
 
     def advance(self) -> None:
-        now, engine = len(self.ticks), self.service.engine
-        while self._starting and self._starting[0] <= now:
-            self._starting.popleft()
-            self._ready += 1
-        arrived = self._expected[now] if self._ready else self._counted[now]
+        self.roster.advance()
+        now, engine, ready = len(self.ticks), self.service.engine, self.roster.ready
+        arrived = self._expected[now] if ready else self._counted[now]
         pace = engine.pace(self._batch, self._acceptance[now])
+        if self.pool and self.service.pool_busy:
+            pace = pace.drafted_for(self.pool.advance(ready * self.service.pool_busy(self._batch, pace.k)))
         self.ongoing += arrived
         self._batch, waiting = 0.0, self.ongoing
-        if self._ready:
-            each = _left_after_tick(engine, pace, self.ongoing / self._ready)
+        if ready:
+            each = _left_after_tick(engine, pace, self.ongoing / ready)
             self._batch = min(each, engine.max_batch)
-            self.ongoing, waiting = each * self._ready, (each - self._batch) * self._ready
-        held = self._ready + len(self._starting) + self._draining
-        self._draining = 0
-        self.ticks.append(Tick(arrived, waiting, self._batch, self._ready, held))
+            self.ongoing, waiting = each * ready, (each - self._batch) * ready
+        self.ticks.append(Tick(arrived, waiting, self._batch, ready))
         self.paces.append(pace)
 
 

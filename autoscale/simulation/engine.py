@@ -36,6 +36,12 @@ class Pace(NamedTuple):
         """The rest of the step under way, if there is one, and then its own. No queue is counted."""
         return self.prefill_s + self.accepted_length * self.per_token_s(batch) * (1 + min(batch, 1) / 2)
 
+    def drafted_for(self, share: float) -> "Pace":
+        """If only this share of the drafts come in time, and steps take as long."""
+        length = 1 + (self.accepted_length - 1) * share
+        slowdown = self.accepted_length / length
+        return Pace(self.k, length, self.alone_s * slowdown, self.crowding_s * slowdown, self.prefill_s)
+
 
 class Engine(Protocol):
     @property

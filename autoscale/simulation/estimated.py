@@ -77,7 +77,7 @@ class EstimatedEngine:
             self._paces[key] = self._pace_at(self._k(key[0], round(acceptance * 20) / 20), acceptance)
         return self._paces[key]
 
-    def step_s(self, batch: float, k: int) -> float:
+    def step_s(self, batch: float, k: float) -> float:
         seconds = self._pass_s(self.target, self.ranks, batch, 1 + k)
         if not k or not self.drafter:
             return seconds
@@ -85,11 +85,12 @@ class EstimatedEngine:
             return seconds + POOL_LINK_S + (1 - POOL_HITS) * self._draft_s(1, batch, k)
         return seconds + self._draft_s(self.ranks, batch, k)
 
-    def pool_busy(self, batch: float, k: int) -> float:
+    def pool_busy(self, batch: float, k: float) -> float:
         """How many drafter replicas, of one GPU each, one target keeps busy."""
         if not (k and self.drafter and self.drafter.separate):
             return 0.0
-        return self._draft_s(1, POOL_OUTCOMES * batch, k) / self.step_s(batch, k)
+        running = max(batch, 1)  # A mean below 1 is one request, part of the time.
+        return self._draft_s(1, POOL_OUTCOMES * running, k) / self.step_s(running, k) * min(batch, 1)
 
     def _k(self, doublings: int, acceptance: float) -> int:
         """Asking the controller takes milliseconds, so it is asked once for each doubling of the batch."""
@@ -111,13 +112,13 @@ class EstimatedEngine:
         crowding_s = self.step_s(2, k) / length - alone_s + prefill_s / self.lengths.answer
         return Pace(k, length, alone_s, crowding_s, prefill_s)
 
-    def _draft_s(self, ranks: int, batch: float, k: int) -> float:
+    def _draft_s(self, ranks: int, batch: float, k: float) -> float:
         assert self.drafter
         if self.drafter.drafts_block:
             return self._pass_s(self.drafter.size, ranks, batch, 1 + self.drafter.choices[-1])
         return k * self._pass_s(self.drafter.size, ranks, batch, 1)
 
-    def _pass_s(self, size: Size, ranks: int, batch: float, tokens_each: int) -> float:
+    def _pass_s(self, size: Size, ranks: int, batch: float, tokens_each: float) -> float:
         """All weights are read, as a mixture of experts' are at any batch worth serving."""
         cache_bytes = batch * self.lengths.context * size.kv_bytes / min(ranks, size.kv_shards)
         reading_s = (size.weight_bytes / ranks + cache_bytes) / self.device.bytes_per_s

@@ -1,14 +1,15 @@
 """Runs a fleet through its traces, asking for a decision at every tick."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from zoneinfo import ZoneInfo
 
-from autoscale.replicas import Claim, Memory, decide, share
+from autoscale.replicas import Claim, Memory, decide, pool_for, share
 from autoscale.simulation.deployment import Deployment, Service
 from autoscale.simulation.outcome import Outcome
 from autoscale.simulation.sizing import sized
 from autoscale.simulation.traces import TICK_S
+
+_POOL = " (pool)"  # No model's name has brackets.
 
 Autoscaler = Callable[[float, Deployment], Claim]
 """Takes the time, and says what the deployment should have."""
@@ -39,20 +40,24 @@ def simulate(
     """`gpus` is the cluster's size, if it has a limit. Models begin with what their load needs."""
     start, zone = services[0].trace.start, ZoneInfo(services[0].policy.timezone)
     began_s = start.replace(tzinfo=start.tzinfo or zone).timestamp()
-    counts = _granted({service.name: _opening_claim(service) for service in services}, gpus)
+    counts = _granted({name: claim for each in services for name, claim in _opening_claims(each)}, gpus)
     fleet = [
-        (Deployment(service, counts[service.name], seed + index), autoscaler())
-        for index, service in enumerate(services)
+        (Deployment(each, counts[each.name], counts.get(each.name + _POOL, 0), seed + index), autoscaler())
+        for index, each in enumerate(services)
     ]
     for tick in range(1, min(len(service.trace.requests_per_s) for service in services) + 1):
-        claims = {}
+        now_s, claims = began_s + tick * TICK_S, {}
         for deployment, scaler in fleet:
             deployment.advance()
-            claims[deployment.service.name] = scaler(began_s + tick * TICK_S, deployment)
+            claims[deployment.service.name] = scaler(now_s, deployment)
+            if deployment.pool:
+                claims[deployment.service.name + _POOL] = deployment.pool.claim(now_s)
         counts = _granted(claims, gpus)
         for deployment, _ in fleet:
-            if counts[deployment.service.name] != claims[deployment.service.name].held:
-                deployment.resize(counts[deployment.service.name])
+            if (count := counts[deployment.service.name]) != deployment.roster.asked:
+                deployment.resize(count)
+            if deployment.pool:
+                deployment.pool.roster.resize(counts[deployment.service.name + _POOL])
     return [Outcome.of(deployment) for deployment, _ in fleet]
 
 
@@ -60,11 +65,16 @@ def _granted(claims: dict[str, Claim], gpus: int | None) -> dict[str, int]:
     return {name: claim.wanted for name, claim in claims.items()} if gpus is None else share(claims, gpus)
 
 
-def _opening_claim(service: Service) -> Claim:
+def _opening_claims(service: Service) -> Iterator[tuple[str, Claim]]:
     policy, trace = service.policy, service.trace
     rate = float(trace.requests_per_s[0])
     acceptance = None if trace.acceptance is None else round(float(trace.acceptance[0]), 2)
     sizing = sized(service.engine, policy, rate, acceptance) if rate else None
-    needed = sizing.replicas if sizing else math.inf if rate else 0
-    wanted = int(min(max(needed, policy.min_replicas), policy.max_replicas))
-    return Claim(policy.priority, service.gpus_each, 0, wanted, policy.min_replicas, missing_target=False)
+    needed = sizing.replicas if sizing else policy.max_replicas if rate else 0
+    wanted = min(max(needed, policy.min_replicas), policy.max_replicas)
+    yield service.name, Claim(policy.priority, service.gpus_each, 0, wanted, policy.min_replicas, False)
+    if service.pool_busy:
+        busy = wanted * service.pool_busy(sizing.batch, sizing.pace.k) if sizing else 0
+        least = min(policy.min_replicas, 1)
+        wanted = min(max(pool_for(busy), least), policy.max_replicas)
+        yield service.name + _POOL, Claim(policy.priority, 1, 0, wanted, least, False)

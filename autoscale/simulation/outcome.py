@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autoscale.simulation.deployment import Deployment
+from autoscale.simulation.deployment import Deployment, Service
 from autoscale.simulation.latency import Latencies
 from autoscale.simulation.traces import HOUR_S, TICK_S, Floats
 
@@ -15,11 +15,11 @@ NEVER_S = 1e6  # The wait of a request that is still queued when the trace ends.
 class Outcome:
     """The arrays have an entry for each tick."""
 
-    name: str
-    gpus_each: int
+    service: Service
     arrived: Floats
     ready: Floats
     held: Floats
+    pool_held: Floats
     k: Floats
     latencies: Latencies
     met: Floats
@@ -28,11 +28,13 @@ class Outcome:
     @classmethod
     def of(cls, deployment: Deployment) -> "Outcome":
         service = deployment.service
-        arrived, waiting, batches, ready, held = np.array(list(zip(*deployment.ticks, strict=True)))
+        arrived, waiting, batches, ready = np.array(list(zip(*deployment.ticks, strict=True)))
         latencies = Latencies.of(deployment.paces, batches.tolist(), _queue_s(arrived, waiting))
+        held = np.array(deployment.roster.held, float)
+        pool_held = np.array(deployment.pool.roster.held, float) if deployment.pool else 0 * held
         k = np.array([pace.k for pace in deployment.paces])
         met = latencies.attainment(service.policy)
-        return cls(service.name, service.gpus_each, arrived, ready, held, k, latencies, met)
+        return cls(service, arrived, ready, held, pool_held, k, latencies, met)
 
     @property
     def attainment(self) -> float:
@@ -43,8 +45,12 @@ class Outcome:
         return float(self.held.sum()) * TICK_S / HOUR_S
 
     @property
+    def pool_hours(self) -> float:
+        return float(self.pool_held.sum()) * TICK_S / HOUR_S
+
+    @property
     def gpu_hours(self) -> float:
-        return self.replica_hours * self.gpus_each
+        return self.replica_hours * self.service.gpus_each + self.pool_hours
 
 
 def _queue_s(arrived: Floats, waiting: Floats) -> Floats:

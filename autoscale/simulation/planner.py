@@ -48,7 +48,7 @@ def _layout(
     sizing = sized(engine, policy, requests_per_s, acceptance)
     if sizing is None or (engine.drafter and not sizing.pace.k):  # An unused drafter is no plan of its own.
         return None
-    pool = pool_for(sizing.replicas * engine.pool_busy(sizing.batch, int(sizing.pace.k)))
+    pool = pool_for(sizing.replicas * engine.pool_busy(sizing.batch, sizing.pace.k))
     return Layout(
         gpus=sizing.replicas * engine.ranks + pool,
         tensor_parallel=engine.ranks,

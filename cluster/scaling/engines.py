@@ -60,14 +60,14 @@ def _speculations(model: Model) -> Iterator[Speculation]:
     recipes = [load_fleet(name).fleet.models[0] for name in recipe_names() if _may_serve(name, model)]
     found = [each.speculation for each in (*recipes, model) if each.model == model.model and each.speculation]
     for speculation in {(each.method, each.drafter): each for each in found}.values():
-        yield speculation.model_copy(update={"placement": "colocated"})
+        yield speculation.model_copy(update={"placement": "colocated", "pool": None})
         if not METHODS[speculation.method].stays_colocated:
             yield speculation.model_copy(update={"placement": "separate"})
 
 
 def _may_serve(recipe: str, model: Model) -> bool:
-    """By name, which spares loading every recipe."""
-    return recipe.endswith(DEFAULT_DEVICE.lower()) and recipe.partition("-")[0] in model.model.lower()
+    """By name, which spares loading every recipe. Both GPUs' recipes have the same drafters."""
+    return not recipe.endswith("mi300x") and recipe.partition("-")[0] in model.model.lower()
 
 
 def _engine(model: Model, lengths: Lengths) -> EstimatedEngine:
@@ -105,4 +105,4 @@ def _drafter(model: Model, lengths: Lengths) -> Drafter | None:
     else:
         size, acceptance = target.size.times(0), LOOKUP_ACCEPTANCE
     choices = tuple(range(speculation.max_k + 1)) if speculation.k == "adaptive" else (speculation.k,)
-    return Drafter(size, method.drafts_block, acceptance, choices, speculation.placement == "separate")
+    return Drafter(size, method.drafts_block, acceptance, choices, speculation.is_separate)

@@ -9,7 +9,6 @@ from autoscale.simulation.traces import HOUR_S, TICK_S, Floats
 from autoscale.simulation.tuning import Tuned
 from cluster.bench.figures import Percentiles
 from cluster.scaling.calibration import Check
-from configs.policy import Policy
 
 
 @dataclass(frozen=True)
@@ -26,15 +25,18 @@ class Figures:
     fewest_replicas: int
     most_replicas: int
     replica_hours: float
+    pool_hours: float
     gpu_hours: float
+    """With the pool's."""
 
     @classmethod
-    def of(cls, outcome: Outcome, policy: Policy) -> "Figures":
+    def of(cls, outcome: Outcome) -> "Figures":
+        service, policy = outcome.service, outcome.service.policy
         return cls(
-            model=outcome.name,
+            model=service.name,
             hours=len(outcome.arrived) * TICK_S / HOUR_S,
             requests=round(outcome.arrived.sum()),
-            peak_requests_per_s=float(outcome.arrived.max()) / TICK_S,
+            peak_requests_per_s=float(service.trace.requests_per_s.max()),
             first_token_target_ms=policy.first_token_ms,
             per_token_target_ms=policy.per_token_ms,
             attainment=outcome.attainment,
@@ -43,7 +45,8 @@ class Figures:
             fewest_replicas=int(outcome.held.min()),
             most_replicas=int(outcome.held.max()),
             replica_hours=outcome.replica_hours,
-            gpu_hours=outcome.gpu_hours,
+            pool_hours=outcome.pool_hours,
+            gpu_hours=outcome.gpu_hours if service.gpus_each else 0.0,
         )
 
 

@@ -27,3 +27,5 @@ Qwen/Qwen3.6-35B-A3B:
 HuggingFaceTB/SmolLM2-1.7B-Instruct: {weight_gb: 3.42, active_billions: 1.7, layers: 24, kv_kb: 197}
 HuggingFaceTB/SmolLM2-360M-Instruct: {weight_gb: 0.72, active_billions: 0.36, layers: 32, kv_kb: 41, ranks: [1]}
 HuggingFaceTB/SmolLM2-135M-Instruct: {weight_gb: 0.27, active_billions: 0.135, layers: 30, kv_kb: 23, ranks: [1]}
+Qwen/Qwen3-32B: {weight_gb: 65.5, active_billions: 32, layers: 64, kv_kb: 262}
+Qwen/Qwen3-0.6B: {weight_gb: 1.2, active_billions: 0.6, layers: 28, kv_kb: 115}

@@ -8,7 +8,7 @@ from autoscale.simulation.planner import Layout, ranked
 from cluster.scaling.engines import candidates, device_name
 from configs.errors import UserError
 from configs.fleet import Model
-from configs.policy import Policy
+from configs.policy import MAX_REPLICAS, Policy
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,8 @@ def plan(
     if not layouts:
         paces = [each.engine.pace(0, acceptance) for each in fitting]
         raise UserError(
-            f"no layout gives {GOAL:.0%} of {rate:g} requests a second a first token in "
+            f"no layout of up to {MAX_REPLICAS:,} replicas "
+            f"gives {GOAL:.0%} of {rate:g} requests a second a first token in "
             f"{policy.first_token_ms:g} ms and the rest in {policy.per_token_ms:g} ms each; "
             "a lone request's simulated means are at best "
             f"{1000 * min(pace.first_token_s(0) for pace in paces):.0f} and "

@@ -22,7 +22,7 @@ def plot(runs: Mapping[str, Sequence[Outcome]], path: Path) -> None:
             hours = np.arange(len(outcome.arrived)) * TICK_S / HOUR_S
             style = {"color": f"C{index}", "linewidth": 0.9}
             for axes, values in zip(column, _series(outcome), strict=True):
-                axes.plot(hours, values, label=outcome.name.replace("$", r"\$"), **style)
+                axes.plot(hours, values, label=outcome.service.name.replace("$", r"\$"), **style)
             column[1].plot(hours, outcome.held, linestyle=":", **style)
         for axes, label in zip(column, PANELS, strict=True):
             axes.set(ylabel=label, ylim=(0, 1.05 * axes.get_ylim()[1]))
@@ -38,4 +38,4 @@ def plot(runs: Mapping[str, Sequence[Outcome]], path: Path) -> None:
 
 def _series(outcome: Outcome) -> tuple[Floats, ...]:
     per_token_ms = 1000 * outcome.latencies.per_token.mean_s
-    return outcome.arrived / TICK_S, outcome.ready, outcome.k, per_token_ms, 100 * outcome.met
+    return outcome.service.trace.requests_per_s, outcome.ready, outcome.k, per_token_ms, 100 * outcome.met

@@ -1,7 +1,7 @@
 """`specfleet simulate`: from its options to its figures."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from autoscale.simulation.deployment import Service
 from autoscale.simulation.engine import Engine, Lengths, finished_per_s
+from autoscale.simulation.estimated import EstimatedEngine
 from autoscale.simulation.fleet import simulate
 from autoscale.simulation.outcome import Outcome
 from autoscale.simulation.traces import BUILT_IN, Trace
@@ -54,7 +55,7 @@ def answer(question: Question) -> Simulation:
         from cluster.scaling.plot import plot
 
         plot(outcomes, question.plot)
-    runs = [_run(question, name, fleets[name], outcomes[name]) for name in fleets]
+    runs = [_run(question, *each) for each in outcomes.items()]
     return Simulation(True, basis, lengths, runs, checks)
 
 
@@ -65,18 +66,18 @@ def _refuse_mistakes(question: Question) -> None:
         raise UserError(f"--plot {plot}: cannot write in {plot.parent}")
     if question.against_ray:
         only(question.models, "--against-ray")
-        if question.gpus or question.policies[0].schedule:
-            raise UserError("Ray's default policy knows no cluster size or schedule; compare without them")
+        if question.gpus or question.policies[0].schedule or _has_pool(question.models[0]):
+            raise UserError("--against-ray compares one deployment: drop --gpus, schedules and pools")
     if question.gpus:
         pairs = list(zip(question.models, question.policies, strict=True))
         if len(kinds := sorted({device_name(model) for model, _ in pairs if model.gpus})) > 1:
             raise UserError(f"--gpus counts one kind, and the fleet has {' and '.join(kinds)}; use --model")
-        least = max(sum(m.gpus * p.min_replicas for m, p in pairs), *(model.gpus for model, _ in pairs))
+        least = max(
+            sum(m.gpus * p.min_replicas + min(_has_pool(m), p.min_replicas) for m, p in pairs),
+            *(model.gpus for model, _ in pairs),
+        )
         if least > question.gpus:
             raise UserError(f"--gpus is {question.gpus}, and the fleet needs {least} at the least")
-    for model in question.models:
-        if model.speculation and model.speculation.placement != "colocated":
-            raise UserError(f"{model.name}: drafter pools are not simulated over time; `plan` sizes them")
 
 
 def _engines(question: Question, lengths: Lengths) -> tuple[Sequence[Engine], str, list[Check]]:
@@ -94,11 +95,20 @@ def _services(question: Question, engines: Sequence[Engine], name: str) -> list[
             raise UserError(f"the trace {name} has an acceptance of its own; drop --acceptance")
         traces = [replace(trace, acceptance=np.full_like(trace.requests_per_s, chance)) for trace in traces]
     return [
-        Service(model.name, engine, model.gpus, policy, trace)
+        Service(model.name, engine, model.gpus, policy, trace, _pool_busy(model, engine))
         for model, engine, policy, trace in zip(
             question.models, engines, question.policies, traces, strict=True
         )
     ]
+
+
+def _has_pool(model: Model) -> bool:
+    return bool(model.speculation and model.speculation.is_separate)
+
+
+def _pool_busy(model: Model, engine: Engine) -> Callable[[float, float], float] | None:
+    """A benchmark does not tell a pool's load, so a calibrated engine has none."""
+    return engine.pool_busy if _has_pool(model) and isinstance(engine, EstimatedEngine) else None
 
 
 def _traces(question: Question, engines: Sequence[Engine], name: str) -> list[Trace]:
@@ -119,14 +129,14 @@ def _default_rate(engine: Engine, policy: Policy) -> float:
     return float(f"{DEFAULT_LOAD * policy.max_replicas * full:.2g}")
 
 
-def _run(question: Question, trace: str, services: Sequence[Service], outcomes: Sequence[Outcome]) -> Run:
-    figures = [Figures.of(*pair) for pair in zip(outcomes, question.policies, strict=True)]
+def _run(question: Question, trace: str, outcomes: Sequence[Outcome]) -> Run:
+    figures = list(map(Figures.of, outcomes))
     if not question.against_ray:
         return Run(trace, figures, None)
     from cluster.scaling.contest import contest
 
     with progress(f"Tuning both policies for {trace}") as tick:
-        return Run(trace, figures, contest(services[0], question.seed, tick))
+        return Run(trace, figures, contest(outcomes[0].service, question.seed, tick))
 
 
 def _is_file(name: str) -> bool:

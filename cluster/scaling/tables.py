@@ -48,8 +48,6 @@ def show_plan(plan: Plan) -> None:
     _show([header, ("best", *_cells(plan.best)), *(("", *_cells(each)) for each in plan.runners_up)])
     if plan.best.drafter:
         out.print(f"\nThe best drafts with {plan.best.drafter}.")
-    if any(each.pool_replicas for each in (plan.best, *plan.runners_up)):
-        out.print("A fleet cannot run a separate drafter yet.")
 
 
 def _lines(figures: Figures) -> Iterable[tuple[str, str]]:
@@ -62,6 +60,8 @@ def _lines(figures: Figures) -> Iterable[tuple[str, str]]:
     yield "first token", _milliseconds(figures.first_token_s)
     yield "per token", _milliseconds(figures.per_token_s)
     yield "replicas", f"{figures.fewest_replicas} to {figures.most_replicas}"
+    if figures.pool_hours:
+        yield "drafter pool", f"{figures.pool_hours:,.1f} replica-hours"
     yield "cost", f"{figures.gpu_hours:,.1f} GPU-hours, {figures.replica_hours:,.1f} replica-hours"
 
 

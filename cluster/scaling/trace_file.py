@@ -121,10 +121,11 @@ def _time(text: str, delimiter: str) -> datetime:
 
 def _number(column: str, text: str, delimiter: str, most: float) -> float:
     """Where semicolons divide the cells, a comma is the decimal mark, and a point may divide thousands."""
+    text = re.sub(r"(?<=\d)\s(?=\d{3}\b)", "", text)
     doubtful = "." if delimiter == ";" else ","
     if re.fullmatch(rf"[1-9]\d{{0,2}}[{doubtful}]\d{{3}}", text):
         raise ValueError(
-            f"`{column}` is {text}, which could be thousands or decimals; drop or add a digit or mark"
+            f"`{column}` is {text}, which could be thousands or decimals; write it as 1250 or 1.25"
         )
     percent = column == ACCEPTANCE and text.endswith("%")
     try:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from autoscale.replicas import (
     Claim,
     Memory,
-    PoolReport,
+    PoolUse,
     Replicas,
     Report,
     alone_per_token_s,
@@ -175,7 +175,7 @@ def test_a_long_answer_keeps_the_last_replica():
 
 @pytest.mark.parametrize(("busy", "wanted"), [(0.95, 6), (0.65, 4), (0.3, 2), (None, 4)])
 def test_a_pool_follows_its_own_load(busy, wanted):
-    rules, said = policy(scale_up_delay_s=0, scale_down_delay_s=0), busy and PoolReport(busy)
+    rules, said = policy(scale_up_delay_s=0, scale_down_delay_s=0), busy and PoolUse(busy)
     assert decide_pool(rules, Memory(), 0, Replicas(4, 4), said).replicas == wanted
 
 

@@ -40,7 +40,7 @@ def test_the_controller_settles_near_the_best_k(batch, acceptance):
 @settings(derandomize=True, deadline=None, max_examples=40)
 @given(st.lists(st.tuples(st.floats(0, 500), st.integers(0, 6)), min_size=1, max_size=40))
 def test_whatever_the_load_and_the_count_the_figures_are_sound(history):
-    deployment = Deployment(service([rate for rate, _ in history], replica_start_s=30), 1, seed=0)
+    deployment = Deployment(service([rate for rate, _ in history], replica_start_s=30), 1, 0, seed=0)
     for _, count in history:
         before = deployment.ongoing
         deployment.advance()
@@ -87,6 +87,15 @@ def test_on_a_full_cluster_the_higher_priority_recovers_at_the_lower_s_cost():
     assert 2 * (high.ready + low.ready).max() <= gpus
     assert (low.ready.min(), low.ready[50]) == (3, pytest.approx(sized(ENGINE, LATENCY, 300).replicas, abs=1))
     assert high.met[-1] >= GOAL > low.met[-1]
+
+
+def test_a_pool_grows_and_shrinks_with_its_targets_load_and_its_gpus_are_counted():
+    engine = EstimatedEngine(ENGINE.device, 2, TARGET, replace(DRAFTER, separate=True), ENGINE.lengths, 256)
+    rates = np.interp(range(1000), (0, 300, 400, 600), (50, 600, 600, 50))
+    (outcome,) = simulate([replace(service(rates), engine=engine, pool_busy=engine.pool_busy)])
+    assert outcome.pool_held[400] > 4 * max(outcome.pool_held[0], outcome.pool_held[-1])
+    assert outcome.gpu_hours == pytest.approx((2 * outcome.held + outcome.pool_held).sum() / 360)
+    assert outcome.attainment > 0.95
 
 
 def test_a_scheduled_minimum_is_ready_on_time():

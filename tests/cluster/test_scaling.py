@@ -50,6 +50,15 @@ def test_each_model_may_have_a_policy_of_its_own():
     assert [each["per_token_target_ms"] for each in result["runs"][0]["models"]] == [20, 100]
 
 
+def test_a_separate_drafter_s_gpus_are_in_the_cost(tmp_path):
+    (tmp_path / "f.yaml").write_text(
+        "models: [{extends: qwen3-8b-eagle3, speculation: {placement: separate}}]"
+    )
+    (figures,) = run("simulate f.yaml --trace t.csv --json")["runs"][0]["models"]
+    assert figures["gpu_hours"] - figures["replica_hours"] == pytest.approx(figures["pool_hours"])
+    assert figures["pool_hours"] >= figures["hours"]
+
+
 def test_a_calibrated_simulation_has_the_measured_speed(tmp_path):
     levels = [measured(streams) for streams in (1, 4, 16)]
     line = f"simulate cpu-demo --calibrate {saved(tmp_path, levels)} --trace steady --rate 0.001"

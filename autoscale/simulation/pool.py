@@ -1,0 +1,28 @@
+"""A simulated drafter pool: replicas of one GPU, scaled on their own load within their model's bounds."""
+
+from autoscale.replicas import Claim, Memory, PoolUse, Replicas, decide_pool
+from autoscale.simulation.roster import Roster
+from configs.policy import Policy
+
+
+class Pool:
+    def __init__(self, policy: Policy, replicas: int) -> None:
+        self.roster = Roster(replicas, policy.replica_start_s)
+        self._policy = policy.model_copy(update={"min_replicas": min(policy.min_replicas, 1), "schedule": ()})
+        self._memory = Memory()
+        self._demand = 0.0
+
+    def advance(self, demand: float) -> float:
+        """Takes how many replicas the targets would keep busy, and gives the share of drafts that come."""
+        self.roster.advance()
+        self._demand = demand if demand > 1e-9 else 0.0
+        return min(self.roster.ready / self._demand, 1.0) if self._demand else 1.0
+
+    def claim(self, now_s: float) -> Claim:
+        asked, ready = self.roster.asked, self.roster.ready
+        use = PoolUse(min(self._demand / ready, 1.0)) if ready else None
+        replicas = Replicas(asked, ready, queued=0 if ready else self._demand)
+        wanted, minimum, missing_target, _, self._memory = decide_pool(
+            self._policy, self._memory, now_s, replicas, use
+        )
+        return Claim(self._policy.priority, 1, asked, wanted, minimum, missing_target)

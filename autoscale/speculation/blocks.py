@@ -37,9 +37,10 @@ class BlockController(Controller):
         outlook, self._bar = super()._review(load), 0.0
         k = self._best.k
         if k > 1 and self._cost.ready:
-            whole = Work(max(load.decoding, load.draftable), 1, k, k * load.draftable, load.context_tokens)
+            drafted = load.draftable + load.joining
+            whole = Work(load.expected, 1, k, k * drafted, load.context_tokens)
             # Priced on a batch that was really cut, which bears the cost of its unequal lengths.
-            kept = (k + 1) * load.draftable // 2
+            kept = (k + 1) * drafted // 2
             cut = whole._replace(longest=min(k, kept), draft_tokens=kept)
             (whole_s, cut_s), _ = self._cost.predict([whole, cut])
             rate = outlook.tokens_per_s[outlook.options.index(self._best)]

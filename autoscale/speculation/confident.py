@@ -5,13 +5,14 @@ to draft at all, and the prices.
 """
 
 from collections.abc import Collection, Iterable
-from dataclasses import replace
 
 from autoscale.speculation.controller import Controller
 from autoscale.speculation.cost import Work
 from autoscale.speculation.messages import Load, Plan, Reason, Step
 from autoscale.speculation.options import Forecast
 from autoscale.speculation.tariff import Calibration, Tariff
+
+MOST_SCORED = 32  # In a larger batch, requests take turns.
 
 
 class ConfidenceController(Controller):
@@ -21,6 +22,7 @@ class ConfidenceController(Controller):
         super().__init__(choices, seed)
         self._calibration = Calibration()
         self._tariff = Tariff.free()
+        self._turn = 0
 
     def plan(self, load: Load) -> Plan:
         plan = super().plan(load)
@@ -28,16 +30,24 @@ class ConfidenceController(Controller):
             not plan.k or plan.reason is not Reason.BEST
         ):  # A probe is uncut, so that it can correct the prices.
             return plan
-        lengths = tuple(self._max_k if length == plan.k else length for length in plan.lengths)
-        return replace(plan, k=self._max_k, lengths=lengths, tariff=self._tariff)
+        # A request that was given less than K is a hard one, or is repeating itself, and keeps its limit.
+        lengths = bytes(plan.lengths).replace(bytes([plan.k]), bytes([self._max_k]))
+        return Plan(self._max_k, tuple(lengths), plan.reason, plan.lookup_lengths, self._tariff)
+
+    def _setting_of(self, step: Step) -> int:
+        return min(step.drafted, 1)
 
     def _note_drafts(self, step: Step) -> None:
-        for trials in step.trials.values():
+        self._turn += 1
+        stride = 1 + len(step.trials) // MOST_SCORED
+        requests, tried, hits = tuple(step.trials)[self._turn % stride :: stride], [], []
+        for request in requests:
+            trials = step.trials[request]
             for confidence, accepted in trials:
                 self._calibration.record(confidence, accepted)
-        tried = tuple(map(len, step.trials.values()))
-        hits = tuple(sum(accepted for _, accepted in trials) for trials in step.trials.values())
-        scored = replace(step, verified=tried, accepted=hits, requests=tuple(step.trials))
+            tried.append(len(trials))
+            hits.append(len(trials) - (not trials[-1][1]))  # Only the last can be wrong.
+        scored = Step(step.load, step.drafted, tuple(tried), tuple(hits), step.seconds, requests)
         self._queue(self._max_k if tried else 0, scored)
 
     def _rivals(self) -> Collection[int]:

@@ -36,7 +36,7 @@ class Controller:
         self._cost = StepCost(self._max_k)
         self._prober = Prober(seed)
         self._pending: dict[int, list[Step]] = {}  # By the longest draft verified.
-        self._run = (0, 0)  # The latest step's passes, and how many steps in a row have had as many.
+        self._run = (0, 0)  # The latest step's setting, and how many steps in a row have had it.
         self._skipped = 0
         self._lookup = LookupTerms()
         self._forecast: Forecast | None = None
@@ -73,8 +73,8 @@ class Controller:
     def observe(self, step: Step) -> None:
         if not step.verified:
             return
-        passes, run = self._run
-        self._run = step.drafted, (run := run + 1 if step.drafted == passes else 1)
+        (before, run), now = self._run, self._setting_of(step)
+        self._run = now, (run := run + 1 if now == before else 1)
         if run > STEADY_STEPS and run % max(min(len(step.verified) // REQUESTS_PER_SAMPLE, MOST_SKIPPED), 1):
             self._skipped += 1
         else:
@@ -124,6 +124,9 @@ class Controller:
             self._acceptance.belief.adopt(knowledge.acceptance)
             self._cost.belief.adopt(knowledge.cost)
             self._steps_to_review = 0
+
+    def _setting_of(self, step: Step) -> int:
+        return step.drafted
 
     def _learn(self, step: Step) -> None:
         longest = min(max(set(step.verified)), self._max_k)

@@ -2,9 +2,10 @@
 
 import random
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from autoscale.speculation import Controller, Load, Step
+from autoscale.speculation.confident import ConfidenceController
 from cluster.bench.figures import Spread
 
 REQUESTS = 256
@@ -17,6 +18,7 @@ class Batch:
     replaced_each_step: int = 0
     hard_share: float = 0.0
     repeating_share: float = 0.0
+    by_confidence: bool = False
 
 
 BATCHES = (
@@ -24,6 +26,7 @@ BATCHES = (
     Batch("a request replaced every step", 1),
     Batch("the same, half of them hard", 1, 0.5),
     Batch("the same, a tenth repeating", 1, 0.5, 0.1),
+    Batch("a request replaced every step, with confidences", 1, by_confidence=True),
 )
 
 
@@ -43,7 +46,8 @@ def measure_controller(repeats: int) -> list[ControllerTime]:
 
 
 def _run(batch: Batch, seed: int) -> float:
-    rng, controller = random.Random(seed), Controller(choices=range(8))
+    rng = random.Random(seed)
+    controller = (ConfidenceController if batch.by_confidence else Controller)(choices=range(8))
     running: dict[str, tuple[float, int]] = {}  # Each request's acceptance, and the length of its repeat.
     lengths: dict[str, int] = {}
     chances = tuple(match / (match + 2) for match in range(17)) if batch.repeating_share else ()
@@ -65,6 +69,13 @@ def _run(batch: Batch, seed: int) -> float:
         )
         seconds = (0.02 + 2e-5 * sum(verified) + 1e-3 * max(verified)) * rng.lognormvariate(0, 0.05)
         step = Step(load, max(verified), verified, accepted, seconds, requests)
+        if batch.by_confidence:
+            trials = {
+                request: [(rng.random(), place < hits) for place in range(min(hits + 1, length))]
+                for request, length, hits in zip(requests, verified, accepted, strict=True)
+                if length
+            }
+            step = replace(step, trials=trials, drafting_seconds=1e-3 * max(verified))
 
         began = time.perf_counter()
         for request in ended:

@@ -23,11 +23,13 @@ from vllm.platforms import current_platform
 from vllm.sampling_params import StructuredOutputsParams
 
 from autoscale.speculation import Plan, Reason
+from autoscale.speculation.tariff import Tariff
 from configs.fleet import Model
 from serve.engine.abilities import can_look_up
+from serve.engine.drafting import ColocatedScheduler
 from serve.engine.instructions import instructions_in
 from serve.launch import engine_options
-from tests.heads import BAR, BLOCK, speculation
+from tests.heads import BAR, BLOCK, SAMPLED_PROMPT, A, B, speculation
 
 # Small steps, so that prefills are chunked and share their steps with decoding.
 ENGINE = {"dtype": "float32", "block_size": 32, "max_num_batched_tokens": 64, "max_num_seqs": 4}
@@ -133,6 +135,33 @@ def with_a_bar(driven):
     return driven.generate((6, 11, 15), 10, [BLOCK], grammar=2) | {"rows": rows}
 
 
+class TinyTariff(Tariff):
+    def chance(self, confidence):
+        """A random model is never sure enough to leave the lowest band."""
+        return 0.9 if confidence > 0.012 else 0.62
+
+
+def by_confidence(driven):
+    """At fixed prices: every draft with the text before it, and the answers of a sampled request."""
+    scheduler, tariff = driven.scheduler, TinyTariff((), 0.45, 0.0, 0.0, 0.0)
+    scheduler._controller.plan = lambda load: Plan(BLOCK, (BLOCK,) * load.draftable, Reason.BEST, (), tariff)
+    drafts = []
+
+    def accepting(given, _):
+        texts = ((list(scheduler.requests[draft.request].all_token_ids), draft) for draft in given)
+        drafts.extend({"text": text, "tokens": d.tokens, "confidences": d.confidences} for text, d in texts)
+
+    spy(scheduler._planner, "accept", accepting)
+    found = driven.generate((9, 30, 70), 16, ["adaptive"]) | {"given": list(drafts)}
+    params = SamplingParams(temperature=2, allowed_token_ids=[A, B], max_tokens=4, ignore_eos=True)
+    for _ in range(800):
+        driven.engine.add_request(str(next(driven.numbers)), {"prompt_token_ids": SAMPLED_PROMPT}, params)
+    found["sampled"] = []
+    while driven.engine.has_unfinished_requests():
+        found["sampled"] += [each.outputs[0].token_ids for each in driven.engine.step() if each.finished]
+    return found | {"sampled_hits": sum(sum(step.accepted) for step in driven.observed[-300:])}
+
+
 def hybrid(root):
     """On a CPU, linear attention needs bfloat16, and cannot cache prefixes while it speculates."""
     engine = ENGINE | {"dtype": "bfloat16", "enable_prefix_caching": False}
@@ -167,6 +196,8 @@ def report(root, name):
         }
         if getattr(driven.drafter, "use_confidence_head", False):
             found["bar"] = with_a_bar(driven)
+        if isinstance(driven.scheduler, ColocatedScheduler):
+            found["confident"] = by_confidence(driven)
         return found
     finally:
         driven.engine.engine_core.shutdown()

@@ -1,18 +1,22 @@
 """Every method on each runner that has it, with our scheduler and worker. `drive.py` runs the engines."""
 
 import json
+import math
 import os
 import subprocess
 import sys
+from collections import Counter
 from itertools import accumulate
 from operator import mul
 
 import pytest
+from scipy.stats import chisquare
 
 from configs.fleet import Model
 from configs.methods import METHODS
 from serve.launch import engine_environment
-from tests.heads import BAR, BLOCK, FOLDERS, build_heads, own_choices
+from tests.heads import BAR, BLOCK, FOLDERS, SAMPLED_PROMPT, A, B, build_heads, own_choices
+from tests.parity import exact_chances
 from tests.v2_on_cpu.environment import ROOT, V2_ENV
 
 RUNS = [
@@ -47,7 +51,7 @@ def report(heads, tmp_path_factory):
         model = Model(name="tiny", model="a/b", accelerator="cpu", env=env | {"OMP_NUM_THREADS": "1"})
         (root / runner).mkdir()
         methods = [method for method, its_runner in RUNS if its_runner == runner]
-        methods += ["hybrid", "asynchronous_peagle"] if runner == "V1" else []
+        methods += ["hybrid", "asynchronous_peagle", "draft_model"] if runner == "V1" else []
         with (root / runner / "log").open("w") as log:
             processes[runner] = subprocess.Popen(
                 [sys.executable, "-m", "tests.serve.engine.drive", heads, root / runner, *methods],
@@ -121,6 +125,38 @@ def test_dsparks_confidence_in_a_draft_decides_how_much_of_it_is_verified(report
     lengths = {row["verified"] for row in run["rows"]}
     assert len(lengths) >= 3
     assert {draft["verified"] for draft in run["drafts"]} == lengths
+
+
+@pytest.mark.engine
+def test_our_own_loop_drafts_the_drafters_own_tokens_for_as_long_as_they_pay(report, heads):
+    """Its confidences are right only if it has skipped no token that it had yet to read."""
+    found = report("draft_model", "V1")
+    for name in ("jumping", "lookup", "confident"):
+        assert_the_targets_own(heads, "draft_model", found[name])
+    given = found["confident"]["given"]
+    own = own_choices(heads / "small", [(draft["text"], draft["tokens"]) for draft in given])
+    for draft, (tokens, logprobs) in zip(given, own, strict=True):
+        assert draft["tokens"] == tokens
+        assert draft["confidences"] == pytest.approx(list(map(math.exp, logprobs)), rel=1e-3)
+    assert len({len(draft["tokens"]) for draft in given}) >= 3
+    assert sum(draft["verified"] for draft in found["confident"]["drafts"]) < sum(
+        len(d["tokens"]) for d in given
+    )
+
+
+@pytest.mark.engine
+def test_cutting_drafts_by_confidence_keeps_the_targets_distribution(report, heads):
+    run = report("draft_model", "V1")["confident"]
+    seen = Counter(map(tuple, run["sampled"]))
+    assert run["sampled_hits"] > 100
+
+    def p_value(temperature):
+        chances = exact_chances(heads / "llama", SAMPLED_PROMPT, 4, temperature, 2, [A, B])
+        likely = [ids for ids, chance in chances.items() if chance > 0.02]  # The rest count as one.
+        counts, expected = [seen[ids] for ids in likely], [seen.total() * chances[ids] for ids in likely]
+        return chisquare(*([*cells, seen.total() - sum(cells)] for cells in (counts, expected))).pvalue
+
+    assert p_value(2) > 1e-4 > p_value(1)
 
 
 @pytest.mark.engine

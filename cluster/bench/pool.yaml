@@ -6,7 +6,6 @@ contests:
     repeats: 5
   - work: &chat {<<: *one, workload: chat}
     against: [colocated, colocated:all]
-    repeats: 5
   - work: {<<: *chat, max_tokens: 32}
     pool: dead
     against: [none]

@@ -4,10 +4,8 @@ version: 1
 contests:
   - work: &one {workload: code, concurrency: 1, requests: 1, max_tokens: 80}
     against: [none, vllm:5, pinned:7]
-    repeats: 5
   - work: {<<: *one, workload: chat}
     against: [none, vllm:3, pinned:3]
-    repeats: 5
   - work: {<<: *one, workload: maths}
     against: [none]
   - work: {<<: *one, workload: code-edit}

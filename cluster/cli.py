@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from cluster import file_commands
-from cluster.arguments import Json, Source
+from cluster.arguments import Json, KeysFile, Source, TlsCert, TlsKey
 from cluster.bench.command import bench
 from cluster.client import DEFAULT_PORT, FleetClient
 from cluster.console import err, out, print_json
@@ -37,13 +37,16 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     gateways: Annotated[int | None, typer.Option(min=1, max=64, help="By default, one for each GPU.")] = None,
     allow_anonymous: Annotated[
-        bool, typer.Option("--allow-anonymous", help="Listen beyond loopback without SPECFLEET_API_KEY.")
+        bool, typer.Option("--allow-anonymous", help="Listen beyond loopback without a key.")
     ] = False,
+    keys: KeysFile = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
 ) -> None:
     """Serve a fleet on this host, in the foreground."""
     from cluster import foreground
 
-    foreground.serve(source, host, port, gateways, allow_anonymous)
+    foreground.serve(source, host, port, gateways, allow_anonymous, keys, tls_cert, tls_key)
 
 
 @app.command()

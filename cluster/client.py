@@ -1,9 +1,10 @@
 """Talking to a running fleet's endpoint."""
 
 import os
+import ssl
 import urllib.error
 import urllib.request
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http.client import HTTPException
 
 import msgspec
@@ -30,6 +31,10 @@ def key_headers() -> dict[str, str]:
 @dataclass(frozen=True)
 class FleetClient:
     url: str
+    key: str = field(default="", repr=False)
+    """In place of SPECFLEET_API_KEY."""
+    is_own: bool = False
+    """The endpoint is this process's own child, so its certificate need not name this host."""
 
     def report(self) -> FleetReport:
         return self._speculation("GET", None)
@@ -52,7 +57,9 @@ class FleetClient:
 
     def _call(self, method: str, path: str, body: bytes | None) -> bytes:
         headers = {"content-type": "application/json", **key_headers()}
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        headers |= {"authorization": f"Bearer {self.key}"} if self.key else {}
+        trust = urllib.request.HTTPSHandler(context=ssl._create_unverified_context() if self.is_own else None)
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}), trust)
         try:
             request = urllib.request.Request(base_url(self.url) + path, body, headers, method=method)
             with direct.open(request, timeout=TIMEOUT_S) as response:

@@ -1,45 +1,86 @@
 """`specfleet serve`: a fleet on an embedded cluster, until it is told to stop."""
 
 import contextlib
+import dataclasses
 import json
+import secrets
 import shlex
+import signal
 import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
-from cluster import host
-from cluster.client import FleetClient, key_headers
+from cluster import host, keys
+from cluster.client import FleetClient
 from cluster.console import err, out, progress
 from cluster.embedded import EmbeddedCluster, embedded_cluster
+from cluster.listening import certificate, require_guard
 from cluster.processes import interrupt_on_stop_signals
 from configs.checkpoints import checkpoints_of, fetched
 from configs.errors import UserError
 from configs.fleet import Fleet, Model
+from configs.keys import Key, digest
 from configs.loading import load_fleet
 from configs.preflight import check_file
 from configs.resolution import resolved
-from serve.gateway import API_KEY_VARIABLE
+from serve.gateway import API_KEY_VARIABLE, GATEWAY_APPLICATION, GATEWAY_DEPLOYMENT, Listener
 
 WATCH_PERIOD_S = 5
 SILENT_WATCHES = 24
 
 
-def serve(source: str, bind: str, port: int, gateways: int | None, allow_anonymous: bool) -> None:
+def serve(
+    source: str,
+    bind: str,
+    port: int,
+    gateways: int | None,
+    allow_anonymous: bool,
+    keys_file: Path | None = None,
+    tls_cert: Path | None = None,
+    tls_key: Path | None = None,
+) -> None:
     interrupt_on_stop_signals()
     address = host.resolve_address(bind)
-    if not (host.is_loopback(address) or key_headers() or allow_anonymous):
-        raise UserError(
-            f"anyone who reaches {bind} could use it; set {API_KEY_VARIABLE} or pass --allow-anonymous"
-        )
+    listener = Listener(address, port, gateways or 0, *certificate(tls_cert, tls_key), allow_anonymous)
+    rotation = _Rotation(keys_file)
+    require_guard(listener, rotation.keys)
     try:
         with host.reserved_port(address, port) as port:
             fleet = runnable_fleet(source)
             on_disk = [download(model) for model in fleet.models]
             err.print("Starting Ray ...")
             with embedded_cluster() as cluster:
-                client = _deploy(cluster, fleet, on_disk, address, port, gateways)
-                _announce(fleet, client.url, cluster)
-                _watch(client, cluster)
+                rotation.publish()
+                client = _deploy(cluster, fleet, on_disk, dataclasses.replace(listener, port=port))
+                _announce(fleet, client.url, cluster, bool(rotation.keys))
+                with _draining_on_sigterm():
+                    _watch(dataclasses.replace(client, key=rotation.own_secret), cluster, rotation.follow)
     except KeyboardInterrupt:
         err.print("Stopped.")
+
+
+class _Rotation:
+    """Keeps the gateways' keys in step with the keys file."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path, self.keys = path, keys.read(path)
+        self.own_secret = secrets.token_hex(32)
+
+    def publish(self) -> None:
+        own = Key("specfleet-serve", digest(self.own_secret.encode()), ("metrics",))
+        keys.publish([*self.keys, own] if self.keys else [])
+
+    def follow(self) -> set[str]:
+        """Returns any warnings."""
+        try:
+            current = keys.read(self._path)
+        except UserError as error:
+            return {f"{error}; the earlier keys stay in force"}
+        if current != self.keys:
+            self.keys = current
+            self.publish()
+            err.print(f"The keys have changed: there are {len(current)}.")
+        return set()
 
 
 def runnable_fleet(source: str) -> Fleet:
@@ -65,35 +106,26 @@ def download(model: Model) -> Model:
     return fetched(model)
 
 
-def _deploy(
-    cluster: EmbeddedCluster,
-    fleet: Fleet,
-    on_disk: list[Model],
-    address: str,
-    port: int,
-    gateways: int | None,
-) -> FleetClient:
+def _deploy(cluster: EmbeddedCluster, fleet: Fleet, on_disk: list[Model], listener: Listener) -> FleetClient:
     from serve import applications  # Imports Ray, which must first find the embedded cluster's settings.
 
     host.require_gpus(fleet, cluster.resources())
-    targets = list(map(applications.model_application, fleet.models, on_disk))
-    gateway = applications.gateway_application(
-        fleet.models, address, port, gateways or applications.gateways_for(fleet)
-    )
-    local = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
-    client = FleetClient(f"http://[{local}]:{port}" if ":" in local else f"http://{local}:{port}")
+    listener = dataclasses.replace(listener, gateways=listener.gateways or applications.gateways_for(fleet))
+    local = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(listener.host, listener.host)
+    url = f"{listener.scheme}://{f'[{local}]' if ':' in local else local}:{listener.port}"
+    client = FleetClient(url, is_own=True)
     with progress(f"Loading {', '.join(model.name for model in fleet.models)}") as tick:
-        cluster.run([*applications.pool_applications(fleet.models, on_disk), *targets, gateway], tick)
+        cluster.run(applications.fleet_applications(fleet.models, on_disk, listener), tick)
         while not client.is_healthy():
             tick()
             time.sleep(0.1)
     return client
 
 
-def _announce(fleet: Fleet, url: str, cluster: EmbeddedCluster) -> None:
+def _announce(fleet: Fleet, url: str, cluster: EmbeddedCluster, has_keys: bool) -> None:
     question = {"role": "user", "content": "Write a Python function that checks for primes."}
     body = {"model": fleet.models[0].name, "stream": True, "messages": [question]}
-    key = f' -H "authorization: Bearer ${API_KEY_VARIABLE}"' if key_headers() else ""
+    key = f' -H "authorization: Bearer ${API_KEY_VARIABLE}"' if has_keys else ""
     out.print(f"Logs are in {cluster.logs}. Ctrl-C stops everything.")
     out.print(f"Watch K with: specfleet status --watch --url {url}")
     out.print(f"\nReady at {url}/v1. Try:\n", style="bold green")
@@ -101,24 +133,44 @@ def _announce(fleet: Fleet, url: str, cluster: EmbeddedCluster) -> None:
     out.print(f"    -d {shlex.quote(json.dumps(body))}\n")
 
 
-def _watch(client: FleetClient, cluster: EmbeddedCluster) -> None:
+@contextlib.contextmanager
+def _draining_on_sigterm() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        if interrupt.args == (signal.SIGTERM,):
+            import ray.serve
+
+            from serve.applications import DRAIN_S
+
+            err.print("Finishing the requests in hand. Another signal stops at once.")
+            interrupt_on_stop_signals()
+            with contextlib.suppress(Exception):  # Whatever has broken, the fleet must still stop.
+                gateways = ray.serve.get_deployment_handle(GATEWAY_DEPLOYMENT, GATEWAY_APPLICATION, False)
+                gateways.broadcast("drain").results(timeout_s=DRAIN_S)
+        raise
+
+
+def _watch(client: FleetClient, cluster: EmbeddedCluster, follow_keys: Callable[[], set[str]]) -> None:
     """Show new warnings, and end with an error if the cluster has gone for good."""
     shown: set[str] = set()
     silent = 0
     while silent < SILENT_WATCHES:
         time.sleep(WATCH_PERIOD_S)
         silent += 1
+        warnings = follow_keys()
         with contextlib.suppress(UserError):
             models = client.report().models
-            warnings = {
+            warnings |= {
                 warning for model in models for replica in model.replicas for warning in replica.warnings
             }
             warnings |= {
-                f"no replica of {model.name} answers; Ray is replacing it"
+                f"no replica of {model.name} answers; Ray is starting one"
                 for model in models
-                if not model.replicas
+                if not model.replicas and not (model.scaling and not model.scaling.wanted)
             }
-            for warning in sorted(warnings - shown):
-                err.print(f"warning: {warning}", style="yellow")
-            shown, silent = warnings, 0
+            silent = 0
+        for warning in sorted(warnings - shown):
+            err.print(f"warning: {warning}", style="yellow")
+        shown = warnings
     raise UserError(f"the gateway has stopped answering (logs: {cluster.logs})")

@@ -27,9 +27,9 @@ def owning_descendants() -> Iterator[None]:
 
 
 def interrupt_on_stop_signals() -> None:
-    def interrupt(_number: int, _frame: FrameType | None) -> None:
+    def interrupt(number: int, _frame: FrameType | None) -> None:
         _ignore_stop_signals()  # A second Ctrl-C must not cut the clean-up short.
-        raise KeyboardInterrupt
+        raise KeyboardInterrupt(number)
 
     for number in STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect `nohup`.

@@ -37,6 +37,9 @@ def render(report: FleetReport) -> RenderableType:
         parts += (
             map(_replica, model.replicas) if model.replicas else [Text("  no replica answers yet", "yellow")]
         )
+        if scaling := model.scaling:
+            count = f"{len(model.replicas)} running, {scaling.wanted} wanted: {scaling.reason}"
+            parts.append(Text.assemble(("  replicas  ", "dim"), count))
         if model.pool is not None:
             parts += map(_pool, model.pool) if model.pool else [Text("  no pool replica answers", "yellow")]
     return Group(*parts)
@@ -52,7 +55,7 @@ def _heading(model: ModelReport) -> str:
 def _replica(replica: ReplicaReport) -> Table:
     traffic = replica.traffic
     rows = [
-        ("replica", f"{replica.replica} (runner {replica.runner})"),
+        ("replica", f"{replica.replica}{replica.node and f' on {replica.node}'} (runner {replica.runner})"),
         ("load", f"{traffic.running} running, {traffic.waiting} queued, KV cache {traffic.kv_use:.0%} used"),
         (
             "latency",

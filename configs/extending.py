@@ -1,5 +1,6 @@
 """`extends` and a recipe's `drafters`. YAML nodes are merged, so each key keeps its file and line."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 from configs.catalogue import Source, find
 from configs.errors import UserError
 from configs.fleet import Checkpoint
+from configs.policy import policy_names
 from configs.yaml_file import YamlFile, read_yaml, spelt
 
 MAX_CHAIN = 8
@@ -114,7 +116,7 @@ def _sections(file: YamlFile, key: str) -> list[MappingNode]:
 
 
 def _located(model: MappingNode, folder: Path) -> MappingNode:
-    """A relative folder is found from the file that names it, whichever file inherits it."""
+    """A relative path is found from the file that names it, whichever file inherits it."""
 
     def absolute(section: MappingNode, key: str) -> MappingNode:
         node = _get(section, key)
@@ -126,10 +128,23 @@ def _located(model: MappingNode, folder: Path) -> MappingNode:
             return section
         return _with(section, key, ScalarNode(node.tag, name, node.start_mark))
 
+    def with_policy(section: MappingNode) -> MappingNode:
+        node = _get(section, "autoscale")
+        if not isinstance(node, ScalarNode) or node.tag != f"{_TAG}str":
+            return section
+        name = node.value.strip()
+        if name.lower() in policy_names() or name.startswith("~") or not os.path.isfile(folder / name):  # noqa: PTH113
+            return section
+        return _with(
+            section, "autoscale", ScalarNode(node.tag, str(folder.absolute() / name), node.start_mark)
+        )
+
     speculation = _get(model, "speculation")
     if isinstance(speculation, MappingNode):
+        if isinstance(pool := _get(speculation, "pool"), MappingNode):
+            speculation = _with(speculation, "pool", with_policy(pool))
         model = _with(model, "speculation", absolute(speculation, "drafter"))
-    return absolute(model, "model")
+    return with_policy(absolute(model, "model"))
 
 
 def _model(stack: _Stack) -> MappingNode:

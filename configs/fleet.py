@@ -1,6 +1,5 @@
 """The fleet file's schema. `docs/fleet-file.md` describes each key."""
 
-import difflib
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,12 +8,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     GetPydanticSchema,
     JsonValue,
+    PlainSerializer,
     SerializerFunctionWrapHandler,
     ValidationError,
     ValidationInfo,
@@ -25,13 +23,19 @@ from pydantic import (
 )
 from pydantic_core import InitErrorDetails, core_schema
 
+from configs.errors import UserError
 from configs.methods import METHODS, NATIVE, WHOLE_MODEL
+from configs.policy import Policy, resolve_policy
+from configs.section import Section as Section
+from configs.section import suggestion as suggestion
+from configs.section import underscored
 
 K = int | Literal["adaptive"]
 Mistake = tuple[tuple[str | int, ...], str]
 """The key at fault, and the cause with its cure."""
 K_LIMIT = 32
 DEFAULT_MAX_K = 7
+QUEUE_LIMIT = 8192
 
 RAY_ACCELERATOR_TYPES = {"MI355X": "AMD-Instinct-MI355X-OAM", "MI300X": "AMD-Instinct-MI300X-OAM"}
 ACCELERATORS = ("cpu", "gpu", *RAY_ACCELERATOR_TYPES)
@@ -55,9 +59,10 @@ _SET_ELSEWHERE = {
     "api_key": "set SPECFLEET_API_KEY",
     "scheduler_cls": "remove it",
     "worker_cls": "remove it",
+    **dict.fromkeys(("ssl_keyfile", "ssl_certfile"), "for TLS, use `specfleet serve --tls-cert --tls-key`"),
     **dict.fromkeys(
-        ("ssl_keyfile", "ssl_certfile", "allowed_origins", "allowed_methods", "allowed_headers"),
-        "TLS and CORS belong to a proxy in front of the endpoint",
+        ("allowed_origins", "allowed_methods", "allowed_headers"),
+        "CORS belongs to a proxy in front of the endpoint",
     ),
 }
 _POOL_SET_ELSEWHERE = _SET_ELSEWHERE | {
@@ -84,12 +89,6 @@ def parse_k(value: object) -> K:
     if re.fullmatch(r"[0-9]{1,6}", word):
         return int(word)
     raise ValueError(f"K must be a whole number, `adaptive` or `off`, not {value!r}")
-
-
-def suggestion(word: str, known: Iterable[str], otherwise: str = "") -> str:
-    names = list(known)
-    close = difflib.get_close_matches(word, names, n=1)
-    return f"did you mean `{close[0]}`?" if close else otherwise or f"use one of {', '.join(names)}"
 
 
 def _one_of(names: Iterable[str], aliases: Mapping[str, str] | None = None) -> GetPydanticSchema:
@@ -123,20 +122,9 @@ def _refuse(mistakes: Iterable[Mistake]) -> None:
         raise ValidationError.from_exception_data("fleet", details)
 
 
-def _underscored(mapping: Mapping[Any, Any]) -> dict[str, Any]:
-    """Spell `--max-model-len` and `max-model-len` as `max_model_len`."""
-    spelt: dict[str, Any] = {}
-    for key, value in mapping.items():
-        name = str(key).lstrip("-").replace("-", "_")
-        if name in spelt:
-            raise ValueError(f"`{name}` is given twice, in two spellings; keep one")
-        spelt[name] = value
-    return spelt
-
-
 def _vllm_options(set_elsewhere: Mapping[str, str]) -> AfterValidator:
     def checked(options: dict[str, JsonValue]) -> dict[str, JsonValue]:
-        options = _underscored(options)
+        options = underscored(options)
         cures = {key: set_elsewhere.get(key.partition(".")[0]) for key in options}
         _refuse(((key,), f"`{key}` cannot be set here; {cure}") for key, cure in cures.items() if cure)
         return options
@@ -155,6 +143,17 @@ def _locate_checkpoint(name: str, info: ValidationInfo) -> str:
     return name
 
 
+def _named_policy(value: object, info: ValidationInfo) -> object:
+    if isinstance(value, dict):
+        return {"version": 1} | value
+    if not isinstance(value, str):
+        return value or None
+    try:
+        return resolve_policy(value, Path((info.context or {}).get("folder", ".")))
+    except UserError as error:
+        raise ValueError("; ".join(error.problems)) from None
+
+
 def _env_text(value: object) -> object:
     if isinstance(value, bool):
         return str(int(value))
@@ -170,24 +169,11 @@ def _no_boolean(value: object) -> object:
 Checkpoint = Annotated[str, Field(min_length=1, max_length=255), AfterValidator(_locate_checkpoint)]
 Environment = dict[str, Annotated[str, BeforeValidator(_env_text), WithJsonSchema(_ENV_SCHEMA)]]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_no_boolean)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, str_strip_whitespace=True, use_attribute_docstrings=True
-    )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _tidy_keys(cls, data: object) -> object:
-        """A known key that is left blank counts as left out."""
-        if not isinstance(data, dict):
-            return data
-        return {
-            key: value
-            for key, value in _underscored(data).items()
-            if value is not None or key not in cls.model_fields
-        }
+Autoscale = Annotated[
+    Policy | None,
+    BeforeValidator(_named_policy),
+    PlainSerializer(lambda policy: policy and policy.model_dump(mode="json", exclude_unset=True)),
+]
 
 
 class Pool(Section):
@@ -199,10 +185,18 @@ class Pool(Section):
     """How many devices on one host share each layer of the drafter."""
     replicas: Annotated[Count, Field(le=1024)] = 1
     """Each serves any number of targets."""
+    autoscale: Autoscale = None
+    """A policy, in place of `replicas`. The pool then follows its own load."""
     engine: Annotated[dict[str, JsonValue], _vllm_options(_POOL_SET_ELSEWHERE)] = {}
     """Any `vllm serve` option, for the pool's engine."""
     env: Environment = {}
     """Environment variables for the pool's engine."""
+
+    @model_validator(mode="after")
+    def _counted_once(self) -> Self:
+        if self.autoscale and self.replicas > 1:
+            _refuse([(("replicas",), "`autoscale` sets the number of replicas; remove one of the two")])
+        return self
 
 
 class Speculation(Section):
@@ -290,6 +284,8 @@ class Speculation(Section):
 class Model(Section):
     """A target, and how it is served."""
 
+    extendable = True
+
     name: Annotated[str, Field(coerce_numbers_to_str=True)]
     """What clients pass as `model`."""
     model: Checkpoint
@@ -304,6 +300,12 @@ class Model(Section):
     """Environment variables for the engine."""
     speculation: Speculation | None = None
     """Leave it out for none. `{}` uses the target's own MTP layers."""
+    autoscale: Autoscale = None
+    """A shipped policy's name, a policy file, or a policy's keys. Leave it out for one replica."""
+    max_queue: Annotated[int, Field(ge=0, le=QUEUE_LIMIT), BeforeValidator(_no_boolean)] | None = None
+    """How many requests may wait at a replica, beyond its batch. If left out, two batches, and 64 or more."""
+    frozen_after_s: Annotated[Count, Field(le=86_400)] = 30
+    """An engine that has work, and neither steps nor computes for this long, is replaced."""
 
     @field_validator("name")
     @classmethod
@@ -317,6 +319,10 @@ class Model(Section):
     @property
     def on_cpu(self) -> bool:
         return self.accelerator == "cpu"
+
+    @property
+    def min_replicas(self) -> int:
+        return self.autoscale.min_replicas if self.autoscale else 1
 
     @property
     def checkpoints(self) -> tuple[str, ...]:
@@ -352,6 +358,8 @@ def repeated_names(models: Iterable[Model]) -> list[str]:
 
 class Fleet(Section):
     """The models that specfleet serves behind one endpoint."""
+
+    extendable = True
 
     version: Annotated[Count, WithJsonSchema({"const": 1})] = 1
     """The version of this format."""

@@ -9,8 +9,8 @@ from zoneinfo import ZoneInfo, available_timezones
 from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator, model_validator
 
 from configs.errors import UserError
-from configs.fleet import Section, suggestion
-from configs.loading import validated
+from configs.section import Section, suggestion
+from configs.validation import validated
 from configs.yaml_file import read_yaml
 
 SHIPPED = Path(__file__).parents[1] / "autoscale" / "policies"

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from configs.fleet import Model, Pool, Speculation
 from configs.methods import METHODS
+from configs.policy import Policy
 
 _SHARED_WITH_TARGET = ("dtype", "trust_remote_code")
 _OF_THE_CHECKPOINT = ("revision", "code_revision")
@@ -20,7 +21,7 @@ def pool_model(model: Model) -> PoolModel | None:
     speculation = model.speculation
     if not (speculation and speculation.is_separate and speculation.drafter):
         return None
-    pool, is_head = speculation.pool or Pool(), METHODS[speculation.method].reads_hidden_states
+    pool, is_head = _pool(model), METHODS[speculation.method].reads_hidden_states
     engine = {key: value for key, value in model.engine.items() if key in _SHARED_WITH_TARGET}
     source = model.engine if is_head else speculation.engine
     engine |= {key: value for key, value in source.items() if key in _OF_THE_CHECKPOINT}
@@ -37,7 +38,17 @@ def pool_model(model: Model) -> PoolModel | None:
 
 
 def pool_replicas(model: Model) -> int:
-    return model.speculation.pool.replicas if model.speculation and model.speculation.pool else 1
+    """With a policy, its minimum, and at least one."""
+    pool = _pool(model)
+    return max(pool.autoscale.min_replicas, 1) if pool.autoscale else pool.replicas
+
+
+def pool_policy(model: Model) -> Policy | None:
+    return _pool(model).autoscale
+
+
+def _pool(model: Model) -> Pool:
+    return (model.speculation and model.speculation.pool) or Pool()
 
 
 def pool_cores(model: Model) -> int:
@@ -50,14 +61,15 @@ def pool_name(model: Model) -> str | None:
     """Models whose drafters and `pool` sections agree get the same name, and so share one pool."""
     if (pool := pool_model(model)) is None:
         return None
-    described = json.dumps([pool.model_dump(), pool_replicas(model)], sort_keys=True)
+    described = json.dumps([pool.model_dump(), _pool(model).replicas], sort_keys=True)
     return f"pool-{hashlib.sha256(described.encode()).hexdigest()[:12]}"
 
 
 def every_replica(models: Iterable[Model]) -> list[Model]:
-    """One entry for each engine that these models start: theirs, and their pools'."""
+    """One entry for each engine that these models start with: theirs, and their pools'."""
     models = list(models)
     pools = {
         pool_name(model): [pool] * pool_replicas(model) for model in models if (pool := pool_model(model))
     }
-    return [*models, *(replica for replicas in pools.values() for replica in replicas)]
+    targets = [model for model in models for _ in range(max(model.min_replicas, 1))]
+    return [*targets, *(replica for replicas in pools.values() for replica in replicas)]

@@ -7,7 +7,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from configs.catalogue import recipe_names
 from configs.extending import NO_SPECULATION
 from configs.fleet import Fleet
-from configs.policy import Policy
+from configs.policy import Policy, policy_names
 
 Schema = dict[str, Any]
 
@@ -21,6 +21,9 @@ def fleet_schema() -> Schema:
     env = model["properties"]["env"]
     env["additionalProperties"] = {"anyOf": [env["additionalProperties"], {"type": "null"}]}
     model["properties"]["speculation"]["anyOf"].append({"enum": [*NO_SPECULATION, False]})
+    schema["$defs"]["Policy"]["required"].remove("version")
+    for section in (model, schema["$defs"]["Pool"]):
+        section["properties"]["autoscale"]["anyOf"].append({"type": "string", "examples": policy_names()})
     for section in (model, schema["$defs"]["Speculation"]):
         for name, field in section["properties"].items():
             if name not in needed_by_model:

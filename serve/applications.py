@@ -1,21 +1,31 @@
-"""A fleet as Ray Serve applications: one for each model, so that changing one restarts no other."""
+"""A fleet as Ray Serve applications: one for each model, so that changing one restarts no other.
 
-from collections.abc import Callable, Sequence
+A deployment's replicas are replaced only when its version changes. All else travels in `user_config`.
+"""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from ray import serve
 
-from configs.fleet import RAY_ACCELERATOR_TYPES, Fleet, Model
-from configs.pool import pool_model, pool_name, pool_replicas
-from serve.gateway.deployment import Gateway
+from configs.credentials import is_secret
+from configs.fleet import QUEUE_LIMIT, RAY_ACCELERATOR_TYPES, Fleet, Model
+from configs.pool import pool_model, pool_name, pool_policy, pool_replicas
+from serve import target
+from serve.gateway import GATEWAY_APPLICATION as GATEWAY_APPLICATION
+from serve.gateway import GATEWAY_DEPLOYMENT, Listener
+from serve.gateway import deployment as gateway
 from serve.gateway.targets import TARGET_DEPLOYMENT, application_name
 from serve.pool.deployment import POOL_DEPLOYMENT, Pool
-from serve.target import Target
+from serve.scaling.settings import by_policy, held_without_policy, on_every_node
 
-GATEWAY_APPLICATION = "gateway"
-MAX_ONGOING_REQUESTS = (
-    4096  # vLLM does the batching and the queueing, so Serve should not hold requests back.
-)
+MAX_ONGOING_REQUESTS = 4 * QUEUE_LIMIT  # A replica bounds its own queue, so Serve holds nothing back.
 DRAIN_S = 600
+CLUSTER_ENV: dict[str, str] = {}
+"""What Serve's controller needs in its environment."""
 
 _SERVE_ENV = {
     # Each hop between threads costs more than the work done on a frame.
@@ -25,6 +35,10 @@ _SERVE_ENV = {
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(1 << 30),
 }
 _QUIET = {"enable_access_log": False}
+_LIVE: dict[str, Any] = {
+    **dict.fromkeys(("autoscale", "max_queue", "frozen_after_s"), True),
+    "speculation": {"k", "lookup", "pool"},
+}
 
 
 def gateways_for(fleet: Fleet) -> int:
@@ -32,53 +46,96 @@ def gateways_for(fleet: Fleet) -> int:
     return max(1, sum(model.gpus for model in fleet.models))
 
 
+def fleet_applications(
+    models: Sequence[Model], on_disk: Sequence[Model], listener: Listener
+) -> list[serve.RunTarget]:
+    fixed = held_without_policy(models)
+    targets = [model_application(*pair, fixed) for pair in zip(models, on_disk, strict=True)]
+    return [*pool_applications(models, on_disk), *targets, _gateway_application(models, listener)]
+
+
 def gateway_application(models: Sequence[Model], host: str, port: int, replicas: int) -> serve.RunTarget:
-    deployment = serve.deployment(
-        Gateway,
-        num_replicas=replicas,
-        ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": _SERVE_ENV}},
-        logging_config=_QUIET,
+    return _gateway_application(models, Listener(host, port, replicas, allow_anonymous=True))
+
+
+def model_application(
+    model: Model, on_disk: Model, fixed: Mapping[str, int] | None = None
+) -> serve.RunTarget:
+    """`fixed` is from `held_without_policy`."""
+    speculation, pool = model.speculation, pool_name(model)
+    settled = speculation and (speculation.method, speculation.max_k)
+    version = _version(on_disk.model_dump(mode="json", exclude=_LIVE), settled, pool)
+    count = by_policy(model.autoscale, model, False, version, fixed or {}) if model.autoscale else {}
+    deployment = _engine_deployment(
+        model, target.Target, TARGET_DEPLOYMENT, user_config=target.live_settings(model), **count
     )
-    return serve.RunTarget(deployment.bind(list(models), host, port), GATEWAY_APPLICATION, route_prefix=None)
-
-
-def model_application(model: Model, on_disk: Model) -> serve.RunTarget:
-    drafter_name = model.speculation and model.speculation.drafter
-    return target_application(model, Target, on_disk, drafter_name, pool_name(model))
+    arguments = on_disk, speculation and speculation.drafter, pool, version
+    return _application(application_name(model.name), deployment, version, *arguments)
 
 
 def pool_applications(models: Sequence[Model], on_disk: Sequence[Model]) -> list[serve.RunTarget]:
-    """One for each pool, however many of the models share it."""
-    applications = {}
+    """One for each pool, however many of the models share it. The first of them gives its policy."""
+    applications, fixed = {}, held_without_policy(models)
     for model, fetched in zip(models, on_disk, strict=True):
-        if (name := pool_name(model)) and (pool := pool_model(fetched)):
-            deployment = _engine_deployment(pool, Pool, POOL_DEPLOYMENT).options(
-                num_replicas=pool_replicas(model), graceful_shutdown_timeout_s=5
+        if (name := pool_name(model)) and name not in applications and (pool := pool_model(fetched)):
+            version, policy = _version(pool.model_dump(mode="json")), pool_policy(model)
+            count = (
+                by_policy(policy, pool, True, version, fixed)
+                if policy
+                else {"num_replicas": pool_replicas(model)}
             )
-            applications[name] = serve.RunTarget(deployment.bind(pool, name), name, route_prefix=None)
+            deployment = _engine_deployment(
+                pool, Pool, POOL_DEPLOYMENT, graceful_shutdown_timeout_s=5, **count
+            )
+            applications[name] = _application(name, deployment, version, pool, name)
     return list(applications.values())
 
 
 def target_application(model: Model, target: Callable[..., object], *arguments: object) -> serve.RunTarget:
     deployment = _engine_deployment(model, target, TARGET_DEPLOYMENT)
-    return serve.RunTarget(deployment.bind(*arguments), application_name(model.name), route_prefix=None)
+    return _application(application_name(model.name), deployment, None, *arguments)
 
 
-def _engine_deployment(model: Model, replica: Callable[..., object], name: str) -> serve.Deployment:
-    resources = {
-        "num_cpus": 0,
-        "num_gpus": model.gpus,
-        "runtime_env": {"env_vars": _SERVE_ENV | model.env},
-    }
+def _gateway_application(models: Sequence[Model], listener: Listener) -> serve.RunTarget:
+    deployment = serve.deployment(
+        gateway.Gateway,
+        name=GATEWAY_DEPLOYMENT,
+        ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": _SERVE_ENV}},
+        user_config=gateway.live_settings(models),
+        max_ongoing_requests=MAX_ONGOING_REQUESTS,
+        graceful_shutdown_wait_loop_s=0.1,
+        graceful_shutdown_timeout_s=DRAIN_S,
+        logging_config=_QUIET,
+        **on_every_node(listener.gateways),
+    )
+    version = _version(dataclasses.asdict(listener))
+    return _application(GATEWAY_APPLICATION, deployment, version, [], listener.host, listener.port, listener)
+
+
+def _application(
+    name: str, deployment: serve.Deployment, version: str | None, *arguments: object
+) -> serve.RunTarget:
+    versioned = deployment.options(version=version, _internal=True)  # Without one, every run restarts all.
+    return serve.RunTarget(versioned.bind(*arguments), name, route_prefix=None)
+
+
+def _version(*described: object) -> str:
+    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def _engine_deployment(
+    model: Model, replica: Callable[..., object], name: str, **options: Any
+) -> serve.Deployment:
+    # Ray's dashboard shows this environment. The replica sets the secrets itself.
+    shown = {variable: value for variable, value in model.env.items() if not is_secret(variable, value)}
+    resources = {"num_cpus": 0, "num_gpus": model.gpus, "runtime_env": {"env_vars": _SERVE_ENV | shown}}
     if model.accelerator in RAY_ACCELERATOR_TYPES:
         resources["accelerator_type"] = RAY_ACCELERATOR_TYPES[model.accelerator]
-    return serve.deployment(
-        replica,
-        name=name,
-        ray_actor_options=resources,
-        max_ongoing_requests=MAX_ONGOING_REQUESTS,
-        graceful_shutdown_timeout_s=DRAIN_S,
-        health_check_period_s=5,
-        max_constructor_retry_count=1,  # A first load that failed would fail again, minutes later.
-        logging_config=_QUIET,
-    )
+    defaults = {
+        "max_ongoing_requests": MAX_ONGOING_REQUESTS,
+        "graceful_shutdown_timeout_s": DRAIN_S,
+        "health_check_period_s": 5,
+        "max_constructor_retry_count": 1,  # A first load that failed would fail again, minutes later.
+        "logging_config": _QUIET,
+    }
+    return serve.deployment(replica, name=name, ray_actor_options=resources, **defaults | options)

@@ -5,14 +5,20 @@ import contextlib
 import contextvars
 import itertools
 import logging
-from collections.abc import AsyncGenerator
+import traceback
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable
 
 from starlette.types import ASGIApp, Message, Scope
 
 from serve.errors import Refusal
 from serve.frames import Call, Frame, Headers, Tokens, decode_call, encode
+from serve.splice import Diverged, Splice
+from serve.transcript import unpacked
 
 logger = logging.getLogger(__name__)
+
+HEARTBEAT_S = 5.0
 
 current_exchange: contextvars.ContextVar["Exchange"] = contextvars.ContextVar("exchange")
 _running: set[asyncio.Task[None]] = set()  # The event loop holds tasks only weakly.
@@ -25,6 +31,10 @@ async def answer(app: ASGIApp, call: bytes) -> AsyncGenerator[bytes, None]:
             yield encode(frame)
 
 
+class EngineLost(Exception):
+    """The engine ended with the request in it."""
+
+
 class Exchange:
     """Gathers what the application writes. Whatever waits when a frame is taken leaves in that frame.
 
@@ -32,8 +42,9 @@ class Exchange:
     until the engine has admitted it, and a refusal can still have its own status.
     """
 
-    def __init__(self, call: Call) -> None:
-        self._call = call
+    def __init__(self, call: Call, on_end: Callable[[], None] = lambda: None) -> None:
+        """`on_end` is called when the application has done, whether or not the client has read it all."""
+        self._call, self._on_end = call, on_end
         self._asked = False
         self._admitted = False
         self._refusal: Refusal | None = None
@@ -44,7 +55,15 @@ class Exchange:
         self._finished = False
         self._written = asyncio.Event()
         self._client_left = asyncio.Event()
+        self._lost = self._beat_is_due = False
         self.prompt_numbers = itertools.count()
+        earlier = unpacked(call.transcript)
+        self._splice = Splice(b"".join(frame.body for frame in earlier)) if earlier else None
+        self.earlier_tokens: dict[int, list[Tokens]] = defaultdict(list)
+        """By prompt: what a lost replica had generated for this request."""
+        for frame in earlier:
+            for tokens in frame.tokens:
+                self.earlier_tokens[tokens.prompt].append(tokens)
 
     def admit(self) -> None:
         self._admitted = True
@@ -53,6 +72,11 @@ class Exchange:
     def refuse(self, refusal: Refusal) -> None:
         if not self._admitted:
             self._refusal = refusal
+
+    def lose(self) -> None:
+        if not self._finished:
+            self._lost = self._finished = True
+            self._written.set()
 
     def record(self, tokens: Tokens) -> None:
         self._tokens.append(tokens)
@@ -63,16 +87,29 @@ class Exchange:
         task = asyncio.create_task(self._run(app), context=context)
         _running.add(task)
         task.add_done_callback(_running.discard)
+        task.add_done_callback(lambda _: self._on_end())
+        self._heartbeat = asyncio.get_running_loop().call_later(HEARTBEAT_S, self._beat)
         try:
             while not self._finished:
                 await self._written.wait()
                 self._written.clear()
                 if not self._finished and self._admitted and (self._status or self._chunks):
                     yield self._take()
+                elif self._beat_is_due:
+                    self._beat_is_due = False
+                    yield Frame(b"")
+            if self._lost:
+                raise EngineLost
             yield self._take()
         finally:
+            self._heartbeat.cancel()
             # Not `task.cancel()`: vLLM runs its handler in a further task, which only a disconnect stops.
             self._client_left.set()
+
+    def _beat(self) -> None:
+        self._heartbeat = asyncio.get_running_loop().call_later(HEARTBEAT_S, self._beat)
+        self._beat_is_due = True
+        self._written.set()
 
     def _take(self) -> Frame:
         if self._refusal:
@@ -85,8 +122,9 @@ class Exchange:
     async def _run(self, app: ASGIApp) -> None:
         try:
             await app(self._scope(), self._receive, self._send)
-        except Exception:
-            logger.exception("%s failed", self._call.path)
+        except Exception as error:  # Its message may quote the prompt.
+            place = "".join(traceback.format_tb(error.__traceback__))
+            logger.error("%s failed with %s at\n%s", self._call.path, type(error).__name__, place)
             if not self._finished:
                 self._fail(Refusal(500, "the engine failed while answering"))
         finally:
@@ -121,9 +159,19 @@ class Exchange:
         return {"type": "http.disconnect"}
 
     async def _send(self, message: Message) -> None:
+        if self._finished:
+            return
         if message["type"] == "http.response.start":
             self._status, self._headers = message["status"], list(message["headers"])
+            self._splice = self._splice if self._status == 200 else None
         else:
-            self._chunks.append(message.get("body", b""))
-            self._finished = not message.get("more_body", False)
+            self._finished, body = not message.get("more_body", False), message.get("body", b"")
+            try:
+                if unsent := self._splice.unsent(body) if self._splice else body:
+                    self._chunks.append(unsent)
+            except Diverged:
+                self._fail(
+                    Refusal(503, "the stream's replica was lost, and another cannot repeat its beginning")
+                )
+                self._finished = True
         self._written.set()

@@ -15,6 +15,7 @@ from configs.methods import METHODS
 from configs.pool import pool_cores
 
 VLLM_VERSION = "0.32.0"
+MAX_STOP_STRINGS = 64  # vLLM allows 4, and agents bring more.
 
 HOLLOW_ARCHITECTURE = "SpecfleetHollowForCausalLM"
 POOLED = "specfleet_pool"
@@ -30,12 +31,11 @@ _CPU_DEFAULTS = {
 
 def engine_options(model: Model) -> Options:
     """Everything that a replica passes to vLLM."""
-    options = plain_options(model)
+    options = plain_options(model) | {"scheduler_cls": "serve.engine.scheduler.build_scheduler"}
     if speculation := model.speculation:
         batch = min(
             int(str(model.engine.get("max_num_seqs") or _LARGEST_GRAPHED_BATCH)), _LARGEST_GRAPHED_BATCH
         )
-        options["scheduler_cls"] = "serve.engine.scheduler.build_scheduler"
         if speculation.is_separate:
             options = _pooled(options, speculation)
         options["speculative_config"] = speculative_config(_in_engine(speculation), speculation.max_k) | {
@@ -144,6 +144,7 @@ def _word(value: object) -> str:
 def engine_environment(model: Model) -> dict[str, str]:
     """Variables for the engine's processes. Call it on the host that will run them."""
     env = {"VLLM_NO_USAGE_STATS": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    env["VLLM_MAX_STOP_STRINGS"] = str(MAX_STOP_STRINGS)
     if model.on_cpu:
         env |= _cpu_environment(model.tensor_parallel, pool_cores(model))
     if model.speculation:

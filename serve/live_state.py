@@ -1,18 +1,36 @@
-"""What outlives a replica and is shared by all of a model's: kept in the Ray cluster's key-value store."""
+"""What outlives a replica and is shared by all of a model's: kept in the Ray cluster's key-value store.
+
+The store is on the head. No request waits for it, so that workers go on answering while the head is down.
+"""
 
 import asyncio
+import contextlib
 import secrets
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import msgspec
+from ray.exceptions import RayError
 from ray.experimental import internal_kv
 
 from autoscale.speculation import Knowledge
 from configs.fleet import K
+from configs.keys import Key
+from serve.crashes import Crashes
+from serve.reports import Scaling
 
 T = TypeVar("T")
+PATIENCE_S = 1.0
 _NAMESPACE = "specfleet"
+
+_thread = ThreadPoolExecutor(1, "live-state")  # A call hangs while the head is down, so it gets no other.
+_last_read: dict[str, bytes | None] = {}
+
+
+async def _in_thread(call: Callable[[], T]) -> T:
+    return await asyncio.get_running_loop().run_in_executor(_thread, call)
 
 
 @dataclass(frozen=True)
@@ -20,13 +38,43 @@ class Entry(Generic[T]):
     key: str
     decoder: "msgspec.json.Decoder[T]"
 
+    def read(self) -> T | None:
+        _last_read[self.key] = internal_kv._internal_kv_get(self.key, namespace=_NAMESPACE)
+        return self._remembered()
+
+    def write(self, value: T) -> None:
+        internal_kv._internal_kv_put(self.key, msgspec.json.encode(value), namespace=_NAMESPACE)
+
     async def get(self) -> T | None:
-        stored = await asyncio.to_thread(internal_kv._internal_kv_get, self.key, namespace=_NAMESPACE)
-        return None if stored is None else self.decoder.decode(stored)
+        return await _in_thread(self.read)
 
     async def put(self, value: T) -> None:
-        encoded = msgspec.json.encode(value)
-        await asyncio.to_thread(internal_kv._internal_kv_put, self.key, encoded, namespace=_NAMESPACE)
+        await _in_thread(lambda: self.write(value))
+
+    async def delete(self) -> None:
+        await _in_thread(lambda: internal_kv._internal_kv_del(self.key, namespace=_NAMESPACE))
+
+    async def last_known(self) -> T | None:
+        """If the head does not answer at once, what this process last read."""
+        with contextlib.suppress(TimeoutError, RayError):
+            return await asyncio.wait_for(self.get(), PATIENCE_S)
+        return self._remembered()
+
+    async def try_put(self, value: T, patience_s: float = PATIENCE_S) -> bool:
+        try:
+            await asyncio.wait_for(self.put(value), patience_s)
+        except (TimeoutError, RayError):
+            return False
+        return True
+
+    def _remembered(self) -> T | None:
+        stored = _last_read.get(self.key)
+        return None if stored is None else self.decoder.decode(stored)
+
+
+keys = Entry("keys", msgspec.json.Decoder(list[Key]))
+has_started = Entry("started", msgspec.json.Decoder(bool))
+"""Set once every model has been seen to run."""
 
 
 def operators_k(model: str) -> Entry[K]:
@@ -39,9 +87,30 @@ def learned(model: str) -> Entry[Knowledge]:
     return Entry(f"knowledge/{model}", msgspec.json.Decoder(Knowledge))
 
 
+def crashes(model: str) -> Entry[Crashes]:
+    return Entry(f"crashes/{model}", msgspec.json.Decoder(Crashes))
+
+
+def scaling(application: str) -> Entry[Scaling]:
+    """Its policy's last decision."""
+    return Entry(f"scaling/{application}", msgspec.json.Decoder(Scaling))
+
+
+def knocks(application: str) -> Entry[str]:
+    """Keeps changing while something waits for an application that has no replica."""
+    return Entry(f"knock/{application}", msgspec.json.Decoder(str))
+
+
+async def knock(application: str) -> None:
+    await knocks(application).try_put(secrets.token_hex(8))
+
+
 async def link_secret() -> bytes:
     """Made by whoever asks first. Only those who may use the Ray cluster can read it."""
-    key, fresh = "link-secret", secrets.token_bytes(32)
-    await asyncio.to_thread(internal_kv._internal_kv_put, key, fresh, overwrite=False, namespace=_NAMESPACE)
-    secret: bytes = await asyncio.to_thread(internal_kv._internal_kv_get, key, namespace=_NAMESPACE)
-    return secret
+
+    def settle() -> bytes:
+        key = "link-secret"
+        internal_kv._internal_kv_put(key, secrets.token_bytes(32), overwrite=False, namespace=_NAMESPACE)
+        return bytes(internal_kv._internal_kv_get(key, namespace=_NAMESPACE))
+
+    return await _in_thread(settle)

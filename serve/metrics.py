@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, SummaryMetricFamily
 from prometheus_client.parser import text_string_to_metric_families
 
-from serve.reports import LinkState, PoolReport, SpeculationState, Traffic
+from serve.reports import GatewayReport, LinkState, PoolReport, SpeculationState, Traffic
 
 _RUNNING, _WAITING, _KV_USE = (
     "vllm:num_requests_running",
@@ -24,6 +24,18 @@ _POOL_LOAD = (
     (CounterMetricFamily, "answering_seconds", "answering_s", "Time on passes that a target waited for."),
     (CounterMetricFamily, "preparing_seconds", "preparing_s", "Time on reading prompts and drafting ahead."),
 )
+_MODEL_GAUGES = {
+    "replicas": "Replicas that answer.",
+    "replicas_wanted": "Replicas that the policy asks for.",
+    "replicas_granted": "Those for which the cluster has room.",
+    "replicas_min": "The policy's minimum.",
+    "replicas_max": "The policy's maximum.",
+    "replica_gpus": "GPUs that one replica takes.",
+    "replica_capacity_per_second": "Requests that one replica can take within the latency targets.",
+    "engine_crashes": "Engines that died or froze in the last 30 minutes.",
+    "first_token_target_seconds": "The policy's target for the time to a first token.",
+    "per_token_target_seconds": "The policy's target for the time between tokens.",
+}
 
 
 @dataclass(frozen=True)
@@ -94,11 +106,42 @@ def _link_families(link: LinkState) -> Iterator[Metric]:
         yield CounterMetricFamily(f"specfleet_pool_{name}", meaning, count)
 
 
-def pool_families(pools: Mapping[str, list[PoolReport] | None]) -> Iterator[Metric]:
-    """By model. A pool that models share stands under each of them."""
+def model_families(gauges: Mapping[str, Mapping[str, float | None]]) -> Iterator[Metric]:
+    for name, meaning in _MODEL_GAUGES.items():
+        family = GaugeMetricFamily(f"specfleet_{name}", meaning, labels=["model"])
+        for model, values in gauges.items():
+            if (value := values[name]) is not None:
+                family.add_metric([model], value)
+        yield family
+
+
+def gateway_families(reports: Iterable[GatewayReport]) -> list[Metric]:
+    requests = CounterMetricFamily(
+        "specfleet_requests", "Requests that have ended.", labels=["model", "key", "status", "gateway"]
+    )
+    failovers = CounterMetricFamily(
+        "specfleet_failovers", "Requests that lost a replica.", labels=["model", "outcome", "gateway"]
+    )
+    waiting = GaugeMetricFamily(
+        "specfleet_gateway_waiting", "Requests that wait for a replica.", labels=["model", "gateway"]
+    )
+    for report in reports:
+        for (model, key, status), count in report.requests.items():
+            requests.add_metric([model, key, str(status), report.gateway], count)
+        for model, outcomes in report.failovers.items():
+            waiting.add_metric([model, report.gateway], report.waiting[model])
+            for outcome, count in outcomes.items():
+                failovers.add_metric([model, outcome, report.gateway], count)
+    return [requests, failovers, waiting]
+
+
+def pool_families(
+    pools: Mapping[str, list[PoolReport] | None], sizes: Mapping[str, int] | None = None
+) -> Iterator[Metric]:
+    """By model. A pool that models share stands under each. `sizes` is for reports from one node only."""
     replicas = GaugeMetricFamily("specfleet_pool_replicas", "Pool replicas that answer.", labels=["model"])
     for model, reports in pools.items():
-        replicas.add_metric([model], len(reports or ()))
+        replicas.add_metric([model], sizes[model] if sizes else len(reports or ()))
     yield from [replicas] if pools else []
     for kind, name, field, meaning in _POOL_LOAD if pools else ():
         family = kind(f"specfleet_pool_{name}", meaning, labels=["model", "replica"])

@@ -75,6 +75,31 @@ class ReplicaReport(msgspec.Struct, frozen=True):
     traffic: Traffic
     speculation: SpeculationState | None
     warnings: list[str]
+    node: str = ""
+    drafter_disabled: bool = False
+    """It came back without its drafter, after too many crashes."""
+
+
+class Scaling(msgspec.Struct, frozen=True):
+    """A policy's last decision."""
+
+    wanted: int
+    granted: int
+    """Fewer than wanted, if the cluster is full."""
+    reason: str
+    capacity_per_s: float | None
+    """Requests that one replica can take within the latency targets."""
+    proven: str
+    """The last version that was seen to run."""
+
+
+class GatewayReport(msgspec.Struct, frozen=True):
+    gateway: str
+    requests: dict[tuple[str, str, int], int]
+    """By model, key and status."""
+    failovers: dict[str, dict[str, int]]
+    """By model and outcome."""
+    waiting: dict[str, int]
 
 
 class ModelReport(msgspec.Struct, frozen=True):
@@ -86,6 +111,7 @@ class ModelReport(msgspec.Struct, frozen=True):
     replicas: list[ReplicaReport]
     pool: list[PoolReport] | None = None
     """The replicas that answer, if its drafter is separate."""
+    scaling: Scaling | None = None
 
 
 class FleetReport(msgspec.Struct, frozen=True):

@@ -6,14 +6,22 @@ import logging
 import os
 import random
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
+from typing import Any
 
+import ray
+from msgspec.json import encode as json
 from prometheus_client import REGISTRY
+from prometheus_client.core import GaugeMetricFamily
 from ray import serve
 
-from configs.fleet import Model
+from configs.errors import UserError
+from configs.fleet import K, Model
 from serve import live_state
-from serve.exchange import answer
+from serve.admission import Door
+from serve.crashes import TOO_MANY, Crashes
+from serve.exchange import EngineLost, Exchange
+from serve.frames import Call, Frame, decode_call, encode
 from serve.launch import engine_environment, engine_options
 from serve.metrics import TrafficMeter, exposition, speculation_families
 from serve.pool.choice import Choice
@@ -21,6 +29,8 @@ from serve.pool.deployment import POOL_DEPLOYMENT
 from serve.replica_port import bind_to_node_address
 from serve.replicas import Replicas
 from serve.reports import ReplicaReport, SpeculationState
+from serve.scaling.meters import LoadMeter
+from serve.watch import until_lost
 
 logger = logging.getLogger("ray.serve")
 
@@ -28,12 +38,27 @@ SYNC_PERIOD_S = 5.0
 STATE_WAIT_S = 1.0  # The engine answers between steps. In a long one, its last answer will do.
 LATENCY_READINGS = 12
 LINK_PERIOD_S = 3.0
+LAST_WORDS_S = 2.0  # In which the gateways hear why their requests were lost.
+
+
+def live_settings(model: Model) -> dict[str, Any]:
+    """A target's `user_config`: what may change without a restart."""
+    speculation = model.speculation
+    steering = {"k": speculation.k, "lookup": speculation.looks_up} if speculation else {}
+    return steering | {"max_queue": model.max_queue, "frozen_after_s": model.frozen_after_s}
 
 
 class Target:
-    async def __init__(self, model: Model, drafter_name: str | None, pool: str | None = None) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, model: Model, drafter_name: str | None, pool: str | None = None, version: str = ""
+    ) -> None:
         """`drafter_name` is as the operator wrote it; `model` may name the folder it was fetched to."""
         bind_to_node_address()
+        self._settings, self._version = live_settings(model), version
+        crashes = await live_state.crashes(model.name).get() or Crashes()
+        self._drafter_disabled = bool(model.speculation) and crashes.are_too_many(time.time(), version)
+        if self._drafter_disabled:
+            model, pool = model.model_copy(update={"speculation": None}), None
         os.environ.update(engine_environment(model))
         from serve.engine.server import Engine  # vLLM reads its environment on import.
 
@@ -42,29 +67,59 @@ class Target:
         self._id = serve.get_replica_context().replica_tag
         self._state: SpeculationState | None = None
         self._was_linked = False
+        self._alone_per_token_s = 0.0
         self._syncing = asyncio.Lock()
+        self._learned = live_state.learned(f"{model.name}/{version}")
         self._engine = await Engine.start(engine_options(model))
+        await self._prove_that_it_generates()
+        self._door = Door(self._engine.batch)
         self._traffic = TrafficMeter(REGISTRY, LATENCY_READINGS)
+        self._load = LoadMeter(REGISTRY, self._engine.batch)
+        self._tasks = [asyncio.create_task(self._end_with_the_engine())]
         if model.speculation:
-            if knowledge := await live_state.learned(model.name).get():
+            if knowledge := await self._learned.last_known():
                 await self._engine.adopt(knowledge)
             await self.sync()
-            self._follower = asyncio.create_task(self._follow())
+            self._tasks.append(asyncio.create_task(self._follow()))
         if pool:
-            self._linker = asyncio.create_task(self._stay_linked(pool))
+            self._tasks.append(asyncio.create_task(self._stay_linked(pool)))
+        for warning in self._warnings():
+            logger.warning(warning)
+
+    async def reconfigure(self, settings: Mapping[str, Any]) -> None:
+        if settings.get("k") != self._settings.get("k"):  # The fleet file's new K is later than any pin.
+            await live_state.operators_k(self._model.name).delete()
+        self._settings, self._door.max_queue = dict(settings), settings["max_queue"]
+        await self.report()
 
     async def respond(self, call: bytes) -> AsyncIterator[bytes]:
-        async with contextlib.aclosing(answer(self._engine.app, call)) as frames:
-            async for frame in frames:
-                yield frame
+        if self._engine.is_dead:
+            yield encode(Frame(b"", lost="absent"))
+            return
+        asked, door = decode_call(call), self._door
+        admission, begun = door.enter(asked), False
+        try:
+            yield encode(Frame(b"", admission=admission))
+            if admission.admitted:
+                exchange, begun = Exchange(asked, on_end=lambda: door.leave(asked)), True
+                async with contextlib.aclosing(exchange.frames(self._engine.app)) as frames:
+                    async for frame in frames:
+                        yield encode(frame)
+        except EngineLost:
+            yield encode(Frame(b"", lost=await self._engine.loss()))
+        finally:
+            if admission.admitted and not begun:
+                door.leave(asked)
 
     async def sync(self) -> None:
         """Bring the engine's K in line with the operator's, and take note of its state."""
         if not (speculation := self._model.speculation):
             return
         async with self._syncing:
-            k = await live_state.operators_k(self._model.name).get()
-            state = await self._engine.steer(speculation.k if k is None else k, speculation.looks_up)
+            pin = await live_state.operators_k(self._model.name).last_known()
+            k: K = self._settings["k"] if pin is None else pin
+            k = k if k == "adaptive" else min(k, speculation.max_k)
+            state = await self._engine.steer(k, self._settings["lookup"])
             warned, self._state = self._warnings(), state
         for warning in set(self._warnings()).difference(warned):
             logger.warning(warning)
@@ -73,21 +128,43 @@ class Target:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self.sync(), STATE_WAIT_S)
         return ReplicaReport(
-            self._id, self._engine.runner, self._traffic.read(), self._state, self._warnings()
+            self._id,
+            self._engine.runner,
+            self._traffic.read(),
+            self._state,
+            self._warnings(),
+            ray.util.get_node_ip_address(),
+            self._drafter_disabled,
         )
 
     async def metrics(self) -> tuple[str, bytes]:
         state = (await self.report()).speculation
-        return self._id, exposition([*REGISTRY.collect(), *(speculation_families(state) if state else ())])
+        disabled = GaugeMetricFamily(
+            "specfleet_drafter_disabled", "1 if crashes cost it its drafter.", self._drafter_disabled
+        )
+        ours = [disabled, *(speculation_families(state) if state else ())]
+        return self._id, exposition([*REGISTRY.collect(), *ours])
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        door = self._door
+        if self._state and door.held:
+            with contextlib.suppress(TimeoutError):
+                alone_s = await asyncio.wait_for(self._engine.alone_per_token_s(), STATE_WAIT_S)
+                self._alone_per_token_s = alone_s or self._alone_per_token_s
+        return self._load.read(time.monotonic(), door.arrivals, door.held, self._alone_per_token_s)._asdict()
 
     async def check_health(self) -> None:
         await self._engine.check_health()
 
     def __del__(self) -> None:
+        for task in getattr(self, "_tasks", ()):
+            task.cancel()
         if hasattr(self, "_engine"):
             self._engine.shutdown()
 
     def _warnings(self) -> list[str]:
+        if self._drafter_disabled:
+            return [f"{self._model.name} crashed {TOO_MANY} times, so this replica runs without its drafter"]
         if self._state and self._state.link and self._state.link.problem and self._was_linked:
             return [f"{self._model.name} has lost its pool, and goes on at K=0: {self._state.link.problem}"]
         if not (self._drafter_name and self._state and self._state.drafter_useless):
@@ -97,6 +174,25 @@ class Target:
             "so adaptive K turns speculation off; check that the drafter suits this target"
         ]
 
+    async def _prove_that_it_generates(self) -> None:
+        """Serve sends a replica no request, and an update goes no further, until this has passed."""
+        body = json({"prompt": [0], "max_tokens": 1, "temperature": 0})
+        call = Call("POST", "/v1/completions", [(b"content-type", b"application/json")], body)
+        try:
+            answer = [frame async for frame in Exchange(call).frames(self._engine.app)][-1]
+        except EngineLost:
+            raise UserError("the engine started, and died on its first request") from None
+        if answer.status != 200:
+            raise UserError(f"the engine started, but does not generate: {answer.body.decode():.300}")
+
+    async def _end_with_the_engine(self) -> None:
+        """Serve would wait for three health checks to fail before it started another replica."""
+        logger.error(await until_lost(self._engine, lambda: self._settings["frozen_after_s"]))
+        record = live_state.crashes(self._model.name)
+        await record.try_put((await record.last_known() or Crashes()).with_one_at(time.time(), self._version))
+        await asyncio.sleep(LAST_WORDS_S)
+        os._exit(1)
+
     async def _follow(self) -> None:
         """Catch a pin that was set while this replica was starting, and share what it has learned."""
         shared = None
@@ -105,19 +201,21 @@ class Target:
             try:
                 await self.sync()
                 knowledge = await self._engine.knowledge()
-                if knowledge.cost and knowledge != shared:
-                    await live_state.learned(self._model.name).put(shared := knowledge)
+                if knowledge.cost and knowledge != shared and await self._learned.try_put(knowledge):
+                    shared = knowledge
             except Exception:
-                logger.exception("could not reach the engine or the cluster's state; trying again")
+                logger.exception("could not reach the engine; trying again")
 
     async def _stay_linked(self, pool: str) -> None:
         replicas, choice = Replicas(POOL_DEPLOYMENT, pool), Choice(random.Random())
+        secret = await live_state.link_secret()
         while True:
             try:
                 if self._state and self._state.link and self._state.link.problem:
                     choice.link_failed(time.monotonic())
+                if self._door.held and not replicas.available:
+                    await live_state.knock(pool)
                 if replica := choice.move(await replicas.ask_all("report"), time.monotonic()):
-                    secret = await live_state.link_secret()
                     await self._engine.link(replica.load.host, replica.load.port, pool, secret)
                     self._was_linked = True
                     await self.sync()

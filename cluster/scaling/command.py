@@ -42,7 +42,7 @@ def simulate(
     policy: Annotated[
         list[str] | None,
         typer.Option(
-            help="latency (the default), throughput, cost or a file. MODEL=POLICY sets one model's."
+            help="latency, throughput, cost or a file, in place of the fleet's. MODEL=POLICY sets one model's."
         ),
     ] = None,
     trace: Annotated[
@@ -99,8 +99,8 @@ def plan(
     source: Source,
     rate: Annotated[float, typer.Option(callback=_positive, help="The load, in requests a second.")],
     policy: Annotated[
-        str, typer.Option(help="Its targets and headroom: a shipped name or a file.")
-    ] = "latency",
+        str, typer.Option(help="Its targets and headroom: a name or a file, in place of the fleet file's.")
+    ] = "",
     model: ModelName = None,
     first_token_ms: Target = None,
     per_token_ms: Target = None,

@@ -42,7 +42,12 @@ def policies_for(
             )
         given[owner] = rest if owner else word
     changed = {key: value for key, value in changes.items() if value is not None}
-    policies = [resolve_policy(given.get(name, given.get(None, DEFAULT_POLICY))) for name in names]
+    policies = [
+        resolve_policy(word)
+        if (word := given.get(model.name, given.get(None, "")))
+        else model.autoscale or resolve_policy(DEFAULT_POLICY)
+        for model in models
+    ]
     most = changed.get("max_replicas")
     for policy in policies:
         least = max([policy.min_replicas, *(window.min_replicas for window in policy.schedule)])

@@ -17,7 +17,7 @@ class CpuWorker(SteeredWorker, CPUWorker):
             return
         # Not a cure, so a benchmark's rival, which has vLLM's own scheduler, goes without.
         steered = self.scheduler_config.scheduler_cls is not None or is_pool(self.vllm_config)
-        if steered and self.speculative_config.uses_draft_model():
+        if steered and self.speculative_config and self.speculative_config.uses_draft_model():
             cpu_drafter.tune_on_loading(self._proposer, self.parallel_config.world_size)
         with cpu_matmul.cured_16_bit_matmul():
             super().load_model(*args, **kwargs)

@@ -14,6 +14,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
+from autoscale.replicas import alone_per_token_s
 from autoscale.speculation import Controller, Knowledge, Step
 from autoscale.speculation.blocks import BlockController
 from configs.fleet import K
@@ -101,6 +102,11 @@ class SteeredScheduler(Scheduler):
             steps_by_k=list(self._tally.steps_by_k),
             accepted_length=self._tally.accepted_length,
         )
+
+    def alone_per_token_s(self) -> float:
+        """For the replica policy. 0 while nothing runs."""
+        contexts = [request.num_tokens for request in self.running]
+        return alone_per_token_s(self._controller, sum(contexts) // len(contexts)) if contexts else 0.0
 
     def knowledge(self) -> Knowledge:
         return self._controller.knowledge()
@@ -241,7 +247,7 @@ class AsyncSteeredScheduler(SteeredScheduler, AsyncScheduler):
     pass
 
 
-def build_scheduler(*, vllm_config: VllmConfig, **arguments: Any) -> SteeredScheduler:
+def build_scheduler(*, vllm_config: VllmConfig, **arguments: Any) -> Any:
     """Stands in for a `scheduler_cls`, because vLLM decides only after parsing whether it is asynchronous."""
     from serve.engine.schedulers import choose_scheduler  # They build on this module.
 

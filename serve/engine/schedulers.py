@@ -3,26 +3,51 @@
 from typing import Any
 
 import msgspec
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.core import EngineCore
 
 from serve.engine.abilities import drafts_on_request, is_pooled, pooled_head
 from serve.engine.drafting import ColocatedScheduler, DraftingScheduler
 from serve.engine.pooled import PooledHeadScheduler, PooledScheduler
+from serve.engine.resuming import ResumingScheduler
 from serve.engine.scheduler import UTILITY, AsyncSteeredScheduler, SteeredScheduler
+from serve.vitals import Pulse
 
 _post_step = EngineCore.post_step
 
 
-def choose_scheduler(**arguments: Any) -> SteeredScheduler:
+class _Supervised(ResumingScheduler):
+    """What every replica's scheduler has, with or without speculation."""
+
+    _scheduled_tokens = 0
+
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        output = super().schedule(*args, **kwargs)
+        self._scheduled_tokens += output.total_num_scheduled_tokens
+        return output
+
+    def pulse(self) -> Pulse:
+        return Pulse(self._scheduled_tokens, self.has_unfinished_requests())
+
+
+def choose_scheduler(**arguments: Any) -> Any:
     setattr(EngineCore, UTILITY, _ask_scheduler)
     EngineCore.post_step = _draft_after_step
-    config = arguments["vllm_config"]
+    kind = _kind(arguments["vllm_config"], arguments["kv_cache_config"])
+    return type(kind.__name__, (_Supervised, kind), {})(**arguments)
+
+
+def _kind(config: Any, cache: Any) -> Any:
+    is_asynchronous = config.scheduler_config.async_scheduling
+    if not config.speculative_config:
+        return AsyncScheduler if is_asynchronous else Scheduler
     if is_pooled(config):
-        return (PooledHeadScheduler if pooled_head(config) else PooledScheduler)(**arguments)
-    if drafts_on_request(config, arguments["kv_cache_config"]):
-        return ColocatedScheduler(**arguments)
-    kind = AsyncSteeredScheduler if config.scheduler_config.async_scheduling else SteeredScheduler
-    return kind(**arguments)
+        return PooledHeadScheduler if pooled_head(config) else PooledScheduler
+    if drafts_on_request(config, cache):
+        return ColocatedScheduler
+    return AsyncSteeredScheduler if is_asynchronous else SteeredScheduler
 
 
 def _ask_scheduler(core: EngineCore, method: str, arguments: list[object]) -> object:

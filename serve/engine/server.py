@@ -22,10 +22,13 @@ from autoscale.speculation import Knowledge
 from configs.errors import UserError
 from configs.fleet import K, suggestion
 from serve.engine.parsers import pace_parsers
+from serve.engine.processes import Processes
 from serve.engine.scheduler import UTILITY
 from serve.engine.tap import TappedLLM
+from serve.frames import Loss
 from serve.launch import command_line
 from serve.reports import SpeculationState
+from serve.vitals import Pulse
 
 
 class _Parser(FlexibleArgumentParser):
@@ -54,6 +57,7 @@ class Engine:
     app: ASGIApp
     _llm: TappedLLM
     _lifespan: contextlib.AsyncExitStack
+    processes: Processes
 
     @classmethod
     async def start(cls, options: Mapping[str, object]) -> Self:
@@ -80,13 +84,31 @@ class Engine:
         except BaseException:
             llm.shutdown()
             raise
-        return cls(app, llm, lifespan)
+        return cls(app, llm, lifespan, Processes(llm.engine_core.resources.engine_manager.processes))
 
     @property
     def runner(self) -> str:
         config = self._llm.vllm_config
         timing = "asynchronous" if config.scheduler_config.async_scheduling else "synchronous"
         return f"{'V2' if config.use_v2_model_runner else 'V1'}, {timing}"
+
+    @property
+    def batch(self) -> int:
+        config = self._llm.vllm_config
+        return int(config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size)
+
+    @property
+    def is_dead(self) -> bool:
+        return bool(self._llm.errored)
+
+    async def loss(self) -> Loss:
+        return await self.processes.loss(announced=self.is_dead)
+
+    async def pulse(self) -> Pulse:
+        return Pulse(*await self._ask_scheduler("pulse"))
+
+    async def alone_per_token_s(self) -> float:
+        return float(await self._ask_scheduler("alone_per_token_s"))
 
     async def steer(self, k: K, lookup: bool) -> SpeculationState:
         return msgspec.convert(await self._ask_scheduler("steer", k, lookup), SpeculationState)

@@ -13,6 +13,7 @@ from autoscale.speculation.tariff import Tariff
 from serve.drafts import Draft, Job
 from serve.engine.abilities import is_pool, pooled_head
 from serve.engine.hidden_states import expose_layers
+from serve.engine.resuming import let_v1_resume
 from serve.engine.runners import RunnerAdapter, V1Adapter, V2Adapter
 
 
@@ -21,6 +22,7 @@ class SteeredWorker(Worker):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         _exit_with_parent()
+        let_v1_resume()
         if is_pool(self.vllm_config):  # Its hollow target has no layers to tap.
             self.model_runner.use_aux_hidden_state_outputs = False
         super().load_model(*args, **kwargs)

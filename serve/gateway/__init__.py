@@ -1,3 +1,37 @@
 """The endpoint: it checks the key, routes by model name and relays frames."""
 
+import ipaddress
+import os
+from dataclasses import dataclass
+
+from configs.keys import Key, digest
+
 API_KEY_VARIABLE = "SPECFLEET_API_KEY"
+GATEWAY_APPLICATION = "gateway"
+GATEWAY_DEPLOYMENT = "Gateway"
+
+
+@dataclass(frozen=True)
+class Listener:
+    """How the gateways listen, on every node."""
+
+    host: str
+    port: int
+    gateways: int = 1
+    tls_cert: str | None = None
+    tls_key: str | None = None
+    allow_anonymous: bool = False
+
+    @property
+    def scheme(self) -> str:
+        return "https" if self.tls_cert else "http"
+
+    @property
+    def may_be_open(self) -> bool:
+        """Whether it answers anyone, while there are no keys."""
+        return self.allow_anonymous or ipaddress.ip_address(self.host).is_loopback
+
+
+def environments_keys() -> list[Key]:
+    secret = os.environ.get(API_KEY_VARIABLE, "").strip()
+    return [Key("default", digest(os.fsencode(secret)))] if secret else []

@@ -1,58 +1,76 @@
-"""What a request must pass before it is routed: the API key and the size limit."""
+"""Who may use which route."""
 
 import hmac
-from typing import TypeVar
+from collections.abc import Sequence
 
-import msgspec
 from starlette.datastructures import Headers
-from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from configs.keys import Key, Right, digest
 from serve.errors import Refusal
+from serve.gateway import API_KEY_VARIABLE
+from serve.gateway.journal import current_visit
+from serve.gateway.limits import MAX_BODY_BYTES as MAX_BODY_BYTES
+from serve.gateway.limits import read_json as read_json
 
-MAX_BODY_BYTES = 32 << 20
-
-T = TypeVar("T")
+_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    408: {"connection": "close"},
+    429: {"retry-after": "1"},
+    500: {"x-should-retry": "false"},  # The official clients would bring a deadly request back.
+    503: {"retry-after": "5"},
+}
 
 
 def refusal_response(refusal: Refusal, path: str) -> Response:
-    headers = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "5"}}.get(refusal.status)
-    return Response(refusal.body(path), refusal.status, headers, "application/json")
+    return Response(refusal.body(path), refusal.status, _HEADERS.get(refusal.status), "application/json")
+
+
+class Keyring:
+    def __init__(self, keys: Sequence[Key] = (), may_be_open: bool = True) -> None:
+        self.keys = keys
+        self._may_be_open = may_be_open
+
+    @classmethod
+    def of(cls, secret: str | None) -> "Keyring":
+        return cls([Key("default", digest(secret.encode()))] if secret else [])
+
+    def check(self, scope: Scope) -> None:
+        if scope["path"] == "/health" or (self._may_be_open and not self.keys):
+            return
+        if not self.keys:
+            raise Refusal(401, f"this fleet has no key yet; deploy it with {API_KEY_VARIABLE} or --keys")
+        if not (key := self._offered(Headers(scope=scope))):
+            raise Refusal(401, "send the API key as a bearer token or in x-api-key")
+        current_visit.get().key = key.name
+        if set(needed := _rights_for(scope["method"], scope["path"])).isdisjoint(key.rights):
+            raise Refusal(403, f"the key {key.name} lacks the right `{needed[0]}`")
+
+    def _offered(self, headers: Headers) -> Key | None:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        secrets = (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        offers = [digest(secret.encode("latin-1")) for secret in secrets if secret]
+        matches = [key for offer in offers for key in self.keys if hmac.compare_digest(offer, key.sha256)]
+        return matches[0] if matches else None
 
 
 class RequireKey:
-    def __init__(self, app: ASGIApp, key: str) -> None:
+    def __init__(self, app: ASGIApp, key: str | Keyring) -> None:
         self._app = app
-        self._key = key.encode()
+        self._keyring = key if isinstance(key, Keyring) else Keyring.of(key)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] == "/health" or self._holds_key(Headers(scope=scope)):
-            await self._app(scope, receive, send)
-        else:
-            refusal = Refusal(401, "send the API key as a bearer token or in x-api-key")
+        try:
+            self._keyring.check(scope)
+        except Refusal as refusal:
             await refusal_response(refusal, scope["path"])(scope, receive, send)
-
-    def _holds_key(self, headers: Headers) -> bool:
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        offers = (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-        return any(hmac.compare_digest(offer.encode("latin-1"), self._key) for offer in offers)
+        else:
+            await self._app(scope, receive, send)
 
 
-async def read_json(request: Request, shape: type[T]) -> tuple[bytes, T]:
-    """The body's bytes, and the fields of it that `shape` names."""
-    too_large = Refusal(413, f"the request body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    received = bytearray()
-    async for chunk in request.stream():
-        received += chunk
-        if len(received) > MAX_BODY_BYTES:
-            raise too_large
-    body = bytes(received).removeprefix(b"\xef\xbb\xbf")  # Windows tools write a byte order mark.
-    try:
-        return body, msgspec.json.decode(body, type=shape)
-    except RecursionError:
-        raise Refusal(400, "the request body is nested too deeply") from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise Refusal(400, f"the request body is not valid: {error}") from None
+def _rights_for(method: str, path: str) -> tuple[Right, ...]:
+    """Any one of them will do."""
+    if path.startswith("/speculation"):
+        return ("metrics", "steer") if method in ("GET", "HEAD") else ("steer",)
+    return ("metrics",) if path.startswith("/metrics") else ("generate",)

@@ -9,6 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from serve.errors import Refusal
 from serve.frames import Frame
+from serve.gateway.journal import CLIENT_LEFT, current_visit
 
 
 class Relay(Response):
@@ -17,16 +18,16 @@ class Relay(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         relaying = asyncio.create_task(self._relay(scope["path"], send))
-        leaving = asyncio.ensure_future(
-            receive()
-        )  # The body has been read, so what comes next is a disconnect.
+        leaving = asyncio.ensure_future(receive())  # The body has been read, so this is a disconnect.
         try:
             await asyncio.wait((relaying, leaving), return_when=asyncio.FIRST_COMPLETED)
         finally:
             leaving.cancel()
             relaying.cancel()
-        with contextlib.suppress(asyncio.CancelledError):
+        try:
             await relaying
+        except asyncio.CancelledError:
+            current_visit.get().status = CLIENT_LEFT
 
     async def _relay(self, path: str, send: Send) -> None:
         started = False
@@ -45,5 +46,5 @@ class Relay(Response):
         except Refusal as refusal:
             if not started:
                 raise
-            ending = refusal.event(path)
+            ending, current_visit.get().status = refusal.event(path), refusal.status
         await send({"type": "http.response.body", "body": ending})

@@ -2,12 +2,11 @@
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
-from prometheus_client.core import GaugeMetricFamily
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -16,25 +15,20 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from configs.fleet import parse_k
-from configs.pool import pool_name
 from serve import live_state
 from serve.errors import Refusal
 from serve.frames import Call
-from serve.gateway.guard import RequireKey, read_json, refusal_response
+from serve.gateway.asked import Asked
+from serve.gateway.guard import Keyring, RequireKey, refusal_response
+from serve.gateway.journal import Counts, Journal, current_visit
+from serve.gateway.limits import read_json
 from serve.gateway.relay import Relay
+from serve.gateway.scrapes import Scrapes
 from serve.gateway.targets import Targets
-from serve.metrics import exposition, joined, pool_families
 from serve.reports import FleetReport, ModelReport
 
-MODEL_ROUTES = (
-    "/v1/chat/completions",
-    "/v1/completions",
-    "/v1/responses",
-    "/v1/messages",
-    "/v1/messages/count_tokens",
-    "/tokenize",
-    "/detokenize",
-)
+_GENERATING_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+MODEL_ROUTES = (*_GENERATING_ROUTES, "/v1/messages/count_tokens", "/tokenize", "/detokenize")
 PIN_TIMEOUT_S = 30.0
 _WITHHELD_HEADERS = (
     b"authorization",
@@ -46,41 +40,49 @@ _WITHHELD_HEADERS = (
 )
 
 
-class _Addressed(msgspec.Struct):
-    model: str | None = None
-
-
 class _Pin(msgspec.Struct, forbid_unknown_fields=True):
     k: int | str
     model: str | None = None
 
 
 def build_app(targets: Sequence[Targets], api_key: str | None) -> ASGIApp:
-    routes = _Routes(targets)
-    app = Starlette(
-        routes=[
-            *(Route(path, routes.forward, methods=["POST"]) for path in MODEL_ROUTES),
-            Route("/v1/models", routes.list_models),
-            Route("/v1/models/{name:path}", routes.describe_model),
-            Route("/health", routes.health),
-            Route("/metrics", routes.metrics),
-            Route("/speculation", routes.speculation, methods=["GET", "PUT"]),
-        ],
-        exception_handlers=dict.fromkeys((Refusal, HTTPException, ClientDisconnect, Exception), _refuse),
-    )
-    return RequireKey(app, api_key) if api_key else app
+    return Routes({each.model.name: each for each in targets}).app(Keyring.of(api_key), Counter())
 
 
-class _Routes:
-    def __init__(self, targets: Sequence[Targets]) -> None:
-        self._by_name = {target.model.name: target for target in targets}
-        self._started = False
+class Routes:
+    def __init__(self, by_name: Mapping[str, Targets], started: bool = False) -> None:
+        """`by_name` may change meanwhile."""
+        self._by_name, self._started = by_name, started
+
+    def app(self, keyring: Keyring, counts: Counts, scrapes: Scrapes | None = None) -> ASGIApp:
+        app = Starlette(
+            routes=[
+                *(Route(path, self.forward, methods=["POST"]) for path in MODEL_ROUTES),
+                Route("/v1/models", self.list_models),
+                Route("/v1/models/{name:path}", self.describe_model),
+                Route("/health", self.health),
+                Route("/speculation", self.speculation, methods=["GET", "PUT"]),
+                *(scrapes.routes() if scrapes else ()),
+            ],
+            exception_handlers=dict.fromkeys((Refusal, HTTPException, ClientDisconnect, Exception), _refuse),
+        )
+        return Journal(RequireKey(app, keyring), counts)
+
+    def has_started(self) -> bool:
+        self._started = self._started or all(each.available for each in self._by_name.values())
+        return self._started
 
     async def forward(self, request: Request) -> Response:
-        body, addressed = await read_json(request, _Addressed)
+        path = current_visit.get().route = request.scope["path"]
+        body, asked = await read_json(request, Asked)
+        targets = self._find(asked.model)
+        current_visit.get().model = targets.model.name
+        asked.check()
         headers = [header for header in request.headers.raw if header[0] not in _WITHHELD_HEADERS]
-        call = Call("POST", request.scope["path"], [*headers, (b"content-type", b"application/json")], body)
-        return Relay(self._find(addressed.model).respond(call))
+        headers.append((b"content-type", b"application/json"))
+        if path not in _GENERATING_ROUTES:
+            return Relay(targets.respond(Call("POST", path, headers, body)))
+        return Relay(targets.respond(Call("POST", path, headers, body, asked.sequences(), asked.prefix())))
 
     async def list_models(self, _: Request) -> Response:
         cards = await asyncio.gather(*map(_card, self._by_name.values()), return_exceptions=True)
@@ -92,26 +94,11 @@ class _Routes:
     async def health(self, _: Request) -> Response:
         """Well once every model has started. From then on, one model's trouble is not the whole fleet's."""
         models = {name: targets.available for name, targets in self._by_name.items()}
-        self._started = self._started or all(models.values())
-        return _json({"models": models}, 200 if self._started and any(models.values()) else 503)
-
-    async def metrics(self, _: Request) -> Response:
-        answers = await asyncio.gather(*(targets.ask_all("metrics") for targets in self._by_name.values()))
-        replicas = GaugeMetricFamily("specfleet_replicas", "Replicas that answer.", labels=["model"])
-        pages = []
-        for name, answered in zip(self._by_name, answers, strict=True):
-            replicas.add_metric([name], len(answered))
-            pages += [({"model": name, "replica": replica}, page) for replica, page in answered]
-        pools = {
-            name: await each.pool_reports() for name, each in self._by_name.items() if pool_name(each.model)
-        }
-        own = [replicas, *pool_families(pools)]
-        # Parsing takes tens of ms for each replica, which streams should not wait for.
-        page = await asyncio.to_thread(lambda: exposition([*own, *joined(pages)]))
-        return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return _json({"models": models}, 200 if self.has_started() and any(models.values()) else 503)
 
     async def speculation(self, request: Request) -> Response:
         if request.method == "PUT":
+            current_visit.get().route = "/speculation"
             await self._pin((await read_json(request, _Pin))[1])
         return _json(FleetReport(await asyncio.gather(*map(_report, self._by_name.values()))))
 
@@ -126,11 +113,12 @@ class _Routes:
             raise Refusal(400, str(error), "k") from None
         if k != "adaptive" and k > speculation.max_k:
             raise Refusal(400, f"K is {k}, above the max_k of {name}, which is {speculation.max_k}", "k")
-        await live_state.operators_k(name).put(k)
+        if not await live_state.operators_k(name).try_put(k, PIN_TIMEOUT_S):
+            raise Refusal(503, "K cannot be changed while the cluster's head is down")
         await targets.ask_all("sync", PIN_TIMEOUT_S)
 
     def _find(self, name: str | None) -> Targets:
-        if name in self._by_name:
+        if name and name in self._by_name:
             return self._by_name[name]
         if not name and len(self._by_name) == 1:
             return next(iter(self._by_name.values()))
@@ -141,21 +129,34 @@ class _Routes:
 
 
 async def _card(targets: Targets) -> Any:
-    async with contextlib.aclosing(targets.respond(Call("GET", "/v1/models", [], b""))) as frames:
-        body = b"".join([frame.body async for frame in frames])
-    return msgspec.json.decode(body)["data"][0] | {"root": targets.model.model}
+    own = {"id": targets.model.name, "root": targets.model.model}
+    try:
+        async with contextlib.aclosing(targets.respond(Call("GET", "/v1/models", [], b""))) as frames:
+            body = b"".join([frame.body async for frame in frames])
+    except Refusal:
+        if targets.model.min_replicas:
+            raise
+        return own | {"object": "model", "created": 0, "owned_by": "vllm"}  # Asking would wake it.
+    return msgspec.json.decode(body)["data"][0] | own
 
 
 async def _report(targets: Targets) -> ModelReport:
-    name, speculation = targets.model.name, targets.model.speculation
+    model, speculation = targets.model, targets.model.speculation
     replicas = await targets.ask_all("report")
+    scaling = await live_state.scaling(targets.application).last_known() if model.autoscale else None
     if speculation is None:
-        return ModelReport(name, None, None, None, None, replicas)
-    k = await live_state.operators_k(name).get()
-    pool = await targets.pool_reports() if speculation.is_separate else None
-    in_force = speculation.k if k is None else k
+        return ModelReport(model.name, None, None, None, None, replicas, None, scaling)
+    k = await live_state.operators_k(model.name).last_known()
+    in_force, pool = speculation.k if k is None else k, await targets.pool_reports()
     return ModelReport(
-        name, speculation.method, speculation.drafter, in_force, speculation.max_k, replicas, pool
+        model.name,
+        speculation.method,
+        speculation.drafter,
+        in_force,
+        speculation.max_k,
+        replicas,
+        pool,
+        scaling,
     )
 
 

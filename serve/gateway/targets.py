@@ -4,13 +4,11 @@ import hashlib
 import re
 from collections.abc import AsyncGenerator
 
-from ray.exceptions import RayError
-from ray.serve.exceptions import RayServeException
-
 from configs.fleet import Model
 from configs.pool import pool_name
-from serve.errors import Refusal
-from serve.frames import Call, Frame, decode_frame, encode
+from serve import live_state
+from serve.frames import Call, Frame
+from serve.gateway.dispatch import Dispatcher
 from serve.pool.deployment import POOL_DEPLOYMENT
 from serve.replicas import ASK_TIMEOUT_S, Replicas
 from serve.reports import PoolReport
@@ -29,26 +27,30 @@ def application_name(model: str) -> str:
 class Targets(Replicas):
     def __init__(self, model: Model) -> None:
         super().__init__(TARGET_DEPLOYMENT, application_name(model.name))
-        self.model = model
-        self._respond = self._handle.options(method_name="respond", stream=True)
-        self._pool = Replicas(POOL_DEPLOYMENT, name) if (name := pool_name(model)) else None
+        self.dispatcher = Dispatcher(
+            model.name,
+            self._running,
+            lambda replica, call: self.stream(replica, "respond", call),
+            lambda: live_state.knock(self.application),
+        )
+        self._pool: Replicas | None = None
+        self.update(model, pool_name(model), model.gpus)
 
-    async def pool_reports(self) -> list[PoolReport] | None:
-        return await self._pool.ask_all("report", POOL_TIMEOUT_S) if self._pool else None
+    def update(self, model: Model, pool: str | None, gpus: int) -> None:
+        self.model, self.gpus, self.dispatcher.policy = model, gpus, model.autoscale
+        if pool != (self._pool and self._pool.application):
+            self._pool = Replicas(POOL_DEPLOYMENT, pool) if pool else None
 
-    async def respond(self, call: Call) -> AsyncGenerator[Frame, None]:
-        if not self.available:
-            raise Refusal(503, f"the model {self.model.name} is starting; try again shortly")
-        response = self._respond.remote(encode(call))
-        finished = False
-        try:
-            async for encoded in response:
-                frame = decode_frame(encoded)
-                finished = frame.last
-                yield frame
-        except (RayError, RayServeException) as error:
-            if not finished:
-                raise Refusal(503, f"a replica of {self.model.name} stopped while answering") from error
-        finally:
-            if not finished:
-                response.cancel()
+    @property
+    def available(self) -> bool:
+        """A model that has scaled to zero is, since a request wakes it."""
+        return bool(self.dispatcher.roster.well()) or not self.model.min_replicas
+
+    async def pool_reports(self, node: str = "") -> list[PoolReport] | None:
+        return await self._pool.ask_all("report", POOL_TIMEOUT_S, node) if self._pool else None
+
+    def pool_size(self) -> int:
+        return len(self._pool.nodes) if self._pool else 0
+
+    def respond(self, call: Call) -> AsyncGenerator[Frame, None]:
+        return self.dispatcher.respond(call)

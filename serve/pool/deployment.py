@@ -2,16 +2,19 @@
 
 import asyncio
 import os
+import time
 
 import ray
 from ray import serve
 
+from autoscale.replicas import PoolUse
 from configs.fleet import Model
 from serve import live_state
 from serve.launch import pool_environment, pool_options
 from serve.pool.process import PoolProcess
 from serve.replica_port import bind_to_node_address
 from serve.reports import PoolReport
+from serve.scaling.meters import Rates
 
 POOL_DEPLOYMENT = "pool"
 
@@ -22,12 +25,17 @@ class Pool:
         bind_to_node_address()
         os.environ.update(pool_environment(model))
         self._id = serve.get_replica_context().replica_tag
+        self._rates = Rates()
         host, secret = ray.util.get_node_ip_address(), await live_state.link_secret()
         self._process = await asyncio.to_thread(PoolProcess, pool_options(model), host, name, secret)
 
     async def report(self) -> PoolReport:
         self._process.check_health()
         return PoolReport(self._id, self._process.load)
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        rates = self._rates.of(time.monotonic(), {"busy": self._process.load.answering_s})
+        return PoolUse(**rates)._asdict()
 
     async def check_health(self) -> None:
         self._process.check_health()

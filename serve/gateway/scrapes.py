@@ -1,0 +1,91 @@
+"""What Prometheus reads: the fleet's page, one node's, and the list of nodes."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from configs.policy import Policy
+from serve import live_state
+from serve.gateway import Listener
+from serve.gateway.targets import Targets
+from serve.metrics import exposition, gateway_families, joined, model_families, pool_families
+from serve.replicas import Replicas
+
+_ONE_REPLICA = Policy.model_validate({"version": 1, "min_replicas": 1, "max_replicas": 1})
+
+
+class Scrapes:
+    def __init__(
+        self, models: Mapping[str, Targets], gateways: Replicas, node: str, listener: Listener
+    ) -> None:
+        self._models, self._gateways, self._node, self._listener = models, gateways, node, listener
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("/metrics", self._fleets_page),
+            Route("/metrics/node", self._nodes_page),
+            Route("/metrics/targets", self._discovery),
+        ]
+
+    async def _fleets_page(self, _: Request) -> Response:
+        return await self._page("")
+
+    async def _nodes_page(self, _: Request) -> Response:
+        return await self._page(self._node)
+
+    async def _discovery(self, _: Request) -> Response:
+        listener, groups = self._listener, []
+        for node in sorted({self._node, *self._gateways.nodes.values()}):
+            host = node if listener.host in ("0.0.0.0", "::") else listener.host
+            labels = {"__metrics_path__": "/metrics/node", "__scheme__": listener.scheme, "node": node}
+            groups.append(
+                {"targets": [f"{f'[{host}]' if ':' in host else host}:{listener.port}"], "labels": labels}
+            )
+        return JSONResponse(groups)
+
+    async def _page(self, node: str) -> Response:
+        models = dict(self._models)
+        answers, pools, gauges, gateways = await asyncio.gather(
+            asyncio.gather(*(each.ask_all("metrics", node=node) for each in models.values())),
+            asyncio.gather(*(each.pool_reports(node) for each in models.values())),
+            asyncio.gather(*map(_gauges, models.values())),
+            self._gateways.ask_all("report", node=node),
+        )
+        pages = []
+        for (name, targets), answered, its_gauges in zip(models.items(), answers, gauges, strict=True):
+            its_gauges["replicas"] = len(targets.dispatcher.roster.well() if node else answered)
+            pages += [({"model": name, "replica": replica}, page) for replica, page in answered]
+        pooled = {name: reports for name, reports in zip(models, pools, strict=True) if reports is not None}
+        own = [
+            *model_families(dict(zip(models, gauges, strict=True))),
+            *pool_families(pooled, {name: models[name].pool_size() for name in pooled} if node else None),
+            *gateway_families(gateways),
+        ]
+        # Parsing takes tens of ms for each replica, which streams should not wait for.
+        page = await asyncio.to_thread(lambda: exposition([*own, *joined(pages)]))
+        return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+async def _gauges(targets: Targets) -> dict[str, float | None]:
+    policy = targets.model.autoscale or _ONE_REPLICA
+    scaling, crashes = await asyncio.gather(
+        live_state.scaling(targets.application).last_known(),
+        live_state.crashes(targets.model.name).last_known(),
+    )
+    scaling = scaling if targets.model.autoscale else None
+    return {
+        "replicas_wanted": scaling.wanted if scaling else policy.min_replicas,
+        "replicas_granted": scaling.granted if scaling else policy.min_replicas,
+        "replicas_min": policy.min_replicas,
+        "replicas_max": policy.max_replicas,
+        "replica_gpus": targets.gpus,
+        "replica_capacity_per_second": scaling.capacity_per_s if scaling else None,
+        "engine_crashes": len(crashes.recent(time.time())) if crashes else 0,
+        "first_token_target_seconds": policy.first_token_ms / 1000,
+        "per_token_target_seconds": policy.per_token_ms / 1000,
+    }

@@ -1,0 +1,46 @@
+"""Noticing a replica that has stopped without closing its connections, as when its node loses power."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Self
+
+from serve.errors import Unreachable
+from serve.exchange import HEARTBEAT_S
+
+MISSED_HEARTBEATS = 5
+
+
+class Listening:
+    """One timer for a stream, not one for each frame. It counts ticks, so a paused host misses none."""
+
+    def __init__(self, frames: AsyncIterator[bytes]) -> None:
+        self._frames = frames
+        self._missed = 0
+        self._reader: asyncio.Task[object] | None = None
+
+    def __enter__(self) -> Self:
+        self._timer = asyncio.get_running_loop().call_later(HEARTBEAT_S, self._tick)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._timer.cancel()
+
+    async def next(self) -> bytes:
+        reader = self._reader = asyncio.current_task()
+        try:
+            return await anext(self._frames)
+        except StopAsyncIteration:
+            raise Unreachable from None
+        except asyncio.CancelledError:
+            if reader and self._missed >= MISSED_HEARTBEATS and not reader.uncancel():
+                raise Unreachable from None
+            raise
+        finally:
+            self._reader, self._missed = None, 0
+
+    def _tick(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(HEARTBEAT_S, self._tick)
+        if self._reader:  # Otherwise it is the client that we are waiting for.
+            self._missed += 1
+            if self._missed == MISSED_HEARTBEATS:
+                self._reader.cancel()

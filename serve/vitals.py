@@ -1,0 +1,32 @@
+"""Telling a frozen engine from a busy one."""
+
+from typing import NamedTuple
+
+BUSY_PATIENCE = 10  # A step that compiles a kernel takes minutes. A hung GPU also keeps a core spinning.
+COMPUTING_SHARE = 0.05  # Of a core.
+
+
+class Pulse(NamedTuple):
+    """The scheduler's answer, which it gives between steps."""
+
+    scheduled_tokens: int
+    has_work: bool
+
+
+class Progress:
+    """It counts the seconds that it is told of, so a pause of the whole host is no stall."""
+
+    def __init__(self) -> None:
+        self._scheduled_tokens = 0
+        self._stalled_s = self._idle_s = 0.0
+
+    def note(self, seconds: float, pulse: Pulse | None, cpu_s: float) -> None:
+        """`pulse` is None while the engine has not answered. `cpu_s` is what it used in these seconds."""
+        if pulse and (pulse.scheduled_tokens != self._scheduled_tokens or not pulse.has_work):
+            self._scheduled_tokens, self._stalled_s, self._idle_s = pulse.scheduled_tokens, 0.0, 0.0
+            return
+        self._stalled_s += seconds
+        self._idle_s = 0.0 if cpu_s > COMPUTING_SHARE * seconds else self._idle_s + seconds
+
+    def is_frozen(self, after_s: float) -> bool:
+        return self._idle_s >= after_s or self._stalled_s >= BUSY_PATIENCE * after_s

@@ -11,6 +11,7 @@ from cluster.arguments import Json, KeysFile, Source, TlsCert, TlsKey
 from cluster.bench.command import bench
 from cluster.client import DEFAULT_PORT, FleetClient
 from cluster.console import err, out, print_json
+from cluster.monitoring.command import dashboards
 from cluster.scaling import command as scaling_commands
 from cluster.verify.command import verify
 from configs.errors import UserError
@@ -102,6 +103,7 @@ app.add_typer(file_commands.app)
 app.add_typer(scaling_commands.app)
 app.command()(bench)
 app.command()(verify)
+app.command()(dashboards)
 
 
 def _client(url: str | None, port: int | None) -> FleetClient:

@@ -1,0 +1,1 @@
+"""`specfleet dashboards`: what Prometheus and Grafana need to watch a fleet."""

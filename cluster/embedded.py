@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import re
 import secrets
 import tempfile
 import time
@@ -12,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from cluster.failures import cause, engine_error
+from cluster.host import require_plain_masks
 from cluster.processes import interrupt_on_stop_signals, owning_descendants
 from configs.errors import UserError
 
@@ -82,29 +83,13 @@ class EmbeddedCluster:
             time.sleep(0.5)
 
     def _cause(self, messages: list[str]) -> str:
-        """If the engine's process fails, the replica hears only that it did; the cause is in its log."""
-        cause = _last_error("\n".join(messages))
-        if cause is None or "Engine core initialization failed" in cause:
-            logged = "\n".join(
-                path.read_text(errors="replace") for path in sorted(self.logs.glob("worker-*"))
-            )
-            engine = [
-                line
-                for line in logged.splitlines()
-                if re.match(r"\W*(\d+;?\d*m)*\((EngineCore|Worker)", line)
-            ]
-            cause = _last_error("\n".join(line for line in engine if "initialization failed" not in line))
-        return cause or "its process was killed, perhaps for lack of memory"
-
-
-def _last_error(text: str) -> str | None:
-    found = re.findall(r"(?:\w(?:Error|Exception): |Value error, )(.+)", text)
-    return re.sub(r"\x1b\[[\d;]*m| \[type=.*", "", found[-1]).strip()[:600] if found else None
+        return cause("\n".join(messages), lambda: engine_error(self.logs.glob("worker-*")))
 
 
 @contextlib.contextmanager
 def embedded_cluster() -> Iterator[EmbeddedCluster]:
     """Its folder stays afterwards, for the logs."""
+    require_plain_masks()
     parent = tempfile.gettempdir()
     folder = Path(
         tempfile.mkdtemp(prefix="fleet-", dir=parent if len(parent) <= _LONGEST_TEMP_PATH else "/tmp")

@@ -3,7 +3,7 @@
 import json
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,6 +73,25 @@ class Checkpoint:
             for file in weights:
                 hub.hf_hub_download(self.name, file, revision=snapshot.name)
         return snapshot
+
+    def pin(self) -> Path:
+        """Its folder, with at least config.json. The cache keeps the commit, so later calls stay at it."""
+        if config := self._config_on_disk():
+            return config.parent
+        with self._asking_hub():
+            return Path(hub.hf_hub_download(self.name, "config.json", revision=self.revision)).parent
+
+    def missing_bytes(self) -> int:
+        """What `fetch` would download. It fails as `fetch` would on a gated model or a dead hub."""
+        if self.on_disk():
+            return 0
+        folder = self.pin()
+        return max(
+            1, sum(size for file, size in self._weights_on_hub().items() if not (folder / file).exists())
+        )
+
+    def is_whole_folder(self) -> bool:
+        return self._is_folder and _is_whole(Path(self.name), self.has_tokenizer)
 
     @property
     def _is_folder(self) -> bool:
@@ -197,7 +216,11 @@ def checkpoints_of(model: Model) -> list[Checkpoint]:
 
 def fetched(model: Model) -> Model:
     """The model with its checkpoints on disk, and named by their folders."""
-    target, *drafters = (str(checkpoint.fetch()) for checkpoint in checkpoints_of(model))
+    return renamed(model, lambda checkpoint: str(checkpoint.fetch()))
+
+
+def renamed(model: Model, name: Callable[[Checkpoint], str]) -> Model:
+    target, *drafters = map(name, checkpoints_of(model))
     speculation = model.speculation
     if speculation and drafters:
         speculation = speculation.model_copy(update={"drafter": drafters[0]})

@@ -7,7 +7,17 @@ from pathlib import Path
 
 from configs.catalogue import find
 from configs.checkpoints import HUB_TIMEOUT_S, Checkpoint, HubUnreachable, checkpoints_of, read_configs
-from configs.checks import capacity, identity, lengths, options, parallelism, runtime, separation, shapes
+from configs.checks import (
+    capacity,
+    identity,
+    lengths,
+    masks,
+    options,
+    parallelism,
+    runtime,
+    separation,
+    shapes,
+)
 from configs.checks.setup import DRAFTER, TARGET, Finding, Key, Setup, nested
 from configs.errors import UserError
 from configs.extending import read_extended
@@ -27,6 +37,7 @@ _CHECKS: tuple[Callable[[Setup], Iterator[Finding]], ...] = (
     *(parallelism.heads, parallelism.pipeline),
     *(runtime.runner, runtime.linear_attention, runtime.exactness, runtime.backends),
     capacity.memory,
+    masks.in_file,
     *(separation.target, separation.pool),
 )
 

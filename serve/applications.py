@@ -12,9 +12,10 @@ from typing import Any
 from ray import serve
 
 from configs.credentials import is_secret
-from configs.fleet import QUEUE_LIMIT, RAY_ACCELERATOR_TYPES, Fleet, Model
+from configs.fleet import QUEUE_LIMIT, Fleet, Model
 from configs.pool import pool_model, pool_name, pool_policy, pool_replicas
-from serve import target
+from configs.snapshots import portable
+from serve import placement, target
 from serve.gateway import GATEWAY_APPLICATION as GATEWAY_APPLICATION
 from serve.gateway import GATEWAY_DEPLOYMENT, Listener
 from serve.gateway import deployment as gateway
@@ -24,7 +25,7 @@ from serve.scaling.settings import by_policy, held_without_policy, on_every_node
 
 MAX_ONGOING_REQUESTS = 4 * QUEUE_LIMIT  # A replica bounds its own queue, so Serve holds nothing back.
 DRAIN_S = 600
-CLUSTER_ENV: dict[str, str] = {}
+CLUSTER_ENV: dict[str, str] = {**placement.CONTROLLER_ENV}
 """What Serve's controller needs in its environment."""
 
 _SERVE_ENV = {
@@ -64,7 +65,7 @@ def model_application(
     """`fixed` is from `held_without_policy`."""
     speculation, pool = model.speculation, pool_name(model)
     settled = speculation and (speculation.method, speculation.max_k)
-    version = _version(on_disk.model_dump(mode="json", exclude=_LIVE), settled, pool)
+    version = _version(portable(on_disk).model_dump(mode="json", exclude=_LIVE), settled, pool)
     count = by_policy(model.autoscale, model, False, version, fixed or {}) if model.autoscale else {}
     deployment = _engine_deployment(
         model, target.Target, TARGET_DEPLOYMENT, user_config=target.live_settings(model), **count
@@ -78,7 +79,7 @@ def pool_applications(models: Sequence[Model], on_disk: Sequence[Model]) -> list
     applications, fixed = {}, held_without_policy(models)
     for model, fetched in zip(models, on_disk, strict=True):
         if (name := pool_name(model)) and name not in applications and (pool := pool_model(fetched)):
-            version, policy = _version(pool.model_dump(mode="json")), pool_policy(model)
+            version, policy = _version(portable(pool).model_dump(mode="json")), pool_policy(model)
             count = (
                 by_policy(policy, pool, True, version, fixed)
                 if policy
@@ -128,9 +129,8 @@ def _engine_deployment(
 ) -> serve.Deployment:
     # Ray's dashboard shows this environment. The replica sets the secrets itself.
     shown = {variable: value for variable, value in model.env.items() if not is_secret(variable, value)}
-    resources = {"num_cpus": 0, "num_gpus": model.gpus, "runtime_env": {"env_vars": _SERVE_ENV | shown}}
-    if model.accelerator in RAY_ACCELERATOR_TYPES:
-        resources["accelerator_type"] = RAY_ACCELERATOR_TYPES[model.accelerator]
+    masking = placement.MASKED_BY_RAY if model.gpus else {}
+    resources = placement.actor_options(model) | {"runtime_env": {"env_vars": _SERVE_ENV | shown | masking}}
     defaults = {
         "max_ongoing_requests": MAX_ONGOING_REQUESTS,
         "graceful_shutdown_timeout_s": DRAIN_S,

@@ -11,6 +11,8 @@ from cluster.arguments import Json, KeysFile, Source, TlsCert, TlsKey
 from cluster.bench.command import bench
 from cluster.client import DEFAULT_PORT, FleetClient
 from cluster.console import err, out, print_json
+from cluster.deploy.command import deploy
+from cluster.launch import command as launch_commands
 from cluster.monitoring.command import dashboards
 from cluster.scaling import command as scaling_commands
 from cluster.verify.command import verify
@@ -104,6 +106,8 @@ app.add_typer(scaling_commands.app)
 app.command()(bench)
 app.command()(verify)
 app.command()(dashboards)
+app.command()(deploy)
+app.add_typer(launch_commands.app)
 
 
 def _client(url: str | None, port: int | None) -> FleetClient:

@@ -19,16 +19,16 @@ def print_json(content: object, one_line: bool = False) -> None:
 
 
 @contextlib.contextmanager
-def progress(activity: str) -> Iterator[Callable[[], None]]:
+def progress(activity: str) -> Iterator[Callable[..., None]]:
     """Yields a function to call now and then: a spinner on a terminal, an occasional line in a log."""
     began = printed = time.monotonic()
     if not err.is_terminal:
         err.print(f"{activity} ...")
     with err.status(Text(activity)) as spinner:
 
-        def tick() -> None:
+        def tick(detail: str = "") -> None:
             nonlocal printed
-            line = f"{activity} ({time.monotonic() - began:.0f} s)"
+            line = f"{activity}{detail and ': '}{detail} ({time.monotonic() - began:.0f} s)"
             spinner.update(Text(line))
             if not err.is_terminal and time.monotonic() - printed > _LINE_PERIOD_S:
                 printed = time.monotonic()

@@ -16,3 +16,9 @@ def publish(keys: Sequence[Key]) -> None:
     from serve import live_state  # Imports Ray.
 
     live_state.keys.write(list(keys))
+
+
+def published() -> list[Key]:
+    from serve import live_state
+
+    return live_state.keys.read() or []

@@ -42,7 +42,7 @@ def simulate(
     policy: Annotated[
         list[str] | None,
         typer.Option(
-            help="latency, throughput, cost or a file, in place of the fleet's. MODEL=POLICY sets one model's."
+            help="latency, throughput, cost or a file, in place of the fleet's. Or MODEL=POLICY, for one."
         ),
     ] = None,
     trace: Annotated[

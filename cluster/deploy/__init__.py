@@ -1,0 +1,1 @@
+"""`specfleet deploy`: bringing a running cluster to what a fleet file says."""

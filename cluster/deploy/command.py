@@ -1,0 +1,104 @@
+"""`specfleet deploy`."""
+
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from cluster.arguments import Json, KeysFile, Source, TlsCert, TlsKey
+from cluster.console import err, out, print_json
+from configs.errors import UserError
+
+if TYPE_CHECKING:
+    from cluster.deploy.update import Outcome
+
+TIMEOUT_S = 3600
+
+Address = Annotated[
+    str | None,
+    typer.Option(envvar="RAY_ADDRESS", help="The head's HOST:PORT, if this host is in several clusters."),
+]
+Bind = Annotated[str | None, typer.Option("--host", help="The address that each host listens on.")]
+Port = Annotated[int | None, typer.Option(min=1, max=65535, help="The endpoint's port on each host.")]
+Gateways = Annotated[
+    int | None, typer.Option(min=1, max=64, help="On each host. By default, one for each GPU.")
+]
+Anonymous = Annotated[
+    bool | None,
+    typer.Option("--allow-anonymous/--no-anonymous", help="Listen beyond loopback without a key."),
+]
+Timeout = Annotated[int, typer.Option(min=1, help="Seconds that one replica may take to start or to drain.")]
+
+_VERBS = {
+    "add": "start",
+    "replace": "replace, one replica at a time",
+    "adjust": "change while it runs",
+    "keep": "no change",
+    "remove": "remove",
+}
+
+
+def deploy(
+    source: Source,
+    address: Address = None,
+    bind: Bind = None,
+    port: Port = None,
+    gateways: Gateways = None,
+    keys_file: KeysFile = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    allow_anonymous: Anonymous = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check, and say what would change.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Accept downtime without being asked.")] = False,
+    print_config: Annotated[
+        bool, typer.Option("--print-config", help="Only print a config for plain `serve deploy`.")
+    ] = False,
+    timeout: Timeout = TIMEOUT_S,
+    as_json: Json = False,
+) -> None:
+    """Deploy a fleet to a running cluster, or update it one replica at a time."""
+    from cluster.deploy import connection, listening
+    from cluster.deploy.wanted import checked_models
+    from cluster.processes import interrupt_on_stop_signals
+
+    options = listening.Options(bind, port, gateways, tls_cert, tls_key, allow_anonymous)
+    if print_config:
+        from cluster.deploy import plain
+
+        if keys_file:
+            raise UserError("a printed config holds no keys; leave out --keys")
+        plain.print_config(checked_models(source), options, as_json)
+        return
+    raylet = connection.find(address, port)
+    if raylet.serving_port and keys_file:
+        raise UserError("`specfleet serve` follows the keys file that it was started with; edit that one")
+    connection.adopt_settings(raylet)
+    from cluster import keys
+
+    models, given = checked_models(source), keys.read(keys_file)
+
+    def confirm(outcome: "Outcome") -> bool:
+        show(outcome)
+        asks = outcome.downtime and not (dry_run or yes) and sys.stdin.isatty()
+        return typer.confirm("Go on?", err=True) if asks else not dry_run
+
+    with connection.alone(raylet), connection.connected(raylet):
+        from cluster.deploy.update import Update
+
+        interrupt_on_stop_signals()
+        # The variable is also how `status` gets a key, so alone it must not replace the cluster's.
+        new_keys = given if keys_file or not (raylet.serving_port or keys.published()) else []
+        outcome = Update(raylet, models, options, timeout).run(new_keys, confirm)
+    if as_json:
+        print_json(outcome)
+    else:
+        out.print(f"Serving at {outcome.url}/v1" if outcome.applied else "Nothing was changed.")
+    if not (outcome.applied or dry_run):
+        raise typer.Exit(1)
+
+
+def show(outcome: "Outcome") -> None:
+    for name, action in outcome.actions.items():
+        err.print(f"{name}: {_VERBS[action]}")
+    for warning in outcome.downtime:
+        err.print(f"warning: {warning}", style="yellow")

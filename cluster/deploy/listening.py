@@ -1,0 +1,53 @@
+"""Where and for whom the gateways listen. What an update does not mention stays as the cluster has it."""
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from cluster import host
+from cluster.client import DEFAULT_PORT
+from cluster.listening import certificate
+from configs.errors import UserError
+from serve.gateway import Listener
+
+
+@dataclass(frozen=True)
+class Options:
+    host: str | None = None
+    port: int | None = None
+    gateways: int | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    allow_anonymous: bool | None = None
+
+
+def of_gateway(target: Any) -> Listener:
+    return next(each for each in target.target._bound_deployment.init_args if isinstance(each, Listener))
+
+
+def merged(options: Options, current: Listener | None, gateways: int) -> Listener:
+    if options.tls_key and not options.tls_cert:
+        raise UserError("--tls-key needs --tls-cert")
+    given: dict[str, Any] = {
+        name: str(value.expanduser().absolute()) if isinstance(value, Path) else value
+        for name, value in asdict(options).items()
+        if value is not None
+    }
+    if options.tls_cert:
+        given.setdefault("tls_key", given["tls_cert"])
+    if options.host is not None:
+        given["host"] = host.resolve_address(options.host)
+    return replace(current or Listener("127.0.0.1", DEFAULT_PORT, gateways), **given)
+
+
+def url(listener: Listener, head: str) -> str:
+    address = head if listener.host in ("0.0.0.0", "::") else listener.host
+    return f"{listener.scheme}://{f'[{address}]' if ':' in address else address}:{listener.port}"
+
+
+def require_usable(listener: Listener, current: Listener | None) -> None:
+    """It runs on each host."""
+    with host.reserved_port(listener.host, 0 if current and current.port == listener.port else listener.port):
+        pass
+    if listener.tls_cert and listener.tls_key:
+        certificate(Path(listener.tls_cert), Path(listener.tls_key))

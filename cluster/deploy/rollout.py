@@ -1,0 +1,124 @@
+"""Handing applications to Serve, which replaces one replica at a time, and seeing how that ends."""
+
+import time
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from cluster import failures
+from cluster.console import progress
+from cluster.deploy import running
+from cluster.deploy.connection import raylets
+from cluster.deploy.nodes import Node, live_nodes, outcomes, visiting
+from cluster.deploy.plan import Action
+from cluster.deploy.running import Deployed
+from configs.errors import UserError
+
+POLL_S = 1
+
+
+def action_for(target: Any, current: Any | None) -> Action:
+    """Both are `RunTarget`s."""
+    if current is None:
+        return "add"
+    new, old = target.target._bound_deployment, current.target._bound_deployment
+    if _process(new) != _process(old):
+        return "replace"
+    return "keep" if _settings(new) == _settings(old) else "adjust"
+
+
+def _process(deployment: Any) -> tuple[object, ...]:
+    return deployment._version, deployment.ray_actor_options, deployment._replica_config.max_replicas_per_node
+
+
+def _settings(deployment: Any) -> dict[str, Any]:
+    config = deployment._deployment_config
+    as_stored = type(config).from_proto_bytes(config.to_proto_bytes())
+    ignored = {"version", "user_configured_option_names", "max_surge_percent", "num_replicas"}
+    count = None if as_stored.autoscaling_config else as_stored.num_replicas
+    return {**as_stored.model_dump(exclude=ignored), "num_replicas": count}
+
+
+def submit(targets: Sequence[Any], surging: Collection[str] = ()) -> None:
+    from ray import serve
+
+    def with_surge(target: Any) -> Any:
+        deployment = target.target._bound_deployment.options(max_surge_percent=int(target.name in surging))
+        return serve.RunTarget(serve.Application(deployment), target.name, route_prefix=None)
+
+    if targets:
+        serve.run_many(
+            list(map(with_surge, targets)),
+            wait_for_ingress_deployment_creation=False,
+            wait_for_applications_running=False,
+        )
+
+
+def wait(activity: str, least: Mapping[str, int], timeout_s: float) -> None:
+    """Until each has so many replicas, and none of an older version. `timeout_s` is for each step."""
+    last_seen, since = None, time.monotonic()
+    with progress(activity) as tick:
+        while True:
+            time.sleep(POLL_S)  # Serve takes a turn of its loop to notice.
+            deployed = running.deployed()
+            states = [deployed[name] for name in least if name in deployed]
+            if failed := next((each for each in states if each.status == "DEPLOY_FAILED"), None):
+                raise UserError(_failure(failed))
+            unready = [each for each in states if not _is_ready(each, least[each.name])]
+            if len(states) == len(least) and not unready:
+                return
+            if (seen := [each.replicas for each in unready]) != last_seen:
+                last_seen, since = seen, time.monotonic()
+            if time.monotonic() - since > timeout_s:
+                raise UserError(*(_stall(each, timeout_s) for each in unready))
+            tick(", ".join(f"{each.name} {_fresh(each)}/{each.wanted}" for each in unready))
+
+
+def remove(names: Collection[str], timeout_s: float) -> None:
+    """Their streams finish first."""
+    from ray import serve
+
+    if not names:
+        return
+    for name in names:
+        serve.delete(name, _blocking=False)
+    deadline = time.monotonic() + timeout_s
+    with progress(f"Removing {', '.join(names)}") as tick:
+        while serve.status().applications.keys() & set(names) and time.monotonic() < deadline:
+            tick()
+            time.sleep(POLL_S)
+
+
+def _fresh(each: Deployed) -> int:
+    return sum(replica.state == "RUNNING" and replica.is_current for replica in each.replicas)
+
+
+def _is_ready(each: Deployed, least: int) -> bool:
+    outdated = any(not replica.is_current for replica in each.replicas)
+    return not outdated and _fresh(each) >= least and (each.status == "RUNNING" or each.wanted > least)
+
+
+def _stall(each: Deployed, timeout_s: float) -> str:
+    homeless = any(not replica.node_id for replica in each.replicas)
+    state = "a replica has found no host with room" if homeless else "a replica is still starting or draining"
+    return f"{each.name} has made no progress in {timeout_s:.0f} s: {state}; see `specfleet cluster verify`"
+
+
+def _failure(each: Deployed) -> str:
+    nodes = {node.id: node for node in live_nodes()}
+    ended = [r for r in (*each.dead, *each.replicas) if r.is_current and r.state in ("STOPPING", "STOPPED")]
+    node = nodes.get(ended[-1].node_id) if ended else None
+
+    def logged() -> str | None:
+        if node is None or node.is_draining:
+            return None
+        with visiting([node]) as visit:
+            return outcomes(visit.start(engine_error, {node: (node, ended[-1].worker_id)}))[0].get(node)
+
+    where = f" on {node.address}" if node else ""
+    return f"{each.name} could not start{where}: {failures.cause(each.message, logged)}"
+
+
+def engine_error(node: Node, worker_id: str) -> str | None:
+    """It runs on the host."""
+    own = [raylet for raylet in raylets() if raylet.node_id == node.id]
+    return failures.engine_error(log for raylet in own for log in raylet.logs.glob(f"worker-{worker_id}-*"))

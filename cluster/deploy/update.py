@@ -1,0 +1,189 @@
+"""One update of a connected cluster: check, stage, roll out, and roll back if a replica fails."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from cluster import keys
+from cluster.console import err
+from cluster.deploy import listening, rollout, running, staging, survey
+from cluster.deploy.connection import Raylet
+from cluster.deploy.fit import Room
+from cluster.deploy.nodes import Node, live_nodes, visiting
+from cluster.deploy.plan import Action, Change, Plan, plan_for
+from cluster.deploy.running import GATEWAY
+from cluster.deploy.wanted import Engine, engines_of
+from cluster.launch import records
+from cluster.listening import require_guard
+from configs import snapshots
+from configs.checkpoints import checkpoints_of
+from configs.credentials import HIDDEN, is_secret
+from configs.errors import UserError
+from configs.fleet import Model
+from configs.keys import Key
+from configs.memory import cpu_bytes
+from serve import applications
+
+
+@dataclass(frozen=True)
+class Outcome:
+    url: str
+    actions: dict[str, Action]
+    downtime: list[str]
+    applied: bool
+
+
+class Update:
+    """`confirm` is shown what will happen before anything does, and may call it off."""
+
+    def __init__(
+        self, raylet: Raylet, models: Sequence[Model], options: listening.Options, timeout_s: float
+    ) -> None:
+        self._raylet, self._models, self._timeout_s = raylet, models, timeout_s
+        self._nodes = [node for node in live_nodes() if not node.is_draining]
+        self._on_disk = list(map(snapshots.pinned, models))
+        self._engines = engines_of(models, self._on_disk)
+        self._running = running.deployed()
+        self._before = {name: running.as_it_is(each) for name, each in self._running.items()}
+        self._old_listener = listening.of_gateway(self._before[GATEWAY]) if GATEWAY in self._before else None
+        gpus = sum(engine.model.gpus * engine.most for engine in self._engines)
+        gateways = max(1, min(gpus, max((node.gpus for node in self._nodes), default=0)))
+        self._listener = listening.merged(options, self._old_listener, gateways)
+        self._targets = self._applications(models)
+
+    def run(self, new_keys: Sequence[Key], confirm: Callable[[Outcome], bool]) -> Outcome:
+        self._require_guarded(new_keys)
+        needs = [(engine.need(), checkpoints_of(engine.model)) for engine in self._engines]
+        wanted = {
+            node: list(dict.fromkeys(each for need, some in needs if need.may_use(node) for each in some))
+            for node in self._nodes
+        }
+        with visiting(self._nodes) as visit:
+            facts = visit.ask(survey.facts, {node: (node,) for node in self._nodes})
+            self._require_able(facts)
+            plan = self._plan(facts)
+            if self._listener != self._old_listener:
+                visit.ask(
+                    listening.require_usable, dict.fromkeys(self._nodes, (self._listener, self._old_listener))
+                )
+            caches = staging.caches(visit, wanted)
+            url = listening.url(self._listener, self._nodes[0].address)
+            outcome = Outcome(url, plan.actions, plan.downtime, applied=False)
+            if not confirm(outcome):
+                return outcome
+            staging.stage(visit, wanted, caches)
+        if new_keys and not self._old_listener:
+            keys.publish(new_keys)
+        self._roll_out(plan)
+        if new_keys:
+            keys.publish(new_keys)
+        records.STAGED.put(records.store(self._raylet.head), needs)
+        return replace(outcome, applied=True)
+
+    def _applications(self, models: Sequence[Model]) -> dict[str, Any]:
+        on_disk = [self._on_disk[self._models.index(model)] for model in models]
+        return {each.name: each for each in applications.fleet_applications(models, on_disk, self._listener)}
+
+    def _require_guarded(self, new_keys: Sequence[Key]) -> None:
+        listener, old = self._listener, self._old_listener
+        require_guard(listener, new_keys or keys.published())
+        if self._raylet.serving_port and not old:
+            raise UserError("`specfleet serve` is still starting; wait until it is ready")
+        if self._raylet.serving_port and old and listening.url(listener, "") != listening.url(old, ""):
+            raise UserError("`specfleet serve` keeps its address and its TLS; restart it to change them")
+
+    def _require_able(self, facts: Mapping[Node, survey.Facts]) -> None:
+        if problems := [f"{node.address}: {text}" for node, fact in facts.items() for text in fact.problems]:
+            raise UserError(*problems)
+        warnings = survey.differences(facts) + [
+            f"{node.address} may get a replica of {engine.name}, "
+            f"but its vLLM is built for a {fact.built_for.upper()}"
+            for node, fact in facts.items()
+            for engine in self._engines
+            if engine.need().may_use(node) and engine.model.on_cpu != (fact.built_for == "cpu")
+        ]
+        for warning in warnings:
+            err.print(f"warning: {warning}", style="yellow")
+
+    def _plan(self, facts: Mapping[Node, survey.Facts]) -> Plan:
+        changes = list(map(self._change, self._engines))
+        deployed = dict(self._running)
+        for change in changes:  # Serve does not know a replica's memory.
+            if each := deployed.get(change.application):
+                deployed[each.name] = replace(each, need=replace(each.need, memory=change.need.memory))
+        room = Room.of(self._nodes, {node.id: fact.free_memory for node, fact in facts.items()})
+        plan = plan_for(changes, deployed, room)
+        plan.actions[GATEWAY] = self._action(GATEWAY)
+        if plan.actions[GATEWAY] == "replace":
+            plan.downtime.append("the gateways will restart one by one, and their clients must connect again")
+        return plan
+
+    def _change(self, engine: Engine) -> Change:
+        memory = 0
+        if engine.model.on_cpu:
+            named = next(each.model for each in engines_of(self._models) if each.name == engine.name)
+            memory = cpu_bytes(named)
+        need = engine.need(memory)
+        return Change(engine.application, self._action(engine.application), need, engine.least, engine.most)
+
+    def _action(self, name: str) -> Action:
+        return rollout.action_for(self._targets[name], self._before.get(name))
+
+    def _roll_out(self, plan: Plan) -> None:
+        from ray import serve
+
+        if not self._running:
+            controller = {"runtime_env": {"env_vars": applications.CLUSTER_ENV}}
+            serve.start(proxy_location="Disabled", controller_options=controller)
+        touched: list[str] = []
+        try:
+            self._forward(plan, touched)
+        except (UserError, KeyboardInterrupt) as error:
+            problems = map(
+                self._scrubbed, error.problems if isinstance(error, UserError) else ["interrupted"]
+            )
+            raise UserError(*problems, self._back(plan, touched)) from None
+        rollout.remove([] if plan.removes_first else plan.to("remove"), self._timeout_s)
+
+    def _forward(self, plan: Plan, touched: list[str]) -> None:
+        if plan.removes_first:
+            touched += [GATEWAY, *plan.to("remove")]
+            staying = {engine.name for engine in self._engines if engine.application in self._running}
+            if models := [model for model in self._models if model.name in staying]:
+                rollout.submit([self._applications(models)[GATEWAY]])
+            rollout.remove(plan.to("remove"), self._timeout_s)
+        least = {engine.application: engine.awake for engine in self._engines}
+        least[GATEWAY] = len(self._nodes) * self._listener.gateways
+        changed = plan.to("add", "replace", "adjust")
+        # A gateway that runs hears of a new model only once that generates.
+        last = [GATEWAY] if GATEWAY in self._running and (GATEWAY in changed or plan.removes_first) else []
+        for names in ([name for name in changed if name not in last], last):
+            touched += names
+            if names:
+                rollout.submit([self._targets[name] for name in names], plan.surging)
+                rollout.wait("Deploying", {name: least[name] for name in names}, self._timeout_s)
+
+    def _back(self, plan: Plan, touched: Sequence[str]) -> str:
+        added = [name for name in dict.fromkeys(touched) if name not in self._before]
+        changed = [name for name in dict.fromkeys(touched) if name in self._before]
+        try:
+            rollout.remove(added, self._timeout_s)
+            rollout.submit([self._before[name] for name in changed], plan.surging)
+            if changed:
+                rollout.wait(
+                    "Rolling back", {name: self._running[name].running for name in changed}, self._timeout_s
+                )
+        except UserError as error:
+            return f"rolling back failed too: {self._scrubbed(str(error))}"
+        except KeyboardInterrupt:
+            return "interrupted while rolling back; see `specfleet cluster verify`"
+        return (
+            "rolled back: the cluster runs what it ran before" if self._before else "nothing was left running"
+        )
+
+    def _scrubbed(self, text: str) -> str:
+        for engine in self._engines:
+            for name, value in (*engine.model.env.items(), *engine.model.engine.items()):
+                if isinstance(value, str) and len(value) > 3 and is_secret(name, value):
+                    text = text.replace(value, HIDDEN)
+        return text

@@ -1,0 +1,66 @@
+"""The engines that a fleet file asks for."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from cluster import host
+from cluster.console import err
+from cluster.deploy.fit import Need
+from configs.errors import UserError
+from configs.fleet import Model
+from configs.loading import load_fleet
+from configs.pool import PoolModel, pool_model, pool_name, pool_policy, pool_replicas
+from configs.preflight import check_file
+from configs.resolution import resolved
+
+
+@dataclass(frozen=True)
+class Engine:
+    """A model or a pool."""
+
+    name: str
+    model: Model
+    least: int
+    """With a minimum of 0 this is 1, as a replica must still fit."""
+    most: int
+
+    @property
+    def is_pool(self) -> bool:
+        return isinstance(self.model, PoolModel)
+
+    @property
+    def awake(self) -> int:
+        """How many replicas must run before it counts as deployed."""
+        return self.least if self.is_pool else self.model.min_replicas
+
+    @property
+    def application(self) -> str:
+        from serve.gateway.targets import application_name
+
+        return self.name if self.is_pool else application_name(self.name)
+
+    def need(self, memory: int = 0) -> Need:
+        return Need(self.name, self.model.accelerator or "gpu", self.model.gpus, memory, self.is_pool)
+
+
+def engines_of(models: Iterable[Model], on_disk: Iterable[Model] | None = None) -> list[Engine]:
+    """They hold the models of `on_disk`, if it is given, under the names that `models` gives them."""
+    models = list(models)
+    targets, pools = [], {}
+    for model, located in zip(models, on_disk or models, strict=True):
+        most = model.autoscale.max_replicas if model.autoscale else 1
+        targets.append(Engine(model.name, located, max(model.min_replicas, 1), most))
+        if (name := pool_name(model)) and (pool := pool_model(located)):
+            least, policy = pool_replicas(model), pool_policy(model)
+            pools[name] = Engine(name, pool, least, policy.max_replicas if policy else least)
+    return [*pools.values(), *targets]
+
+
+def checked_models(source: str) -> list[Model]:
+    accelerator = host.default_accelerator()
+    findings = check_file(source, serving_on=accelerator)
+    if findings.problems:
+        raise UserError(*findings.problems)
+    for warning in findings.warnings:
+        err.print(f"warning: {warning}", style="yellow")
+    return list(map(resolved, load_fleet(source).fleet.defaulting_to(accelerator).models))

@@ -1,0 +1,28 @@
+# specfleet on vLLM's ROCm image. From a checkout: docker build -f cluster/launch/Dockerfile -t specfleet:rocm .
+# It has not been built or run by this project.
+ARG BASE=vllm/vllm-openai-rocm:v0.32.0
+FROM ${BASE}
+
+# Ray's launcher copies files in with rsync, and the head reaches the workers with ssh.
+RUN apt-get update -qq \
+    && apt-get install -y -qq --no-install-recommends openssh-client rsync \
+    && rm -rf /var/lib/apt/lists/*
+
+WORKDIR /opt/specfleet
+COPY pyproject.toml cpu.lock README.md LICENSE ./
+COPY autoscale autoscale
+COPY cluster cluster
+COPY configs configs
+COPY serve serve
+
+# Ray and the rest take the versions that the tests run with. vLLM and torch stay the image's own.
+RUN grep -oE '^[a-z0-9._-]+==[^ ]+' cpu.lock > pins.txt \
+    && python3 -m pip install --no-cache-dir --constraint pins.txt . transformers \
+    && python3 -c 'from cluster.host import require_pinned_vllm; require_pinned_vllm()'
+
+# Under /root/.cache, which is kept on the host, with vLLM's own compile cache and the weights.
+ENV TRITON_CACHE_DIR=/root/.cache/triton TORCH_EXTENSIONS_DIR=/root/.cache/torch_extensions
+WORKDIR /root
+# The launcher runs `bash`, which the base image would hand to `vllm serve`.
+ENTRYPOINT []
+CMD ["bash"]

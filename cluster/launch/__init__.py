@@ -1,0 +1,1 @@
+"""`specfleet cluster`: from a list of hosts to a Ray cluster, by way of `ray up`."""

@@ -1,0 +1,91 @@
+"""The last step of `ray up`: wait for the workers, and serve the fleet."""
+
+import hashlib
+import os
+import secrets
+from dataclasses import astuple
+from pathlib import Path
+
+from cluster import keys
+from cluster.console import err, out
+from cluster.deploy import listening, rollout, running
+from cluster.deploy.command import TIMEOUT_S, show
+from cluster.deploy.connection import Raylet
+from cluster.deploy.nodes import live_nodes
+from cluster.deploy.running import GATEWAY
+from cluster.deploy.update import Outcome, Update
+from cluster.deploy.wanted import checked_models
+from cluster.launch import arrival, head, records
+from cluster.launch.ray_file import FILES, HOME
+from cluster.launch.writing import API_KEY_FILE
+from configs.errors import UserError
+from configs.loading import load_fleet
+from serve.gateway import API_KEY_VARIABLE
+
+SETUP_LIMIT_S = 3600
+
+
+def launch(
+    raylet: Raylet, source: str, options: listening.Options, keys_file: Path | None, patience_s: float
+) -> None:
+    """It fails only if the fleet does not serve: after that, `ray exec` and `ray down` ignore the head."""
+    file = head.config()
+    missing = arrival.missing_workers(
+        records.store(raylet.head), file["cluster_name"], patience_s, SETUP_LIMIT_S
+    )
+    absences = [f"{address} has not joined: {cause}" for address, cause in missing.items()]
+    try:
+        _serve(raylet, source, options, keys_file)
+    except UserError as error:
+        stop = "`ray down`" if file.get("docker") else f"`{HOME}/bin/specfleet cluster stop` on the head"
+        advice = f"run `ray up` again once that is put right, or end the cluster with {stop}"
+        raise UserError(*absences, *error.problems, advice) from None
+    for absence in absences:
+        err.print(f"warning: {absence}", style="bold red")
+
+
+def _serve(raylet: Raylet, source: str, options: listening.Options, keys_file: Path | None) -> None:
+    """What has not changed since the last `ray up` is left alone: `deploy` may have changed it since."""
+    gcs = records.store(raylet.head)
+    key_file = _api_key_file(generate=not (keys_file or options.allow_anonymous))
+    if key_file:
+        os.environ[API_KEY_VARIABLE] = key_file.read_text().strip()
+    given = keys.read(keys_file)
+    fleet_digest = _digest(load_fleet(source).fleet.model_dump_json(), *astuple(options))
+    keys_digest = _digest(*(path.read_bytes() for path in (key_file, keys_file) if path))
+    fleet_mark, keys_mark = records.launched("fleet"), records.launched("keys")
+    if given and keys_mark.get(gcs) != keys_digest:
+        keys.publish(given)
+        keys_mark.put(gcs, keys_digest)
+    if fleet_mark.get(gcs) != fleet_digest or not (deployed := running.deployed()):
+        url = Update(raylet, checked_models(source), options, TIMEOUT_S).run([], _announce).url
+        fleet_mark.put(gcs, fleet_digest)
+    else:
+        listener = listening.of_gateway(running.as_it_is(deployed[GATEWAY]))
+        least = {name: min(each.wanted, 1) for name, each in deployed.items()}
+        least[GATEWAY] = listener.gateways * sum(not node.is_draining for node in live_nodes())
+        rollout.wait("Waiting for the fleet", least, TIMEOUT_S)
+        url = listening.url(listener, raylet.address)
+    out.print(f"Serving at {url}/v1, and at that port of every host.", style="bold green")
+    if key_file:
+        out.print(f"Its API key is in {key_file} on the head.")
+
+
+def _announce(outcome: Outcome) -> bool:
+    show(outcome)
+    return True
+
+
+def _api_key_file(generate: bool) -> Path | None:
+    if (sent := Path(FILES, API_KEY_FILE).expanduser()).exists():
+        return sent
+    if not generate:
+        return None
+    if not (own := Path(head.STATE, API_KEY_FILE).expanduser()).exists():
+        own.touch(mode=0o600)
+        own.write_text(f"sk-{secrets.token_urlsafe(32)}\n")
+    return own
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()

@@ -1,0 +1,120 @@
+"""The content of a `ray up` file. The files beside this one are its output."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import PurePath
+from typing import Any
+
+from cluster.launch.host_list import Host
+
+HOME = "~/.specfleet"
+SOURCE, FILES = f"{HOME}/source", f"{HOME}/files"
+BOOTSTRAP = "~/ray_bootstrap_config.yaml"
+"""Where `ray up` leaves its file on the head."""
+RAY_PORT = 6379
+BUILT_IMAGE = "specfleet:rocm"
+SOURCE_PARTS = (
+    *("autoscale", "cluster", "configs", "serve"),
+    *("pyproject.toml", "cpu.lock", "Makefile", "README.md", "LICENSE"),
+)
+
+_ROCM_OPTIONS = (
+    # A host without GPUs, such as a small head, has neither device.
+    "$(test -e /dev/kfd && echo --device=/dev/kfd --device=/dev/dri --group-add=video)",
+    "--cap-add=SYS_PTRACE --security-opt seccomp=unconfined --ipc=host --init",
+    "--ulimit nofile=65536:65536",
+    "-v $HOME/.specfleet/state:/root/.specfleet/state",
+    "-v $HOME/.specfleet/cache:/root/.cache",
+)
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str
+    hosts: Sequence[Host]
+    user: str
+    ssh_key: str
+    fleet: str
+    """A recipe, or a file as the head sees it."""
+    in_docker: bool
+    checkout: str | None = None
+    """What the hosts build or install from, unless they are given an image or an environment."""
+    image: str | None = None
+    venv: str | None = None
+    files: str | None = None
+    """A local folder that every host gets as FILES."""
+    options: Sequence[str] = ()
+    """For `specfleet deploy`."""
+    model_cache: str | None = None
+    folders: Sequence[str] = ()
+    """Checkpoints that are on the hosts already."""
+
+
+def content(launch: Launch) -> dict[str, Any]:
+    head, *workers = (host.address for host in launch.hosts)
+    mounts = {FILES: launch.files} if launch.files else {}
+    if launch.checkout:
+        mounts |= {f"{SOURCE}/{part}": str(PurePath(launch.checkout, part)) for part in SOURCE_PARTS}
+    start = "specfleet cluster node -- ray start"
+    return {
+        "cluster_name": launch.name,
+        "provider": {"type": "local", "head_ip": head, "worker_ips": workers},
+        "metadata": {"hosts": {host.address: _traits(host) for host in launch.hosts if _traits(host)}},
+        "auth": {"ssh_user": launch.user, "ssh_private_key": launch.ssh_key},
+        "auth_mode": "token",
+        "file_mounts": mounts,
+        "rsync_exclude": ["__pycache__"],
+        **(_docker(launch) if launch.in_docker else _bare(launch)),
+        "head_start_ray_commands": [
+            f"{start} --head --port={RAY_PORT} --autoscaling-config={BOOTSTRAP}",
+            " ".join(["specfleet cluster launch", *map(_quoted, [launch.fleet, *launch.options])]),
+        ],
+        "worker_start_ray_commands": [f"{start} --address=$RAY_HEAD_IP:{RAY_PORT}"],
+    }
+
+
+def listed_hosts(config: Mapping[str, Any]) -> list[Host]:
+    """Back from a file's content, with the head first."""
+    provider, traits = config["provider"], (config.get("metadata") or {}).get("hosts") or {}
+    return [
+        Host(address, **traits.get(address, {})) for address in (provider["head_ip"], *provider["worker_ips"])
+    ]
+
+
+def _traits(host: Host) -> dict[str, object]:
+    return {key: value for key, value in asdict(host).items() if key != "address" and value is not None}
+
+
+def _docker(launch: Launch) -> dict[str, Any]:
+    cache = _quoted(launch.model_cache or "~/.cache/huggingface")
+    volumes = [f"-v {cache}:/root/.cache/huggingface"]
+    volumes += [f"-v {shlex.quote(f'{folder}:{folder}:ro')}" for folder in launch.folders]
+    steps = [f"mkdir -p {HOME}/state {HOME}/cache {cache}"]  # Docker would make them root's.
+    if not launch.image:
+        copied = f"/tmp/ray_tmp_mount/{launch.name}/{SOURCE}"  # Where the launcher keeps a container's files.
+        steps.append(f"docker build -t {BUILT_IMAGE} -f {copied}/cluster/launch/Dockerfile {copied}")
+    return {
+        "docker": {
+            "image": launch.image or BUILT_IMAGE,
+            "container_name": "specfleet",
+            "pull_before_run": False,
+            "disable_shm_size_detection": True,
+            "disable_automatic_runtime_detection": True,
+            "run_options": [*_ROCM_OPTIONS, *volumes],
+        },
+        "initialization_commands": steps,
+        "setup_commands": ["specfleet cluster prepare"],
+    }
+
+
+def _bare(launch: Launch) -> dict[str, Any]:
+    venv = _quoted(launch.venv or f"{HOME}/venv")
+    install = [] if launch.venv else [f"make -C {SOURCE} install VENV={venv}"]
+    cache = f" --model-cache {_quoted(launch.model_cache)}" if launch.model_cache else ""
+    return {"setup_commands": [*install, f"{venv}/bin/specfleet cluster prepare{cache}"]}
+
+
+def _quoted(word: str) -> str:
+    """For the host's shell, which still fills in its own home."""
+    return f"~/{shlex.quote(word[2:])}" if word.startswith("~/") else shlex.quote(word)

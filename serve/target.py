@@ -21,7 +21,7 @@ from serve import live_state
 from serve.admission import Door
 from serve.crashes import TOO_MANY, Crashes
 from serve.exchange import EngineLost, Exchange
-from serve.frames import Call, Frame, decode_call, encode
+from serve.frames import Call
 from serve.launch import engine_environment, engine_options
 from serve.metrics import TrafficMeter, exposition, speculation_families
 from serve.pool.choice import Choice
@@ -29,6 +29,7 @@ from serve.pool.deployment import POOL_DEPLOYMENT
 from serve.replica_port import bind_to_node_address
 from serve.replicas import Replicas
 from serve.reports import ReplicaReport, SpeculationState
+from serve.responding import respond
 from serve.scaling.meters import LoadMeter
 from serve.watch import until_lost
 
@@ -93,23 +94,9 @@ class Target:
         await self.report()
 
     async def respond(self, call: bytes) -> AsyncIterator[bytes]:
-        if self._engine.is_dead:
-            yield encode(Frame(b"", lost="absent"))
-            return
-        asked, door = decode_call(call), self._door
-        admission, begun = door.enter(asked), False
-        try:
-            yield encode(Frame(b"", admission=admission))
-            if admission.admitted:
-                exchange, begun = Exchange(asked, on_end=lambda: door.leave(asked)), True
-                async with contextlib.aclosing(exchange.frames(self._engine.app)) as frames:
-                    async for frame in frames:
-                        yield encode(frame)
-        except EngineLost:
-            yield encode(Frame(b"", lost=await self._engine.loss()))
-        finally:
-            if admission.admitted and not begun:
-                door.leave(asked)
+        async with contextlib.aclosing(respond(self._engine, self._door, call)) as frames:
+            async for frame in frames:
+                yield frame
 
     async def sync(self) -> None:
         """Bring the engine's K in line with the operator's, and take note of its state."""

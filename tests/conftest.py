@@ -1,8 +1,14 @@
+import os
+from pathlib import Path
+
 import pytest
 
 from tests.models import build_tiny
 
 pytest.register_assert_rewrite("tests.endpoint", "tests.parity")
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, (str(Path(__file__).with_name("quick_start")), os.environ.get("PYTHONPATH")))
+)
 
 
 @pytest.fixture(scope="session")

@@ -76,14 +76,14 @@ class Endpoint:
         return sum(sample.value for sample in self.samples() if sample.name == name)
 
 
-def _endpoint(server, model):
+def endpoint_of(server, model):
     return Endpoint(server, model, httpx.Client(base_url=server.url, timeout=600, trust_env=False))
 
 
 @contextlib.contextmanager
 def serving(*models, flags=()):
     with fleet_server(Fleet.model_validate({"models": models}), *flags) as server:
-        yield _endpoint(server, models[0]["name"])
+        yield endpoint_of(server, models[0]["name"])
 
 
 @contextlib.contextmanager
@@ -97,7 +97,7 @@ def plain_vllm(checkpoint, **options):
         "kv_cache_memory_bytes": "512M",
     }
     with vllm_server(model, stock | options) as server:
-        yield _endpoint(server, "plain")
+        yield endpoint_of(server, "plain")
 
 
 def eventually(condition, seconds=30):

@@ -9,8 +9,6 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from scipy.stats import chisquare
-
 from tests.endpoint import eventually
 
 COMPLETIONS = "/v1/completions"
@@ -90,7 +88,7 @@ def assert_the_targets_distribution(ours, tiny, samples):
     def p_value(temperature):
         chances = exact_chances(tiny / "target", prompt, 3, temperature, top_k=2)
         assert set(seen) <= set(chances)
-        return chisquare([seen[ids] for ids in chances], [samples * p for p in chances.values()]).pvalue
+        return p_value([seen[ids] for ids in chances], [samples * p for p in chances.values()])
 
     assert p_value(0.9) > 1e-4
     # Too much trust in greedy drafts would look like a lower temperature. The samples can tell.

@@ -72,7 +72,7 @@ def fleet_server(fleet: Fleet, *flags: str) -> Iterator[Server]:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "fleet.yaml")
         file.write_text(fleet.model_dump_json(exclude_none=True))
-        with _server(
+        with started(
             "specfleet", [sys.executable, "-m", "cluster", "serve", str(file), *flags], {}
         ) as server:
             yield server
@@ -90,12 +90,12 @@ def vllm_server(model: Model, options: Mapping[str, object]) -> Iterator[Server]
             metadata.write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {VLLM_VERSION}+cpu\n")
             env["PYTHONPATH"] = os.pathsep.join(filter(None, (folder, (os.environ | env).get("PYTHONPATH"))))
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model.model, *flags]
-        with _server("vLLM", command, env) as server:
+        with started("vLLM", command, env) as server:
             yield server
 
 
 @contextlib.contextmanager
-def _server(name: str, command: Sequence[str], env: Mapping[str, str]) -> Iterator[Server]:
+def started(name: str, command: Sequence[str], env: Mapping[str, str]) -> Iterator[Server]:
     port, began = free_port(), time.monotonic()
     client = FleetClient(f"http://127.0.0.1:{port}")
     with tempfile.NamedTemporaryFile(prefix="server-", suffix=".log") as log:

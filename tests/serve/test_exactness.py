@@ -4,7 +4,6 @@ import random
 from collections import Counter
 
 import pytest
-from scipy.stats import chisquare
 
 from tests.endpoint import plain_vllm, serving
 from tests.heads import build_heads, own_choices, speculation
@@ -174,7 +173,7 @@ def test_looked_up_drafts_keep_the_targets_distribution(fleet, tiny):
 
     def p_value(temperature):
         chances = exact_chances(tiny / "target", prompt, 4, temperature, 2, allowed)
-        return chisquare([seen[ids] for ids in chances], [samples * p for p in chances.values()]).pvalue
+        return p_value([seen[ids] for ids in chances], [samples * p for p in chances.values()])
 
     assert p_value(2) > 1e-4 > p_value(1)
 

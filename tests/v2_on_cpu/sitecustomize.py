@@ -1,9 +1,12 @@
 """On PYTHONPATH beside Triton, this has vLLM run as on a GPU: its V2 runner, scheduled asynchronously."""
 
+import gc
 import importlib.abc
 import importlib.machinery
 import sys
 from types import SimpleNamespace
+
+gc.set_threshold(100_000)  # As in `quick_start`, whose place this file takes.
 
 
 def _admit_triton(run):

@@ -1,4 +1,4 @@
-"""A replica's answer to one call: whether it has room, then the response, or word that its engine was lost."""
+"""A replica's answer to one call: whether it has room, then the response, or word of a lost engine."""
 
 import contextlib
 from collections.abc import AsyncGenerator

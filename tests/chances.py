@@ -1,4 +1,4 @@
-"""Pearson's test. SciPy has it too, but Transformers imports SciPy if it can, which slows every engine's start."""
+"""Pearson's test. With SciPy installed, Transformers would import it, and every engine start slower."""
 
 import torch
 

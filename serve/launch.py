@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import psutil
@@ -19,6 +19,7 @@ MAX_STOP_STRINGS = 64  # vLLM allows 4, and agents bring more.
 
 HOLLOW_ARCHITECTURE = "SpecfleetHollowForCausalLM"
 POOLED = "specfleet_pool"
+RECORDED = "specfleet_recorded"
 
 Options = dict[str, object]
 
@@ -60,6 +61,15 @@ def pool_options(pool: Model) -> Options:
         "speculative_config": speculative_config(pool.speculation, 1),
         "skip_tokenizer_init": True,
         "disable_hybrid_kv_cache_manager": True,
+        "enable_prefix_caching": False,
+        "async_scheduling": False,
+    }
+
+
+def recording_options(model: Model, layers: Sequence[int]) -> Options:
+    """A target that hands over these layers' hidden states. A cached prefix would come without them."""
+    return _with_keys(plain_options(model), "additional_config", {RECORDED: list(layers)}) | {
+        "scheduler_cls": "serve.engine.recording.RecordingScheduler",
         "enable_prefix_caching": False,
         "async_scheduling": False,
     }

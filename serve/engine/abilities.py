@@ -6,7 +6,7 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig
 
-from serve.launch import HOLLOW_ARCHITECTURE, POOLED
+from serve.launch import HOLLOW_ARCHITECTURE, POOLED, RECORDED
 
 
 def is_pool(config: VllmConfig) -> bool:
@@ -21,6 +21,11 @@ def is_pooled(config: VllmConfig) -> bool:
 def pooled_head(config: VllmConfig) -> Any:
     """The speculative config of the head in its pool, if that is what drafts for it."""
     return config.additional_config.get(POOLED, {}).get("head")
+
+
+def recorded_layers(config: VllmConfig) -> list[int]:
+    """The layers whose hidden states a head is to be trained on, if that is what the engine is for."""
+    return list(config.additional_config.get(RECORDED, ()))
 
 
 def can_look_up(config: VllmConfig) -> bool:

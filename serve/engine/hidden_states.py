@@ -1,12 +1,13 @@
 """Takes the target's hidden states out of a step, for a head that runs elsewhere."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from vllm.config import SpeculativeConfig
 from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_layers_from_config
 
+from configs.errors import UserError
 from serve.engine.passes import to_bytes
 
 
@@ -19,8 +20,15 @@ def expose_layers(runner: Any, head: Mapping[str, object]) -> None:
     own = getattr(speculative.draft_model_config.hf_config, "eagle_config", None) or {}
     if own.get("use_aux_hidden_state", True):
         layers = own.get("eagle_aux_hidden_state_layer_ids") or get_eagle3_aux_layers_from_config(speculative)
-        model.set_aux_hidden_state_layers(tuple(layers or model.get_eagle3_default_aux_hidden_state_layers()))
-        runner.use_aux_hidden_state_outputs = True
+        tap_layers(runner, layers or model.get_eagle3_default_aux_hidden_state_layers())
+
+
+def tap_layers(runner: Any, layers: Sequence[int]) -> None:
+    model = runner.get_model()
+    if not hasattr(model, "set_aux_hidden_state_layers"):
+        raise UserError(f"vLLM cannot give the inner layers of {type(model).__name__}, which a head reads")
+    model.set_aux_hidden_state_layers(tuple(layers))
+    runner.use_aux_hidden_state_outputs = True
 
 
 def tapped(runner: Any, scheduled: Mapping[str, int], taps: Mapping[str, int]) -> dict[str, bytes]:

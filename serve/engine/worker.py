@@ -11,8 +11,8 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from autoscale.speculation.tariff import Tariff
 from serve.drafts import Draft, Job
-from serve.engine.abilities import is_pool, pooled_head
-from serve.engine.hidden_states import expose_layers
+from serve.engine.abilities import is_pool, pooled_head, recorded_layers
+from serve.engine.hidden_states import expose_layers, tap_layers
 from serve.engine.resuming import let_v1_resume
 from serve.engine.runners import RunnerAdapter, V1Adapter, V2Adapter
 
@@ -28,6 +28,9 @@ class SteeredWorker(Worker):
         super().load_model(*args, **kwargs)
         if head := pooled_head(self.vllm_config):
             expose_layers(self.model_runner, head)
+        if layers := recorded_layers(self.vllm_config):
+            tap_layers(self.model_runner, layers)
+            self._adapter = RunnerAdapter(self.model_runner)
         if self.speculative_config:
             self._adapter = (V2Adapter if self.use_v2_model_runner else V1Adapter)(self.model_runner)
 

@@ -25,7 +25,8 @@ def _keep_asynchronous(run):
 
     def check_and_update_config(cls, config):
         check(cls, config)
-        config.scheduler_config.async_scheduling = "specfleet_pool" not in config.additional_config
+        synchronous = {"specfleet_pool", "specfleet_recorded"} & set(config.additional_config)
+        config.scheduler_config.async_scheduling = not synchronous
 
     platform.check_and_update_config = classmethod(check_and_update_config)
 

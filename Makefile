@@ -14,7 +14,7 @@ UNWANTED = torchaudio torchcodec torchvision triton
 # $(call pins,a|b,LOCK) prints those packages' entries, and $(call pins,a|b,LOCK,!) all the others.
 pins = awk '/^[a-z]/ { named = /^($(1))==/ } $(3)named' $(2)
 
-.PHONY: install serve test test-large test-small test-models lint lock
+.PHONY: install install-train serve test test-large test-small test-models lint lock
 
 ifdef PACKAGE
 install: $(VENV)/.locked
@@ -22,6 +22,8 @@ install: $(VENV)/.locked
 else
 install: $(VENV)/.editable
 endif
+
+install-train: install $(VENV)/.train
 
 serve: $(VENV)/.editable
 	@exec "$(BIN)/specfleet" serve $(RECIPE) --port $(PORT)
@@ -36,7 +38,7 @@ test-small: test-models
 	tests/isolate "$(BIN)/pytest" -m "not install" $(addprefix --ignore=,$(LARGE_FLEETS))
 	"$(BIN)/pytest" -m install
 
-test-models: $(VENV)/.editable $(VENV)/.dev
+test-models: $(VENV)/.editable $(VENV)/.dev $(VENV)/.train
 	"$(BIN)/python" -m tests.models
 
 lint: $(VENV)/.editable $(VENV)/.dev
@@ -51,6 +53,10 @@ lock: COMPILE = $(UV) pip compile --quiet --generate-hashes --no-header --no-ann
 lock:
 	printf '%s\n' $(UNWANTED) | $(COMPILE) pyproject.toml --extra cpu --group installer --excludes - -o cpu.lock
 	$(COMPILE) --group dev --group triton --constraints cpu.lock -o dev.lock
+	@# Only what cpu.lock lacks. Speculators caps three packages just below that lock's, and works with the lock's.
+	$(call pins,fsspec|loguru|tqdm,cpu.lock) > "$(VENV)/overrides.txt"
+	printf '%s\n' $(UNWANTED) torch | $(COMPILE) pyproject.toml --extra train --constraints cpu.lock --excludes - \
+		--overrides "$(VENV)/overrides.txt" $$(sed -n 's/==.*//; s/^[a-z]/--no-emit-package=&/p' cpu.lock) -o train.lock
 
 $(VENV)/.locked: cpu.lock
 	@test "$$(uname -sm)" = "Linux x86_64" || { echo "error: the CPU build needs Linux on x86-64" >&2; exit 2; }
@@ -75,4 +81,8 @@ $(VENV)/.editable: $(VENV)/.locked pyproject.toml
 $(VENV)/.dev: $(VENV)/.locked dev.lock
 	@$(call pins,triton,dev.lock,!) | $(UV_INSTALL) --quiet --require-hashes -r -
 	@$(call pins,triton,dev.lock) | $(UV_INSTALL) --quiet --require-hashes -r - --target "$(VENV)/triton"
+	@touch "$@"
+
+$(VENV)/.train: $(VENV)/.locked train.lock
+	@$(UV_INSTALL) --quiet --require-hashes -r train.lock
 	@touch "$@"

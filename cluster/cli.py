@@ -15,6 +15,7 @@ from cluster.deploy.command import deploy
 from cluster.launch import command as launch_commands
 from cluster.monitoring.command import dashboards
 from cluster.scaling import command as scaling_commands
+from cluster.train import command as train_commands
 from cluster.verify.command import verify
 from configs.errors import UserError
 from configs.fleet import parse_k
@@ -103,6 +104,7 @@ def k(
 
 app.add_typer(file_commands.app)
 app.add_typer(scaling_commands.app)
+app.add_typer(train_commands.app)
 app.command()(bench)
 app.command()(verify)
 app.command()(dashboards)

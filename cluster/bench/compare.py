@@ -72,22 +72,22 @@ def compare(
     own_k = model.speculation.k if model.speculation else None
     with fleet_server(Fleet(models=[model])) as fleet:
         confine(fleet, spared)
-        _await_pool(fleet)
-        _runner(fleet, None, model, own_k, on_answer)(WARM_UP, 0)
+        await_pool(fleet)
+        runner(fleet, None, model, own_k, on_answer)(WARM_UP, 0)
         for rival in sorted(rivals, key=lambda rival: rival == TABLE):
             with _started(rival, model, fleet, comparison) as server:
                 if server:
                     confine(server, 0 if rival.kind == "colocated:all" else spared)
-                    theirs = _runner(server, fleet, model, None, on_answer)
+                    theirs = runner(server, fleet, model, None, on_answer)
                 else:
-                    theirs = _runner(fleet, None, model, rival.k, on_answer)
+                    theirs = runner(fleet, None, model, rival.k, on_answer)
                 theirs(WARM_UP, 0)
                 for contest in (contest for contest in contests if rival in contest.rivals):
-                    ours = _runner(fleet, server, model, own_k if contest.k is None else contest.k, on_answer)
-                    _await_pool(fleet)
+                    ours = runner(fleet, server, model, own_k if contest.k is None else contest.k, on_answer)
+                    await_pool(fleet)
                     with pool_dead(fleet) if contest.pool_dead else contextlib.nullcontext():
                         pairs = [
-                            _pair(ours, theirs, contest.scenario, turn) for turn in range(contest.repeats)
+                            pair(ours, theirs, contest.scenario, turn) for turn in range(contest.repeats)
                         ]
                     comparison.outcomes.append(_outcome(contest.name, rival, pairs))
                     on_outcome(comparison.outcomes[-1])
@@ -114,7 +114,7 @@ def _started(rival: Rival, model: Model, fleet: Server, comparison: Comparison) 
         comparison.footprints[str(rival)] = Footprint(server.start_s, server.memory_bytes())
 
 
-def _await_pool(fleet: Server) -> None:
+def await_pool(fleet: Server) -> None:
     deadline = time.monotonic() + POOL_START_S
     while any(
         replica.speculation and replica.speculation.link and not replica.speculation.link.connected
@@ -126,7 +126,7 @@ def _await_pool(fleet: Server) -> None:
         time.sleep(0.5)
 
 
-def _runner(
+def runner(
     server: Server, other: Server | None, model: Model, k: K | None, on_answer: Callable[[], None]
 ) -> Runner:
     def run(scenario: Scenario, repeat: int) -> Run:
@@ -148,7 +148,7 @@ def _runner(
     return run
 
 
-def _pair(ours: Runner, theirs: Runner, scenario: Scenario, repeat: int) -> tuple[Run, Run]:
+def pair(ours: Runner, theirs: Runner, scenario: Scenario, repeat: int) -> tuple[Run, Run]:
     """They take turns to go first."""
     if repeat % 2:
         return ours(scenario, repeat), theirs(scenario, repeat)

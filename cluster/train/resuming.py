@@ -1,0 +1,122 @@
+"""What a folder already holds of a run, and whether this command may go on with it."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Set
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from cluster.train.prompts import Split, json_lines
+from cluster.train.run import Folder, Outcome, Plan, Recipe, read_if_there, replacing, write
+from configs.errors import UserError
+
+_ANSWERS_DEPEND_ON = ("target", "revision", "prompts", "taps", "max_tokens", "temperature", "batch_tokens")
+_IN_WORDS = {
+    "target": "the target {}",
+    "revision": "the revision {}",
+    "prompts": "other prompts",
+    "taps": "the layers {} tapped",
+    "parent": "--from {}",
+}
+
+
+def check_folder(folder: Folder, plan: Plan) -> None:
+    """An option may change for as long as nothing that depends on it has been stored."""
+    earlier = read_if_there(folder.plan, Plan) or read_if_there(folder.outcome, Outcome)
+    if earlier is None:
+        found = {path.relative_to(folder.root).as_posix() for path in _top(folder)}
+        if found - {"lost+found", "work", "work/command.lock", "work/.plan.json.partial"}:
+            raise UserError(f"--out {folder.root} holds other files; name a new or empty folder")
+        return
+    trained = folder.state.exists() or folder.outcome.exists()
+    answered = any(folder.samples.glob("*.safetensors"))
+    fixed = Recipe.__struct_fields__ if trained else _ANSWERS_DEPEND_ON if answered else ()
+    if difference := _difference(earlier.recipe, plan.recipe, fixed):
+        raise UserError(f"{folder.root} holds a run with {difference}; repeat its options, or change --out")
+    if not folder.plan.exists() and not finished(folder, plan):
+        raise UserError(f"{folder.work} is gone, so this run cannot go on; fine-tune its head with --from")
+
+
+def _top(folder: Folder) -> list[Path]:
+    return [path for place in (folder.root, folder.work) if place.exists() for path in place.iterdir()]
+
+
+def check_donor(donor: Folder, recipe: Recipe) -> None:
+    theirs = read_if_there(donor.plan, Plan)
+    if theirs is None or not donor.answers.exists():
+        raise UserError(f"--reuse {donor.root} holds no finished answers; name the --out of an earlier run")
+    if difference := _difference(theirs.recipe, recipe, _ANSWERS_DEPEND_ON):
+        raise UserError(f"--reuse {donor.root} was answered with {difference}; repeat its options")
+
+
+def _difference(earlier: Recipe, now: Recipe, names: Iterable[str]) -> str | None:
+    for name in names:
+        if (value := getattr(earlier, name)) != getattr(now, name):
+            return _IN_WORDS.get(name, f"--{name.replace('_', '-')} {{}}").format(value)
+    return None
+
+
+def finished(folder: Folder, plan: Plan) -> Outcome | None:
+    outcome = read_if_there(folder.outcome, Outcome)
+    if outcome is None or not all(
+        (folder.root / name).exists() for name in ("config.json", "model.safetensors")
+    ):
+        return None
+    taken = len(outcome.losses)
+    if plan.steps is not None and plan.steps < taken:
+        raise UserError(f"{folder.root} has already taken {taken} steps; ask for more, or use a new --out")
+    # Without `--steps`, only the trainer knows how many are due.
+    return outcome if plan.steps == taken or (plan.steps is None and not folder.plan.exists()) else None
+
+
+@contextlib.contextmanager
+def claimed(
+    folder: Folder, plan: Plan, prompts: Split, seen: Set[str], donor: Folder | None
+) -> Iterator[None]:
+    """The folder, with all that the stages need in it, and closed to other commands."""
+    with contextlib.ExitStack() as stack:
+        with storing(folder):
+            folder.work.mkdir(parents=True, exist_ok=True)
+            try:
+                stack.enter_context(FileLock(folder.work / "command.lock", timeout=0))
+            except Timeout:
+                raise UserError(f"another `specfleet train` is at work in {folder.root}") from None
+            write(folder.plan, plan)
+            write(folder.trained_on, "\n".join(sorted({*seen, *prompts.training})).encode())
+            if not any(folder.samples.glob("*.safetensors")):
+                _store_prompts(folder, prompts)
+            if donor and not folder.answers.exists():
+                _borrow_answers(donor, folder)
+        yield
+
+
+def _store_prompts(folder: Folder, prompts: Split) -> None:
+    write(folder.prompts, json_lines(prompts.training.values()))
+    folder.held_out.mkdir(exist_ok=True)
+    for stale in folder.held_out.glob("*.jsonl"):
+        stale.unlink()
+    for name, held_out in prompts.held_out.items():
+        write(folder.held_out / f"{name.lstrip('.')}.jsonl", json_lines(held_out.values()))
+
+
+def _borrow_answers(donor: Folder, folder: Folder) -> None:
+    """By hard links where there are any, so that either folder may be deleted."""
+    folder.samples.mkdir(exist_ok=True)
+    for sample in donor.samples.glob("*.safetensors"):
+        (folder.samples / sample.name).unlink(missing_ok=True)
+        try:
+            os.link(sample, folder.samples / sample.name)
+        except OSError:
+            with replacing(folder.samples / sample.name) as partial:
+                shutil.copyfile(sample, partial)
+    write(folder.answers, donor.answers.read_bytes())
+
+
+@contextlib.contextmanager
+def storing(folder: Folder) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"--out {folder.root}: {error.strerror}") from None

@@ -1,0 +1,166 @@
+"""A training run: what it is asked to do, and the folder in which it keeps how far it has come."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from configs.errors import UserError
+
+T = TypeVar("T")
+
+
+class Recipe(msgspec.Struct, frozen=True):
+    """What must stay the same for a run to be resumed."""
+
+    target: str
+    revision: str | None
+    method: str
+    parent: str | None
+    """The head that is fine-tuned."""
+    prompts: str
+    """A digest."""
+    taps: list[int]
+    max_tokens: int
+    temperature: float
+    depth: int
+    layers: int
+    vocabulary: int
+    batch_tokens: int
+    lr: float
+
+
+class Plan(msgspec.Struct, frozen=True):
+    recipe: Recipe
+    steps: int | None
+    model: dict[str, Any]
+    """The fleet file's entry, without `speculation`."""
+    version: int = 1
+
+
+class Sample(msgspec.Struct, frozen=True):
+    number: int
+    prompt_tokens: int
+    tokens: int
+
+
+class Answers(msgspec.Struct, frozen=True):
+    samples: list[Sample]
+    too_long: int
+
+
+class Progress(msgspec.Struct, frozen=True):
+    activity: str
+    done: int = 0
+    total: int | None = None
+    loss: float | None = None
+
+
+class Outcome(msgspec.Struct, frozen=True):
+    recipe: Recipe
+    prompts: int
+    too_long: int
+    answer_tokens: int
+    losses: list[float]
+    """One for each step."""
+    resumed_at: int
+    version: int = 1
+
+
+@dataclass(frozen=True)
+class Folder:
+    """The head lies at the top, so that `--out` is what a fleet file names."""
+
+    root: Path
+
+    @classmethod
+    def at(cls, given: Path) -> "Folder":
+        try:
+            return cls(given.expanduser().resolve())
+        except (OSError, RuntimeError) as error:
+            raise UserError(f"{given} cannot be found ({error}); give the folder's full path") from None
+
+    @property
+    def outcome(self) -> Path:
+        return self.root / "training.json"
+
+    @property
+    def held_out(self) -> Path:
+        return self.root / "held-out"
+
+    @property
+    def trained_on(self) -> Path:
+        return self.root / "trained-on.txt"
+
+    @property
+    def work(self) -> Path:
+        return self.root / "work"
+
+    @property
+    def plan(self) -> Path:
+        return self.work / "plan.json"
+
+    @property
+    def prompts(self) -> Path:
+        return self.work / "prompts.jsonl"
+
+    @property
+    def samples(self) -> Path:
+        return self.work / "samples"
+
+    @property
+    def answers(self) -> Path:
+        return self.work / "answers.json"
+
+    @property
+    def state(self) -> Path:
+        return self.work / "state.pt"
+
+    @property
+    def progress(self) -> Path:
+        return self.work / "progress.json"
+
+    @property
+    def failure(self) -> Path:
+        return self.work / "failure.json"
+
+    @property
+    def log(self) -> Path:
+        return self.work / "log.txt"
+
+    def sample(self, number: int) -> Path:
+        return self.samples / f"{number}.safetensors"
+
+    def fingerprints(self) -> set[str]:
+        """Of the prompts that this head, or one that it was fine-tuned from, was trained on."""
+        return set(self.trained_on.read_text().split()) if self.trained_on.is_file() else set()
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Write to the path that this yields. A kill or a power cut leaves the old file or the new one."""
+    partial = path.with_name(f".{path.name}.partial")
+    yield partial
+    with partial.open("rb") as file:
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def write(path: Path, content: object) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content if isinstance(content, bytes) else msgspec.json.encode(content))
+
+
+def read(path: Path, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    except msgspec.DecodeError as error:
+        raise UserError(f"{path} is damaged, or from another version of specfleet: {error}") from None
+
+
+def read_if_there(path: Path, kind: type[T]) -> T | None:
+    return read(path, kind) if path.exists() else None

@@ -1,0 +1,90 @@
+"""`specfleet train`: from a fleet file and prompts to a head in a folder."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from cluster import host
+from cluster.console import err
+from cluster.embedded import embedded_cluster
+from cluster.foreground import download
+from cluster.processes import interrupt_on_stop_signals
+from cluster.train import disk, resuming
+from cluster.train.display import following
+from cluster.train.job import joined, run_stages
+from cluster.train.planning import Choices, recipe_for
+from cluster.train.prompts import Split, read_workloads, split
+from cluster.train.run import Folder, Outcome, Plan, read
+from cluster.train.stage import require_speculators
+from cluster.train.subject import Subject
+from configs.checkpoints import Checkpoint, checkpoints_of
+from configs.errors import UserError
+from configs.fleet import Fleet, Model
+
+
+@dataclass(frozen=True)
+class Training:
+    model: Model
+    plan: Plan
+    prompts: Split
+    seen: set[str]
+    """By the head that is fine-tuned."""
+    folder: Folder
+    donor: Folder | None
+    """An earlier run, whose answers are used again."""
+    disk: disk.Estimate
+
+
+def prepare(subject: Subject, sources: Sequence[str], out: Path, choices: Choices) -> Training:
+    """Writes nothing."""
+    model, folder = subject.drafted_by(None), Folder.at(out)
+    parent = (
+        None if choices.parent is None else subject.with_drafter(choices.parent, "--from").checkpoints[-1]
+    )
+    seen = Folder(Path(parent)).fingerprints() if parent else set()
+    prompts = split(read_workloads(sources), seen)
+    if len(prompts.training) < 2:
+        raise UserError("--prompts holds too few different prompts to train on some and hold others out")
+    recipe = recipe_for(model, parent, prompts, choices)
+    # An entry's `env` may hold secrets. It stays in `work`, which is no part of the head.
+    plan = Plan(recipe, choices.steps, model.model_dump(mode="json", exclude_none=True))
+    with resuming.storing(folder):
+        resuming.check_folder(folder, plan)
+        donor = Folder.at(choices.reuse) if choices.reuse and not folder.answers.exists() else None
+        if donor:
+            resuming.check_donor(donor, recipe)
+        target = checkpoints_of(model)[0].model_config()
+        estimate = disk.estimate(recipe, target, prompts.training.values(), folder, donor)
+    return Training(model, plan, prompts, seen, folder, donor, estimate)
+
+
+def train(training: Training, address: str | None) -> Outcome:
+    folder, model, plan, estimate = training.folder, training.model, training.plan, training.disk
+    if outcome := resuming.finished(folder, plan):
+        err.print("This run has already finished.")
+        return outcome
+    if estimate.needed > estimate.free:
+        raise UserError(
+            f"not enough disk: it needs up to {disk.spoken(estimate.needed)} more, and {folder.root} has "
+            f"{disk.spoken(estimate.free)} free; use fewer prompts, a lower --max-tokens or another --out"
+        )
+    interrupt_on_stop_signals()
+    if not address:
+        _ready_this_host(model, plan.recipe.parent)
+    with (
+        resuming.claimed(folder, plan, training.prompts, training.seen, training.donor),
+        joined(address) if address else embedded_cluster(),
+        following(folder) as tick,
+    ):
+        interrupt_on_stop_signals()  # Ray has put in a handler of its own.
+        run_stages(model, folder, tick)
+    return read(folder.outcome, Outcome)
+
+
+def _ready_this_host(model: Model, parent: str | None) -> None:
+    host.require_pinned_vllm()
+    require_speculators()
+    host.require_memory(Fleet(models=[model]))
+    download(model)
+    if parent:
+        Checkpoint(parent, has_tokenizer=False).fetch()

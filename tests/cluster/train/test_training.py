@@ -1,0 +1,178 @@
+"""One real run, killed and resumed, and then each algorithm on its answers. `drive.py` runs those."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from statistics import fmean
+
+import psutil
+import pytest
+import yaml
+
+from cluster.train.algorithms import ALGORITHMS
+from cluster.train.run import Answers, Folder, Outcome, read
+from configs.fleet import Model
+from configs.preflight import check_file
+from serve.launch import engine_environment
+from tests.cluster.train.tiny import flags
+from tests.heads import own_choices
+from tests.v2_on_cpu.environment import ROOT, V2_ENV
+
+pytestmark = pytest.mark.engine
+
+STEPS = 60
+SPECFLEET = [sys.executable, "-m", "cluster"]
+CLUSTER = """
+import json, os, sys
+from cluster.embedded import embedded_cluster
+with embedded_cluster():
+    import ray
+    settings = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
+    print(json.dumps(settings | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}), flush=True)
+    sys.stdin.read()
+"""
+
+
+def command(place):
+    out, prompts = f"--out={place / 'eagle3'}", f"--prompts={place / 'sums.jsonl'}"
+    return [*SPECFLEET, "train", place / "fleet.yaml", "--method=eagle3", out, prompts, *flags(steps=STEPS)]
+
+
+@pytest.fixture(scope="module")
+def killed(place):
+    """The processes that outlived a SIGKILL to the command, just after its trainer had first saved."""
+    run = psutil.Popen(command(place), cwd=ROOT, stderr=subprocess.PIPE, text=True)
+    while not Folder(place / "eagle3").state.exists():
+        assert run.poll() is None, run.stderr.read()
+        time.sleep(0.02)
+    family = run.children(recursive=True)
+    trainer = next(each for each in family if "cluster.train.stage" in each.cmdline())
+    trainer.suspend()  # Or it might finish while Ray is noticing the kill.
+    run.kill()
+    run.wait()
+    deadline = time.monotonic() + 60
+    while (alive := [each for each in family if is_alive(each)]) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    for each in alive:
+        each.kill()
+    return alive
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.fixture(scope="module")
+def resumed(place, killed):
+    """The same command again, as a job of a cluster that is up and wants a token."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": ROOT}
+    with subprocess.Popen([sys.executable, "-c", CLUSTER], **pipes) as cluster:
+        env = os.environ | json.loads(cluster.stdout.readline())
+        done = subprocess.run([*command(place), "--json"], env=env, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.fixture(scope="module")
+def driven(place, resumed):
+    for runner, env in (("V1", {}), ("V2", V2_ENV)):
+        model = Model(name="tiny", model="a/b", accelerator="cpu", env=env | {"VLLM_HOST_IP": "127.0.0.1"})
+        done = subprocess.run(
+            [sys.executable, "-m", "tests.cluster.train.drive", place, runner],
+            env=os.environ | engine_environment(model),
+            cwd=ROOT,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        assert done.returncode == 0, done.stdout[-4000:]
+    return place
+
+
+def losses(place, name):
+    return read(Folder(place / name).outcome, Outcome).losses
+
+
+def test_a_killed_run_leaves_no_process(killed):
+    assert killed == []
+
+
+def test_a_killed_run_resumes_and_goes_as_an_unbroken_one(resumed, driven):
+    outcome = resumed["training"]
+    assert 0 < outcome["resumed_at"] < STEPS
+    assert outcome["losses"] == pytest.approx(losses(driven, "unbroken"), rel=0.02)
+
+
+def test_a_prompt_that_is_too_long_is_counted_and_left_out(resumed):
+    assert (resumed["training"]["prompts"], resumed["training"]["too_long"]) == (26, 1)
+
+
+@pytest.mark.parametrize("run", ["eagle3", "answered-again"], ids=["V1", "V2"])
+def test_the_answers_and_hidden_states_are_the_targets_own(driven, run):
+    import torch
+    from safetensors.torch import load_file
+    from transformers import AutoModelForCausalLM
+
+    folder, target = Folder(driven / run), AutoModelForCausalLM.from_pretrained(driven / "target")
+    target.model.norm, norm = torch.nn.Identity(), target.model.norm
+    for sample in read(folder.answers, Answers).samples:
+        stored = load_file(folder.sample(sample.number))
+        with torch.no_grad():
+            layers = target.model(stored["token_ids"][None], output_hidden_states=True).hidden_states
+            best = target.lm_head(norm(layers[-1]))[0, sample.prompt_tokens - 1 : -1].argmax(-1)
+        assert stored["token_ids"][sample.prompt_tokens :].tolist() == best.tolist()
+        expected = torch.stack(layers[1:], dim=2)[0]
+        torch.testing.assert_close(stored["hidden_states"].float(), expected, rtol=0.01, atol=0.01)
+
+
+def test_only_the_missing_answers_are_written_again(driven):
+    before, after = (Folder(driven / run).samples for run in ("eagle3", "answered-again"))
+    assert sum(path.stat().st_mtime != (after / path.name).stat().st_mtime for path in before.iterdir()) == 2
+
+
+@pytest.mark.parametrize("method", ALGORITHMS)
+def test_a_few_steps_lower_the_loss(driven, method):
+    assert fmean(losses(driven, method)[-3:]) < 0.95 * fmean(losses(driven, method)[:2])
+
+
+@pytest.mark.parametrize("method", ALGORITHMS)
+def test_plain_vllm_drafts_with_the_head_and_keeps_the_targets_text(driven, method):
+    found = json.loads((driven / f"{method}.json").read_text())
+    ((tokens, _),) = own_choices(driven / "target", [(found["prompt"], found["output"])])
+    assert found["output"] == tokens
+    assert found["drafted"] > 0
+
+
+@pytest.mark.parametrize("head", [*ALGORITHMS, "untrained", "tuned", "tuned-block"])
+def test_the_head_passes_the_preflight(driven, head):
+    model = {
+        "name": "tiny",
+        "model": "./target",
+        "accelerator": "gpu",
+        "speculation": {"drafter": f"./{head}"},
+    }
+    (driven / "served.yaml").write_text(yaml.safe_dump({"models": [model]}))
+    findings = check_file(driven / "served.yaml")
+    assert (findings.problems, findings.warnings) == ([], [])
+
+
+@pytest.mark.parametrize(("tuned", "parent"), [("tuned", "eagle3"), ("tuned-block", "dspark")])
+def test_fine_tuning_begins_where_the_head_had_come(driven, tuned, parent):
+    first, *_, last = losses(driven, parent)
+    assert losses(driven, tuned)[0] < (first + last) / 2
+
+
+def test_its_drafts_are_accepted_on_held_out_prompts(place, resumed):
+    options = [f"--drafter={place / 'eagle3'}", "--only=acceptance", "--max-tokens=40", "--k=2", "--json"]
+    report = json.loads(
+        subprocess.check_output([*SPECFLEET, "evaluate", place / "fleet.yaml", *options], cwd=ROOT)
+    )
+    ((first, second),) = (each["acceptance"]["sums"] for each in report["drafters"])
+    assert (report["prompts"], report["recommended"]) == ({"sums": 3}, None)
+    assert first > 0
+    assert first >= second

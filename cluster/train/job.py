@@ -1,12 +1,11 @@
 """A run on Ray. Each stage is a task, which holds only the devices that it needs, and only while it runs."""
 
 import contextlib
-import logging
 import os
-import socket
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable
 from typing import Any
 
 from cluster.train.run import Folder, Progress, read_if_there, write
@@ -17,32 +16,7 @@ from serve.launch import engine_environment
 
 POLL_S = 0.5
 RETRIES = 3
-CONNECT_TIMEOUT_S = 5
 LOOK_TIMEOUT_S = 120
-
-
-@contextlib.contextmanager
-def joined(address: str) -> Iterator[None]:
-    """As a job of a cluster that this host belongs to."""
-    if address != "auto":
-        name, _, port = address.rpartition(":")
-        if "://" in address or not (name and port.isdecimal() and int(port) < 1 << 16):
-            raise UserError(f"--address is the head's HOST:PORT, such as 10.0.0.1:6379; found {address!r}")
-        try:  # Ray would try for minutes.
-            socket.create_connection((name.strip("[]"), int(port)), CONNECT_TIMEOUT_S).close()
-        except (OSError, UnicodeError) as error:
-            raise UserError(f"no Ray cluster answers at {address}: {error}") from None
-    import ray
-
-    try:
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-    except (ConnectionError, RuntimeError, ray.exceptions.AuthenticationError) as error:
-        cause = " ".join(str(error).split())[:300]
-        raise UserError(f"cannot join the cluster at {address}: {cause}") from None
-    try:
-        yield
-    finally:
-        ray.shutdown()
 
 
 def run_stages(model: Model, folder: Folder, tick: Callable[[], None]) -> None:
@@ -54,8 +28,9 @@ def run_stages(model: Model, folder: Folder, tick: Callable[[], None]) -> None:
         write(folder.progress, Progress(f"Waiting for {gpus} free GPU(s)" if gpus else "Waiting for Ray"))
         place = {"num_cpus": 0, "num_gpus": gpus, **_on(_nodes_for(model, gpus, folder))}
         task = ray.remote(_run_stage).options(**place, max_retries=RETRIES).remote(stage, model, folder)
-        while not ray.wait([task], timeout=POLL_S)[0]:
+        while not ray.wait([task], timeout=0)[0]:
             tick()
+            time.sleep(POLL_S)
         try:
             problems = ray.get(task)
         except ray.exceptions.RayError as error:

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from cluster import host
 from cluster.console import err
+from cluster.deploy import connection
 from cluster.embedded import embedded_cluster
 from cluster.foreground import download
 from cluster.processes import interrupt_on_stop_signals
 from cluster.train import disk, resuming
 from cluster.train.display import following
-from cluster.train.job import joined, run_stages
+from cluster.train.job import run_stages
 from cluster.train.planning import Choices, recipe_for
 from cluster.train.prompts import Split, read_workloads, split
 from cluster.train.run import Folder, Outcome, Plan, read
@@ -68,12 +69,13 @@ def train(training: Training, address: str | None) -> Outcome:
             f"not enough disk: it needs up to {disk.spoken(estimate.needed)} more, and {folder.root} has "
             f"{disk.spoken(estimate.free)} free; use fewer prompts, a lower --max-tokens or another --out"
         )
+    raylet = connection.find(address) if address else None
     interrupt_on_stop_signals()
-    if not address:
+    if raylet is None:
         _ready_this_host(model, plan.recipe.parent)
     with (
         resuming.claimed(folder, plan, training.prompts, training.seen, training.donor),
-        joined(address) if address else embedded_cluster(),
+        connection.connected(raylet) if raylet else embedded_cluster(),
         following(folder) as tick,
     ):
         interrupt_on_stop_signals()  # Ray has put in a handler of its own.

@@ -113,18 +113,17 @@ def test_a_dry_run_estimates_the_disk_and_writes_nothing(place, tmp_path):
         (["--from", "./absent"], "--from ./absent: the folder .* does not exist"),
     ],
 )
-def test_a_mistake_is_refused_at_once(place, tmp_path, words, cause, monkeypatch):
-    monkeypatch.setattr(training, "interrupt_on_stop_signals", lambda: None)
+def test_a_mistake_is_refused_at_once(place, tmp_path, words, cause):
     with pytest.raises(UserError, match=cause):
         train(place, tmp_path / "head", *words)
 
 
-def test_a_cluster_that_is_down_is_named(place, tmp_path, monkeypatch):
-    monkeypatch.setattr(training, "interrupt_on_stop_signals", lambda: None)
+def test_a_cluster_that_is_down_is_named_before_anything_is_written(place, tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        with pytest.raises(UserError, match="no Ray cluster answers"):
+        with pytest.raises(UserError, match="not in a cluster of yours"):
             train(place, tmp_path, "--method=eagle3", f"--address=127.0.0.1:{closed.getsockname()[1]}")
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_whole_model_cannot_be_fine_tuned(place, tmp_path):

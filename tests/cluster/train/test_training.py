@@ -25,12 +25,11 @@ pytestmark = pytest.mark.engine
 STEPS = 60
 SPECFLEET = [sys.executable, "-m", "cluster"]
 CLUSTER = """
-import json, os, sys
+import sys
 from cluster.embedded import embedded_cluster
 with embedded_cluster():
     import ray
-    settings = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
-    print(json.dumps(settings | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}), flush=True)
+    print(ray.get_runtime_context().gcs_address, flush=True)
     sys.stdin.read()
 """
 
@@ -72,8 +71,8 @@ def resumed(place, killed):
     """The same command again, as a job of a cluster that is up and wants a token."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": ROOT}
     with subprocess.Popen([sys.executable, "-c", CLUSTER], **pipes) as cluster:
-        env = os.environ | json.loads(cluster.stdout.readline())
-        done = subprocess.run([*command(place), "--json"], env=env, cwd=ROOT, capture_output=True, text=True)
+        words = [*command(place), "--json", "--address", cluster.stdout.readline().strip()]
+        done = subprocess.run(words, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 

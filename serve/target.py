@@ -17,6 +17,7 @@ from ray import serve
 
 from configs.errors import UserError
 from configs.fleet import K, Model
+from configs.snapshots import on_this_host
 from serve import live_state
 from serve.admission import Door
 from serve.crashes import TOO_MANY, Crashes
@@ -60,6 +61,7 @@ class Target:
         self._drafter_disabled = bool(model.speculation) and crashes.are_too_many(time.time(), version)
         if self._drafter_disabled:
             model, pool = model.model_copy(update={"speculation": None}), None
+        model = await asyncio.to_thread(on_this_host, model)
         os.environ.update(engine_environment(model))
         from serve.engine.server import Engine  # vLLM reads its environment on import.
 

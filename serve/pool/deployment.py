@@ -9,6 +9,7 @@ from ray import serve
 
 from autoscale.replicas import PoolUse
 from configs.fleet import Model
+from configs.snapshots import on_this_host
 from serve import live_state
 from serve.launch import pool_environment, pool_options
 from serve.pool.process import PoolProcess
@@ -23,6 +24,7 @@ class Pool:
     async def __init__(self, model: Model, name: str) -> None:  # type: ignore[misc]
         """`model` is the pool's own, from `configs.pool.pool_model`."""
         bind_to_node_address()
+        model = await asyncio.to_thread(on_this_host, model)
         os.environ.update(pool_environment(model))
         self._id = serve.get_replica_context().replica_tag
         self._rates = Rates()

@@ -61,6 +61,12 @@ def bench(
     no_lookup: Annotated[
         bool, typer.Option("--no-lookup", help="Run the fleet file without prompt lookup.")
     ] = False,
+    overload: Annotated[
+        bool, typer.Option("--overload", help="Send ten times what the fleet file can serve.")
+    ] = False,
+    routing: Annotated[
+        bool, typer.Option("--routing", help="Hold conversations with two replicas, routed and at random.")
+    ] = False,
 ) -> None:
     """Measure throughput and latency, alone or beside plain vLLM."""
     from cluster.bench import runs
@@ -78,6 +84,14 @@ def bench(
         return
     sizes = {"requests": requests, "max_tokens": max_tokens, "temperature": temperature}
     subject = runs.Subject(target, model, k, not no_lookup)
+    if overload or routing:
+        if overload == routing or suite or trace or rate or compare or against or plot:
+            raise UserError("--overload and --routing each run alone: no suite, trace, rate, rival or plot")
+        phases = scenarios_for(workload or [], concurrency or "8", None, None, sizes)
+        if len(phases) > 1:
+            raise UserError("give one workload and one concurrency")
+        (runs.overload if overload else runs.routing)(subject, phases[0].phases[0], repeats, output)
+        return
     if suite:
         given = sizes | {"workload": workload, "concurrency": concurrency, "rate": rate, "trace": trace}
         for option, value in (given | {"against": against, "compare": compare or None}).items():

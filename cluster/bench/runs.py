@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import re
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,16 +17,20 @@ from cluster.bench.controller_time import measure_controller
 from cluster.bench.figures import LatencyTarget
 from cluster.bench.gateway import measure_gateway
 from cluster.bench.link_time import measure_link
-from cluster.bench.scenario import Scenario
-from cluster.bench.servers import fleet_server
+from cluster.bench.overload import measure_overload
+from cluster.bench.routing import measure_routing
+from cluster.bench.scenario import Phase, Scenario
+from cluster.bench.servers import Server, fleet_server
 from cluster.bench.single import measure, only_model
 from cluster.bench.suite import Contest, check_contests
 from cluster.bench.traffic import Endpoint
-from cluster.console import err, print_json
+from cluster.client import FleetClient
+from cluster.console import err, print_json, progress
 from cluster.foreground import download, runnable_fleet
 from cluster.processes import owning_descendants
 from configs.errors import UserError
 from configs.fleet import Fleet, Model, parse_k
+from configs.policy import Policy
 
 FORMAT_VERSION = 1
 
@@ -125,6 +130,31 @@ def comparison(subject: Subject, contests: Sequence[Contest], output: Output) ->
             output.show("comparison", result, lambda: tables.show_comparison(result))
             if output.plot:
                 plots.plot_comparison(result, output.plot)
+
+
+def overload(subject: Subject, phase: Phase, repeats: int, output: Output) -> None:
+    with _replicas(subject, 1) as (endpoint, server):
+        result = measure_overload(endpoint, phase, repeats, server.memory_bytes)
+    output.show("overload", result, lambda: tables.show_overload(result))
+
+
+def routing(subject: Subject, phase: Phase, repeats: int, output: Output) -> None:
+    with _replicas(subject, 2) as (endpoint, _):
+        result = asyncio.run(measure_routing(endpoint, phase, repeats))
+    output.show("routing", result, lambda: tables.show_routing(result))
+
+
+@contextlib.contextmanager
+def _replicas(subject: Subject, count: int) -> Iterator[tuple[Endpoint, Server]]:
+    if subject.is_url:
+        raise UserError("this benchmark starts its own servers, so it needs a fleet file, not a URL")
+    policy = Policy.model_validate({"version": 1, "min_replicas": count, "max_replicas": count})
+    model = subject.local_model().model_copy(update={"autoscale": policy})
+    with owning_descendants(), fleet_server(Fleet(models=[model])) as server, progress("Measuring") as tick:
+        while len(FleetClient(server.url).report().models[0].replicas) < count:
+            tick()
+            time.sleep(1)
+        yield Endpoint(server.url, model.name), server
 
 
 def gateway(repeats: int, output: Output) -> None:

@@ -11,6 +11,8 @@ from cluster.bench.controller_time import ControllerTime
 from cluster.bench.figures import Percentiles
 from cluster.bench.gateway import GatewayLoad
 from cluster.bench.link_time import LinkTime
+from cluster.bench.overload import Overload
+from cluster.bench.routing import Routing
 from cluster.bench.single import Measurement
 from cluster.console import out
 from configs.memory import GIB
@@ -44,6 +46,33 @@ def show_measurements(measurements: Sequence[Measurement]) -> None:
             out.print(
                 f"{each.scenario}: {count} requests failed, the first with: {each.figures.first_failure}"
             )
+
+
+def show_overload(result: Overload) -> None:
+    _show(
+        ("at ten times capacity", ""),
+        (
+            ("throughput, to the peak's", f"{result.ratio:.2f}"),
+            ("peak, tokens/s", f"{result.peak_tokens_per_s:.1f}"),
+            ("answered, refused, failed", f"{result.answered}, {result.refused}, {result.failed}"),
+            ("refused after, ms: p50 p90 p99", _percentiles(result.refused_after_s)),
+            (
+                "GiB before, and after each flood",
+                " ".join(f"{each / GIB:.2f}" for each in result.memory_bytes),
+            ),
+        ),
+    )
+
+
+def show_routing(result: Routing) -> None:
+    _show(
+        ("first token of later turns", ""),
+        (
+            ("routed, ms", f"{result.routed_s.times(1000):.0f}"),
+            ("at random, ms", f"{result.random_s.times(1000):.0f}"),
+            ("times as fast", f"{result.ratio:.2f}"),
+        ),
+    )
 
 
 def show_comparison(comparison: Comparison) -> None:

@@ -22,6 +22,7 @@ class Answer:
     tokens: int
     first_token_s: float
     total_s: float
+    text: str = field(default="", repr=False)
 
     @property
     def per_token_s(self) -> float | None:
@@ -34,6 +35,12 @@ class PhaseRun:
     answers: list[Answer]
     """In the order sent."""
     failures: list[str]
+    refused_after_s: list[float] = field(default_factory=list)
+    """For each of the failures that said when to try again."""
+
+
+class _Busy(UserError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,7 @@ class Endpoint:
     model: str
     extra: Mapping[str, object] = field(default_factory=dict)
     """Further fields for every request."""
+    headers: Mapping[str, str] = field(default_factory=dict)
 
 
 def session() -> aiohttp.ClientSession:
@@ -66,13 +74,17 @@ async def _run_phase(
 ) -> PhaseRun:
     prompts, arrivals = load_prompts(phase.workload), random.Random(repeat)
     slots = asyncio.Semaphore(phase.concurrency or phase.requests)
+    refused_after_s = []
 
-    async def ask(number: int) -> Answer | str:
+    async def outcome_of(number: int) -> Answer | str:
+        sent = time.perf_counter()
         try:
-            return await _ask(
+            return await ask(
                 http, endpoint, phase, prompts[(repeat * phase.requests + number) % len(prompts)]
             )
         except (UserError, aiohttp.ClientError, TimeoutError, ValueError) as error:
+            if isinstance(error, _Busy):
+                refused_after_s.append(time.perf_counter() - sent)
             return str(error) or type(error).__name__
         finally:
             slots.release()
@@ -85,17 +97,16 @@ async def _run_phase(
         if phase.rate and number:
             due += arrivals.expovariate(phase.rate)
             await asyncio.sleep(due - time.perf_counter())
-        asking.append(asyncio.create_task(ask(number)))
+        asking.append(asyncio.create_task(outcome_of(number)))
     outcomes = await asyncio.gather(*asking)
     answers = [outcome for outcome in outcomes if isinstance(outcome, Answer)]
     if not answers:
         raise UserError(f"every request of {phase.label} failed: {outcomes[0]}")
-    return PhaseRun(
-        time.perf_counter() - began, answers, [outcome for outcome in outcomes if isinstance(outcome, str)]
-    )
+    failures = [outcome for outcome in outcomes if isinstance(outcome, str)]
+    return PhaseRun(time.perf_counter() - began, answers, failures, refused_after_s)
 
 
-async def _ask(
+async def ask(
     http: aiohttp.ClientSession, endpoint: Endpoint, phase: Phase, messages: Conversation
 ) -> Answer:
     request = {
@@ -108,9 +119,11 @@ async def _ask(
         **endpoint.extra,
     }
     began, first_token_s, tokens = time.perf_counter(), None, None
-    async with http.post(f"{base_url(endpoint.url)}/v1/chat/completions", json=request) as response:
+    url, text = f"{base_url(endpoint.url)}/v1/chat/completions", ""
+    async with http.post(url, json=request, headers=endpoint.headers) as response:
         if response.status != 200:
-            raise UserError(refusal_message(endpoint.url, response.status, await response.read()))
+            kind = _Busy if "retry-after" in response.headers else UserError
+            raise kind(refusal_message(endpoint.url, response.status, await response.read()))
         async for line in response.content:
             data = line.removeprefix(b"data:").strip()
             if not data.startswith(b"{"):
@@ -120,10 +133,13 @@ async def _ask(
                 raise UserError(refusal_message(endpoint.url, response.status, data))
             if first_token_s is None and any(map(_says_something, chunk.get("choices") or ())):
                 first_token_s = time.perf_counter() - began
+            text += "".join(
+                (each.get("delta") or {}).get("content") or "" for each in chunk.get("choices") or ()
+            )
             tokens = (chunk.get("usage") or {}).get("completion_tokens", tokens)
     if tokens is None or first_token_s is None:
         raise UserError("the stream ended without its usage, so its tokens cannot be counted")
-    return Answer(tokens, first_token_s, time.perf_counter() - began)
+    return Answer(tokens, first_token_s, time.perf_counter() - began, text)
 
 
 def _says_something(choice: dict[str, dict[str, object]]) -> bool:

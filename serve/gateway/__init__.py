@@ -9,6 +9,8 @@ from configs.keys import Key, digest
 API_KEY_VARIABLE = "SPECFLEET_API_KEY"
 GATEWAY_APPLICATION = "gateway"
 GATEWAY_DEPLOYMENT = "Gateway"
+RANDOM_ROUTING = (b"x-specfleet-routing", b"random")
+"""A header with which a benchmark turns routing off for its request."""
 
 
 @dataclass(frozen=True)

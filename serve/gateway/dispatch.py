@@ -16,6 +16,7 @@ from autoscale.routing import Router
 from configs.policy import Policy
 from serve.errors import Refusal, Unreachable
 from serve.frames import Call, Frame, Loss, decode_frame, encode
+from serve.gateway import RANDOM_ROUTING
 from serve.gateway.journal import current_visit
 from serve.gateway.roster import Roster
 from serve.gateway.silence import Listening
@@ -29,7 +30,6 @@ LOOK_PERIOD_S = 0.1
 LOOKS_IN_A_BEAT = 100
 KNOCK_PERIOD_S = 2.0
 PROBATION_S = 2.0
-RANDOM_ROUTING = (b"x-specfleet-routing", b"random")
 
 _STILL_HERE = Frame(b": waiting for a replica\n\n")
 

@@ -1,0 +1,79 @@
+"""The real gateway and a real engine in one process, with a link between them that breaks on request.
+
+One engine plays every replica, so a stream can be cut at any place without waiting for a restart.
+`x-cut: 3,5` breaks a request's first attempt after 3 frames with tokens, and its second after 5 more.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import sys
+from collections import Counter
+
+from cluster.bench.servers import started
+from configs.fleet import Model
+from configs.resolution import resolved
+from serve.admission import Door
+from serve.errors import Unreachable
+from serve.frames import decode_call, decode_frame
+from serve.gateway import Listener
+from serve.gateway.dispatch import Dispatcher
+from serve.gateway.guard import Keyring
+from serve.gateway.routes import Routes
+from serve.gateway.server import Server, listen
+from serve.launch import engine_environment, engine_options
+from serve.responding import respond
+from serve.transcript import unpacked
+from tests.endpoint import endpoint_of
+
+
+@contextlib.contextmanager
+def cutting(model):
+    model = resolved(Model.model_validate(model))
+    command = [sys.executable, "-m", __name__, model.model_dump_json(exclude_none=True)]
+    with started("the engine", command, engine_environment(model) | {"VLLM_HOST_IP": "127.0.0.1"}) as server:
+        yield endpoint_of(server, model.name)
+
+
+class OneEngine:
+    available = True
+
+    def __init__(self, model, engine):
+        self.model, self._engine, self._door = model, engine, Door(engine.batch)
+        self._names = map(str, itertools.count())
+        self._listed = {next(self._names)}
+        self.respond = Dispatcher(model.name, lambda: self._listed, self._stream, None).respond
+
+    async def _stream(self, replica, encoded):
+        call = decode_call(encoded)
+        cuts = itertools.accumulate(map(int, dict(call.headers).get(b"x-cut", b"-1").split(b",")))
+        sent = sum(bool(frame.tokens) for frame in unpacked(call.transcript))
+        cut = next((cut for cut in cuts if cut > sent or (cut == sent and not call.is_retry)), None)
+        async with contextlib.aclosing(respond(self._engine, self._door, encoded)) as frames:
+            async for frame in frames:
+                yield frame
+                if (sent := sent + bool(decode_frame(frame).tokens)) == cut:
+                    self._listed = {next(self._names)}
+                    raise Unreachable
+
+
+async def main(model, port):
+    from serve.engine.server import Engine
+
+    engine = await Engine.start(engine_options(model))
+    await engine.steer(model.speculation.k, model.speculation.looks_up)
+    listener = Listener("127.0.0.1", port)
+    app = Routes({model.name: OneEngine(model, engine)}).app(Keyring(), Counter())
+    await Server(app, listener).serve([listen(listener)])
+
+
+if __name__ == "__main__":
+    import logging
+
+    from serve.gateway import journal
+
+    journal.logger.addHandler(logging.StreamHandler())
+    journal.logger.setLevel(logging.INFO)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    asyncio.run(main(Model.model_validate_json(sys.argv[1]), int(sys.argv[-1])))

@@ -1,0 +1,118 @@
+"""Malformed and extreme requests, against the real gateway and a real engine."""
+
+import json
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+pytestmark = pytest.mark.engine
+
+MESSAGES = [{"role": "user", "content": "hi"}]
+SAMPLING = """temperature top_p top_k n seed stop stop_token_ids min_tokens frequency_penalty
+    logprobs prompt_logprobs logit_bias allowed_token_ids bad_words structured_outputs
+    truncate_prompt_tokens stream stream_options echo cache_salt kv_transfer_params vllm_xargs use_beam_search
+    max_tokens request_id model repetition_penalty response_format priority"""
+ROUTES = {
+    "/v1/completions": ({"prompt": "hi", "max_tokens": 3}, f"prompt suffix prompt_embeds {SAMPLING}"),
+    "/v1/chat/completions": (
+        {"messages": MESSAGES, "max_tokens": 3},
+        f"messages tools tool_choice top_logprobs chat_template chat_template_kwargs documents {SAMPLING}",
+    ),
+    "/v1/responses": (
+        {"input": "hi", "max_output_tokens": 3},
+        "input instructions tools text reasoning previous_response_id background include top_logprobs stream",
+    ),
+    "/v1/messages": (
+        {"model": "chat", "messages": MESSAGES, "max_tokens": 3},
+        "messages system tools tool_choice stop_sequences top_k temperature max_tokens stream",
+    ),
+    "/tokenize": ({"prompt": "hi"}, "prompt messages add_special_tokens"),
+    "/detokenize": ({"tokens": [1]}, "tokens"),
+}
+EXTREMES = [0, -1, 1, 2, 255, 256, 2**31, 2**63, 10**30, -(2**63), 1e-30, 1e308, 0.5, "", "\0", "\ud800", "("]
+KEYS = [
+    "role",
+    "content",
+    "type",
+    "text",
+    "regex",
+    "json",
+    "choice",
+    "grammar",
+    "function",
+    "name",
+    "5",
+    "-1",
+]
+WORDS = ["user", "tool", "text", "image_url", "function", "json_schema", "json_object", "required", "x" * 999]
+VALUES = st.recursive(
+    st.sampled_from([*EXTREMES, *WORDS, None, True]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYS), inner, max_size=3),
+    max_leaves=5,
+)
+SEEDED = settings(
+    derandomize=True,
+    deadline=None,
+    database=None,
+    phases=["generate"],
+    suppress_health_check=list(HealthCheck),
+)
+
+
+def assert_answered_or_refused(engine, path, body):
+    answer = engine.http.post(path, content=body)
+    if answer.status_code == 200:
+        assert '"code":500' not in answer.text.replace(" ", ""), (path, body, answer.text)
+    else:
+        assert 400 <= answer.status_code < 500, (path, body, answer.text)
+        assert answer.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("path", ROUTES)
+def test_no_extreme_value_of_any_field_gets_a_500(engine, path):
+    good, fields = ROUTES[path]
+    for field in fields.split():
+        for value in (*EXTREMES, [-1], [2**63], [""], [[]], {"-1": 1}):
+            assert_answered_or_refused(engine, path, json.dumps(good | {field: value}))
+    assert engine.http.post(path, json=good).status_code == 200
+
+
+@pytest.mark.parametrize("path", ROUTES)
+def test_no_mixture_of_odd_fields_gets_a_500(engine, path):
+    good, fields = ROUTES[path]
+
+    @settings(SEEDED, max_examples=150)
+    @given(st.dictionaries(st.sampled_from(fields.split()), VALUES, min_size=1, max_size=2))
+    def check(changes):
+        assert_answered_or_refused(engine, path, json.dumps(good | changes))
+
+    check()
+    assert engine.http.post(path, json=good).status_code == 200
+
+
+@settings(SEEDED, max_examples=100)
+@given(st.sampled_from(list(ROUTES)), st.integers(0, 60), st.integers(0, 4), st.binary(max_size=4))
+def test_no_damaged_body_gets_a_500(engine, path, place, dropped, inserted):
+    body = json.dumps(ROUTES[path][0]).encode()
+    assert_answered_or_refused(engine, path, body[:place] + inserted + body[place + dropped :])
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"n": 257}, "from 1 to 256"),
+        ({"n": 256, "prompt": ["a"] * 9}, "limit of 2048"),
+        ({"stop": ["a"] * 65}, "64 stop strings"),
+        ({"prompt": "a" * 300}, "256"),
+        ({"vllm_xargs": {"specfleet_generated": 5}}, "reserved"),
+    ],
+)
+def test_a_limit_is_stated(engine, changes, cause):
+    answer = engine.post("/v1/completions", **{"prompt": "hi"} | changes)
+    assert answer.status_code == 400
+    assert cause in answer.json()["error"]["message"]
+
+
+def test_an_agents_many_stop_strings_are_within_the_limit(engine):
+    assert engine.ask("/v1/completions", prompt="hi", max_tokens=2, stop=[f"<{n}>" for n in range(64)])

@@ -1,0 +1,228 @@
+"""Two replicas and a pool on real Ray: guarded, watched, flooded, killed and updated."""
+
+import contextlib
+import json
+import re
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from serve.gateway.routes import MODEL_ROUTES
+from serve.pool.process import PROCESS_NAME
+from tests.cluster.monitoring.live import assert_panels_and_rules, watching
+from tests.endpoint import eventually, serving
+from tests.parity import k_held
+from tests.serve.failover.traffic import CANARY, COMPLETIONS, amid, essence, long_streams, steady
+
+pytestmark = [pytest.mark.engine, pytest.mark.timeout(1800)]
+
+START_S = 600
+KEYS = {"ops": "generate, metrics, steer", "app": "generate", "scraper": "metrics", "tuner": "steer"}
+TOKEN = "hf_canarytoken"
+BATCH, QUEUE = 4, 4
+SHORT = {"prompt": CANARY, "max_tokens": 12, "ignore_eos": True, "temperature": 0}
+
+
+def key_of(name):
+    return {"x-api-key": f"canarykey-{name}"}
+
+
+def write_keys(path, keys):
+    entries = [{"name": name, "key": key_of(name)["x-api-key"], "may": may} for name, may in keys.items()]
+    path.write_text(json.dumps({"keys": entries}))
+    return path
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("chaos")
+
+
+@pytest.fixture(scope="module")
+def model(chatty):
+    pool = {"engine": {"kv_cache_memory_bytes": "16M", "block_size": 32}}
+    own = {"max_num_seqs": BATCH, "worker_cls": "tests.serve.failover.brittle.BrittleWorker"}
+    return chatty | {
+        "engine": chatty["engine"] | own | {"num_gpu_blocks_override": 40},
+        "env": {"HF_TOKEN": TOKEN},
+        "speculation": chatty["speculation"] | {"placement": "separate", "pool": pool},
+        "autoscale": {"version": 1, "min_replicas": 2, "max_replicas": 2},
+        "max_queue": QUEUE,
+        "frozen_after_s": 15,
+    }
+
+
+@pytest.fixture(scope="module")
+def running(model, folder):
+    with serving(model, flags=("--keys", str(write_keys(folder / "keys.yaml", KEYS)))) as endpoint:
+        endpoint.http.headers.update(key_of("ops"))
+        yield endpoint
+
+
+@pytest.fixture
+def fleet(running):
+    eventually(lambda: is_whole(running), START_S)
+    return running
+
+
+def replicas(fleet):
+    return {each["replica"]: each for each in fleet.http.get("/speculation").json()["models"][0]["replicas"]}
+
+
+def is_whole(fleet):
+    states = [each["speculation"] for each in replicas(fleet).values()]
+    return len(states) == 2 and all(not state or state["link"]["connected"] for state in states)
+
+
+def processes(fleet, name):
+    found = []
+    for process in fleet.server.processes():
+        with contextlib.suppress(psutil.Error):
+            found += [process] if name in " ".join(process.cmdline()) else []
+    return found
+
+
+def failovers(fleet):
+    counts = [sample for sample in fleet.samples() if sample.name == "specfleet_failovers_total"]
+    return {sample.labels["outcome"]: sample.value for sample in counts}
+
+
+def deploy(fleet, folder, model):
+    (folder / "fleet.yaml").write_text(json.dumps({"models": [model]}))
+    port = fleet.server.url.rpartition(":")[2]
+    command = [sys.executable, "-m", "cluster", "deploy", folder / "fleet.yaml", "--port", port, "--json"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_no_route_but_health_ignores_the_keys_and_each_key_has_only_its_rights(fleet):
+    """Field case 23."""
+    routes = [("POST", path) for path in (*MODEL_ROUTES, "/sleep")] + [("PUT", "/speculation")]
+    routes += [("GET", path) for path in ("/v1/models", "/speculation", "/metrics", "/metrics/targets")]
+
+    def opened(headers):
+        with httpx.Client(base_url=fleet.server.url, headers=headers, trust_env=False) as http:
+            assert http.get("/health").status_code == 200
+            return {each for each in routes if http.request(*each, json={}).status_code not in (401, 403)}
+
+    assert opened({}) == opened(key_of("nobody")) == set()
+    assert opened(key_of("tuner")) == {("GET", "/speculation"), ("PUT", "/speculation")}
+    assert opened(key_of("scraper")) == {
+        ("GET", path) for path in ("/speculation", "/metrics", "/metrics/targets")
+    }
+    assert opened(key_of("app")) == {
+        (method, path) for method, path in routes if not path.startswith(("/speculation", "/metrics"))
+    }
+    assert fleet.post("/sleep").status_code == 404
+
+
+def test_a_key_is_rotated_without_a_restart_and_counted_by_name(fleet, folder):
+    def status(name):
+        return fleet.http.post(COMPLETIONS, json=SHORT, headers=key_of(name)).status_code
+
+    write_keys(folder / "keys.yaml", {"new" if name == "app" else name: may for name, may in KEYS.items()})
+    eventually(lambda: status("new") == 200, 60)
+    assert status("app") == 401
+    counted = [sample for sample in fleet.samples() if sample.labels.get("key") == "new"]
+    assert [(sample.labels["status"], sample.value) for sample in counted] == [("200", 1)]
+
+
+def test_every_panel_and_rule_has_data_also_at_k_0(fleet):
+    """Field case 22."""
+    with watching(fleet.server.url, key_of("scraper")["x-api-key"]) as prometheus:
+        for k in (3, 0):
+            with k_held(fleet, k):
+                assert_panels_and_rules(prometheus, lambda: fleet.ask(COMPLETIONS, **SHORT))
+    fleet.set_k(3)
+
+
+def test_a_flood_is_answered_or_told_when_to_return_and_costs_no_replica(fleet):
+    """Field case 20, for an overloaded engine."""
+    before, room = replicas(fleet).keys(), 2 * (BATCH + QUEUE)
+    with ThreadPoolExecutor(5 * room) as pool:
+        answers = list(
+            pool.map(lambda _: fleet.post(COMPLETIONS, **SHORT | {"max_tokens": 60}), range(5 * room))
+        )
+    assert {(each.status_code, "retry-after" in each.headers) for each in answers} == {
+        (200, False),
+        (429, True),
+    }
+    assert sum(each.is_success for each in answers) >= room
+    assert replicas(fleet).keys() == before
+
+
+def test_no_request_fails_while_things_are_killed_and_an_update_rolls(fleet, folder, model):
+    streams = long_streams(4)
+    with amid(fleet, streams) as undisturbed:
+        first = replicas(fleet).keys()
+    with steady(fleet, at_least=300):
+        for victim in (PROCESS_NAME, "ServeReplica:model-chat", "ServeController"):
+            process = processes(fleet, victim)[0]
+            with amid(fleet, streams) as answers:
+                process.kill()
+            assert answers == undisturbed, victim
+        assert failovers(fleet)["resumed"] > 0
+        eventually(lambda: is_whole(fleet), START_S)
+        second, moved = replicas(fleet).keys(), failovers(fleet)
+        assert len(first & second) == 1
+        deploy(fleet, folder, model | {"engine": model["engine"] | {"seed": 1}})
+        assert not second & replicas(fleet).keys()
+    assert failovers(fleet) == moved, "the update should have let every request finish where it was"
+    assert moved["failed"] == 0
+
+
+@pytest.mark.long
+def test_a_frozen_engine_is_replaced_and_its_streams_go_on(fleet):
+    """Field case 20."""
+    streams, before = long_streams(4), replicas(fleet).keys()
+    with amid(fleet, streams) as undisturbed:
+        engine = processes(fleet, "EngineCore")[0]
+    with amid(fleet, streams) as answers:
+        engine.send_signal(signal.SIGSTOP)
+    assert answers == undisturbed
+    eventually(lambda: is_whole(fleet), START_S)
+    assert len(before & replicas(fleet).keys()) == 1
+
+
+@pytest.mark.long
+def test_a_deadly_request_never_takes_the_last_replica_and_crashes_cost_the_drafter(fleet):
+    def disabled():
+        return [each for each in replicas(fleet).values() if each["drafter_disabled"]]
+
+    with watching(fleet.server.url, key_of("scraper")["x-api-key"]) as prometheus, steady(fleet, 1):
+        while fleet.metric("specfleet_engine_crashes") < 3:
+            answer = fleet.post(COMPLETIONS, prompt=[13, 13, 13])
+            assert (answer.status_code, answer.headers["x-should-retry"]) == (500, "false")
+            assert "2 engines died" in answer.json()["error"]["message"]
+            eventually(lambda: is_whole(fleet), START_S)
+        assert disabled()[0]["speculation"] is None
+        eventually(lambda: prometheus.alerts() >= {"SpecfleetDrafterDisabled", "SpecfleetEngineCrashing"}, 90)
+
+
+def test_sigterm_lets_streams_finish_and_no_log_holds_a_secret_or_a_prompt(fleet):
+    """The last test, since it ends the fleet."""
+    fleet.http.post(COMPLETIONS, json=SHORT, headers={"x-request-id": "from-the-client"})
+    fleet.post(COMPLETIONS, prompt=CANARY, temperature="hot")
+    shown = [fleet.http.get(path).text for path in ("/metrics", "/speculation", "/v1/models")]
+    (stream,) = long_streams(1)
+    expected = essence(fleet, stream)
+    with amid(fleet, [stream]) as answers:
+        fleet.server.process.terminate()
+    assert answers == [expected]
+    assert fleet.server.process.wait(120) == 0
+    shown.append(fleet.server.log.read_text())
+    logs = Path(re.search(r"Logs are in (\S+)\. ", shown[-1])[1])
+    (journal,) = logs.glob("serve/requests-*.jsonl")
+    visits = {visit["id"]: visit for visit in map(json.loads, journal.read_text().splitlines())}
+    assert (visits["from-the-client"]["key"], visits["from-the-client"]["status"]) == ("ops", 200)
+    shown += [f"{path}: {path.read_text(errors='replace')}" for path in logs.rglob("*") if path.is_file()]
+    assert [
+        (page[:200], found[0]) for page in shown if (found := re.search(".{0,99}canary.{0,40}", page))
+    ] == []

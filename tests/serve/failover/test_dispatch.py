@@ -1,0 +1,194 @@
+"""Where the gateway sends a request, and when it gives up, with stand-ins for the replicas."""
+
+import asyncio
+import json
+
+import pytest
+
+from configs.policy import Policy
+from serve.admission import Door
+from serve.errors import Refusal, Unreachable
+from serve.frames import Call, Frame, Tokens, decode_call, encode
+from serve.gateway import dispatch, silence
+from serve.gateway.dispatch import Dispatcher
+from serve.splice import Diverged, Splice
+from serve.transcript import unpacked
+from serve.vitals import Progress, Pulse
+
+TOKENS = 6
+
+
+class Replicas:
+    """Each counts to `TOKENS`. A fault strikes a replica at its third token."""
+
+    def __init__(self, names, minimum=None, **faults):
+        self.doors = {name: Door(1) for name in names}
+        self.faults, self.visited, self.knocks = faults, [], 0
+        self.gate = asyncio.Event()
+        self.dispatcher = Dispatcher("chat", lambda: self.doors, self._stream, self._knock)
+        if minimum is not None:
+            self.dispatcher.policy = Policy(version=1, min_replicas=minimum, max_replicas=9)
+
+    async def ask(self, body=b""):
+        frames = [frame async for frame in self.dispatcher.respond(Call("POST", "/", [], body, 1))]
+        assert [frame.status for frame in frames if frame.status] == [200]
+        return b"".join(frame.body for frame in frames)
+
+    async def _knock(self):
+        self.knocks += 1
+
+    async def _stream(self, name, encoded):
+        call, door = decode_call(encoded), self.doors[name]
+        admission = door.enter(call)
+        yield encode(Frame(b"", admission=admission))
+        self.visited.append(name)
+        try:
+            if call.body == b"slow":
+                await self.gate.wait()
+            first = len(unpacked(call.transcript))
+            for token in range(first, TOKENS):
+                fault = "crashed" if call.body == b"deadly" else self.faults.get(name)
+                if fault and token >= 2:
+                    yield await self._fail(name, fault)
+                status = 200 if token == first else None
+                yield encode(Frame(b"%d" % token, [Tokens(0, 0, [token])], token == TOKENS - 1, status))
+        finally:
+            door.leave(call)
+
+    async def _fail(self, name, fault):
+        if fault == "silent":
+            await asyncio.Event().wait()
+        del self.doors[name]
+        if fault == "unplugged":
+            raise Unreachable
+        return encode(Frame(b"", lost=fault))
+
+
+@pytest.fixture(autouse=True)
+def hurried(monkeypatch):
+    monkeypatch.setattr(dispatch, "LOOK_PERIOD_S", 0.001)
+    monkeypatch.setattr(dispatch, "LOOKS_IN_A_BEAT", 10**9)
+    monkeypatch.setattr(silence, "HEARTBEAT_S", 0.05)
+
+
+async def settled():
+    await asyncio.sleep(0.02)
+
+
+@pytest.mark.parametrize("fault", ["killed", "crashed", "unplugged", "silent"])
+def test_a_stream_goes_on_elsewhere_with_nothing_lost_or_repeated(fault):
+    replicas = Replicas("abc", b=fault)
+
+    async def run():
+        return [await replicas.ask() for _ in range(3)]
+
+    assert asyncio.run(run()) == [b"012345"] * 3
+    assert replicas.dispatcher.failovers == {"retried": 0, "resumed": 1, "failed": 0}
+
+
+def test_a_stream_waits_for_the_only_replicas_successor():
+    async def run():
+        replicas = Replicas("a", a="killed")
+        asking = asyncio.create_task(replicas.ask())
+        await settled()
+        assert replicas.dispatcher.waiting == 1
+        replicas.doors["b"] = Door(1)
+        return await asking
+
+    assert asyncio.run(run()) == b"012345"
+
+
+@pytest.mark.parametrize(("names", "killed"), [("a", 1), ("abcdef", 2)])
+def test_a_deadly_request_ends_with_an_error_and_spares_the_rest(names, killed):
+    replicas = Replicas(names)
+    with pytest.raises(Refusal, match="with this request in") as refusal:
+        asyncio.run(replicas.ask(b"deadly"))
+    assert (refusal.value.status, len(replicas.visited)) == (500, killed)
+    assert replicas.dispatcher.failovers["failed"] == 1
+
+
+def test_a_suspect_is_kept_from_the_last_replica_which_goes_on_serving():
+    async def run():
+        replicas = Replicas("ab", minimum=2)
+        deadly = asyncio.create_task(replicas.ask(b"deadly"))
+        await settled()
+        assert (len(replicas.doors), deadly.done()) == (1, False)
+        assert await replicas.ask() == b"012345"
+        deadly.cancel()
+
+    asyncio.run(run())
+
+
+def test_full_queues_refuse_at_once_and_a_client_that_leaves_makes_room():
+    async def run():
+        replicas = Replicas("ab")
+        for door in replicas.doors.values():
+            door.max_queue = 2
+        held = [asyncio.create_task(replicas.ask(b"slow")) for _ in range(6)]
+        await settled()
+        assert [door.held for door in replicas.doors.values()] == [3, 3]
+        with pytest.raises(Refusal) as refusal:
+            await replicas.ask()
+        assert refusal.value.status == 429
+        held.pop().cancel()
+        await settled()
+        assert await replicas.ask() == b"012345"
+        assert sum(door.arrivals for door in replicas.doors.values()) == 8, "the policy must see the refusal"
+        replicas.gate.set()
+        assert await asyncio.gather(*held) == [b"012345"] * 5
+
+    asyncio.run(run())
+
+
+def test_a_request_wakes_a_model_that_has_a_policy_and_only_so_many_wait(monkeypatch):
+    monkeypatch.setattr(dispatch, "MAX_WAITING", 1)
+
+    async def run():
+        replicas = Replicas("", minimum=0)
+        first = asyncio.create_task(replicas.ask())
+        await settled()
+        for refusing in (replicas, Replicas("")):
+            with pytest.raises(Refusal, match="is starting"):
+                await refusing.ask()
+        assert replicas.knocks == 1
+        replicas.doors["a"] = Door(1)
+        return await first
+
+    assert asyncio.run(run()) == b"012345"
+
+
+def event(name, text, index=0):
+    chunk = {"id": name, "choices": [{"index": index, "text": text}]}
+    return f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n".encode()
+
+
+def test_a_splice_drops_what_was_sent_and_keeps_the_old_id_without_touching_text():
+    splice = Splice(event("old", "a") + event("old", "x", 1))
+    lookalike = '"id":"new"'
+    replayed = event("new", "x", 1) + event("new", lookalike, 1) + event("new", "a")
+    assert splice.unsent(replayed) == event("old", lookalike, 1)
+
+
+def test_a_replay_that_differs_from_what_was_sent_is_noticed():
+    with pytest.raises(Diverged):
+        Splice(event("old", "a")).unsent(event("new", "b"))
+
+
+@pytest.mark.parametrize(
+    ("pulse_at", "cpu_s", "frozen_at"),
+    [
+        pytest.param(lambda second: None, 0, 30, id="stopped"),
+        pytest.param(lambda second: Pulse(0, True), 0, 30, id="answers, and schedules nothing"),
+        pytest.param(lambda second: None, 1, 300, id="spins"),
+        pytest.param(lambda second: None if second % 200 else Pulse(second, True), 1, None, id="slow steps"),
+        pytest.param(lambda second: Pulse(0, False), 0, None, id="idle"),
+    ],
+)
+def test_only_an_engine_without_progress_is_frozen(pulse_at, cpu_s, frozen_at):
+    progress = Progress()
+
+    def is_frozen(second):
+        progress.note(1, pulse_at(second), cpu_s)
+        return progress.is_frozen(30)
+
+    assert next(filter(is_frozen, range(1, 1000)), None) == frozen_at

@@ -157,6 +157,9 @@ def engine_environment(model: Model) -> dict[str, str]:
     env["VLLM_MAX_STOP_STRINGS"] = str(MAX_STOP_STRINGS)
     if model.on_cpu:
         env |= _cpu_environment(model.tensor_parallel, pool_cores(model))
+        if str(plain_options(model)["enforce_eager"]).lower() == "true":
+            # Or the first request that samples, or wants logprobs, stalls all others for a C++ compiler.
+            env["TORCH_COMPILE_DISABLE"] = "1"
     if model.speculation:
         method = METHODS[_in_engine(model.speculation).method]
         if model.on_cpu:

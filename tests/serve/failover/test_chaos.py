@@ -47,10 +47,9 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def model(chatty):
     pool = {"engine": {"kv_cache_memory_bytes": "16M", "block_size": 32}}
-    own = {"max_num_seqs": BATCH, "worker_cls": "tests.serve.failover.brittle.BrittleWorker"}
     return chatty | {
-        "engine": chatty["engine"] | own | {"num_gpu_blocks_override": 40},
-        "env": {"HF_TOKEN": TOKEN},
+        "engine": chatty["engine"] | {"max_num_seqs": BATCH, "num_gpu_blocks_override": 40},
+        "env": {"HF_TOKEN": TOKEN, "PYTHONPATH": str(Path(__file__).with_name("brittle"))},
         "speculation": chatty["speculation"] | {"placement": "separate", "pool": pool},
         "autoscale": {"version": 1, "min_replicas": 2, "max_replicas": 2},
         "max_queue": QUEUE,

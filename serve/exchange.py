@@ -46,7 +46,7 @@ class Exchange:
         """`on_end` is called when the application has done, whether or not the client has read it all."""
         self._call, self._on_end = call, on_end
         self._asked = False
-        self._admitted = False
+        self.is_admitted = False
         self._refusal: Refusal | None = None
         self._status: int | None = None
         self._headers: Headers = []
@@ -66,11 +66,11 @@ class Exchange:
                 self.earlier_tokens[tokens.prompt].append(tokens)
 
     def admit(self) -> None:
-        self._admitted = True
+        self.is_admitted = True
         self._written.set()
 
     def refuse(self, refusal: Refusal) -> None:
-        if not self._admitted:
+        if not self.is_admitted:
             self._refusal = refusal
 
     def lose(self) -> None:
@@ -93,7 +93,7 @@ class Exchange:
             while not self._finished:
                 await self._written.wait()
                 self._written.clear()
-                if not self._finished and self._admitted and (self._status or self._chunks):
+                if not self._finished and self.is_admitted and (self._status or self._chunks):
                     yield self._take()
                 elif self._beat_is_due:
                     self._beat_is_due = False
@@ -132,7 +132,7 @@ class Exchange:
             self._written.set()
 
     def _fail(self, refusal: Refusal) -> None:
-        if self._admitted and self._status is None:
+        if self.is_admitted and self._status is None:
             self._chunks.append(refusal.event(self._call.path))
         else:
             self._refusal = self._refusal or refusal

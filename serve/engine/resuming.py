@@ -19,6 +19,7 @@ class ResumingScheduler(Scheduler):
     def add_request(self, request: Request) -> None:
         if generated := _generated(request):
             request.append_output_token_ids(generated)
+            request.prefill_stats = None  # Recording them asserts that a cache hit ends within the prompt.
         super().add_request(request)
 
     def _handle_blocked_waiting_request(self, request: Request) -> bool:

@@ -21,6 +21,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from autoscale.speculation import Knowledge
 from configs.errors import UserError
 from configs.fleet import K, suggestion
+from serve.engine.misshapen import refuse_misshapen_requests
 from serve.engine.parsers import pace_parsers
 from serve.engine.processes import Processes
 from serve.engine.scheduler import UTILITY
@@ -76,6 +77,7 @@ class Engine:
         try:
             tasks = await llm.get_supported_tasks()
             app = build_app(args, tasks, llm.model_config)
+            refuse_misshapen_requests(app)
             await init_app_state(llm, app.state, args, tasks)
             pace_parsers(app.state, llm.renderer.tokenizer)
             app.state.server = SimpleNamespace()  # vLLM tells it to exit; here, `check_health` does that job.

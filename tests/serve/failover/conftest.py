@@ -1,6 +1,6 @@
 import pytest
 
-from tests.parity import ENGINE
+from tests.parity import ENGINE, ONE_THREAD
 from tests.serve.failover.checkpoint import build_chatty
 from tests.serve.failover.cutting import cutting
 
@@ -22,6 +22,7 @@ def chatty(tiny, tmp_path_factory):
         "model": str(root / "target"),
         "accelerator": "cpu",
         "engine": ENGINE | PARSERS,
+        "env": ONE_THREAD,
         "speculation": {"drafter": str(root / "drafter"), "k": 3, "max_k": 3},
     }
 

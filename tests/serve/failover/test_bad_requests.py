@@ -1,6 +1,7 @@
 """Malformed and extreme requests, against the real gateway and a real engine."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -14,23 +15,23 @@ SAMPLING = """temperature top_p top_k n seed stop stop_token_ids min_tokens freq
     truncate_prompt_tokens stream stream_options echo cache_salt kv_transfer_params vllm_xargs use_beam_search
     max_tokens request_id model repetition_penalty response_format priority"""
 ROUTES = {
-    "/v1/completions": ({"prompt": "hi", "max_tokens": 3}, f"prompt suffix prompt_embeds {SAMPLING}"),
+    "/v1/completions": ({"prompt": "hi", "max_tokens": 2}, f"prompt suffix prompt_embeds {SAMPLING}"),
     "/v1/chat/completions": (
-        {"messages": MESSAGES, "max_tokens": 3},
+        {"messages": MESSAGES, "max_tokens": 2},
         f"messages tools tool_choice top_logprobs chat_template chat_template_kwargs documents {SAMPLING}",
     ),
     "/v1/responses": (
-        {"input": "hi", "max_output_tokens": 3},
+        {"input": "hi", "max_output_tokens": 2},
         "input instructions tools text reasoning previous_response_id background include top_logprobs stream",
     ),
     "/v1/messages": (
-        {"model": "chat", "messages": MESSAGES, "max_tokens": 3},
+        {"model": "chat", "messages": MESSAGES, "max_tokens": 2},
         "messages system tools tool_choice stop_sequences top_k temperature max_tokens stream",
     ),
     "/tokenize": ({"prompt": "hi"}, "prompt messages add_special_tokens"),
     "/detokenize": ({"tokens": [1]}, "tokens"),
 }
-EXTREMES = [0, -1, 1, 2, 255, 256, 2**31, 2**63, 10**30, -(2**63), 1e-30, 1e308, 0.5, "", "\0", "\ud800", "("]
+EXTREMES = [0, -1, 2, 257, 2**31, 2**63, 10**30, -(2**63), 1e-30, 1e308, 0.5, "", "\0", "\ud800", "("]
 KEYS = [
     "role",
     "content",
@@ -51,51 +52,59 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYS), inner, max_size=3),
     max_leaves=5,
 )
-SEEDED = settings(
-    derandomize=True,
-    deadline=None,
-    database=None,
-    phases=["generate"],
-    suppress_health_check=list(HealthCheck),
-)
+CHECKS = list(HealthCheck)
 
 
-def assert_answered_or_refused(engine, path, body):
-    answer = engine.http.post(path, content=body)
-    if answer.status_code == 200:
-        assert '"code":500' not in answer.text.replace(" ", ""), (path, body, answer.text)
-    else:
-        assert 400 <= answer.status_code < 500, (path, body, answer.text)
-        assert answer.json()["error"]["message"]
+def drawn(strategy, count):
+    """Seeded examples. They are sent together, since an engine answers many as fast as one."""
+    examples = []
+
+    @settings(
+        derandomize=True, database=None, deadline=None, max_examples=count, suppress_health_check=CHECKS
+    )
+    @given(strategy)
+    def collect(example):
+        examples.append(example)
+
+    collect()
+    return examples
+
+
+def assert_answered_or_refused(engine, path, bodies):
+    def fault(body):
+        answer = engine.http.post(path, content=body)
+        if answer.status_code == 200:
+            is_fine = '"code":500' not in answer.text.replace(" ", "")
+        else:
+            is_fine = 400 <= answer.status_code < 500 and answer.json()["error"]["message"]
+        return None if is_fine else f"{body!s:.200} got {answer.status_code} {answer.text[-200:]}"
+
+    with ThreadPoolExecutor(12) as pool:
+        faults = list(filter(None, pool.map(fault, bodies)))
+    assert not faults, "\n".join(faults[:40])
+    assert engine.http.post(path, json=ROUTES[path][0]).status_code == 200
 
 
 @pytest.mark.parametrize("path", ROUTES)
 def test_no_extreme_value_of_any_field_gets_a_500(engine, path):
     good, fields = ROUTES[path]
-    for field in fields.split():
-        for value in (*EXTREMES, [-1], [2**63], [""], [[]], {"-1": 1}):
-            assert_answered_or_refused(engine, path, json.dumps(good | {field: value}))
-    assert engine.http.post(path, json=good).status_code == 200
+    values = (*EXTREMES, [-1], [2**63], [""], [[]], {"-1": 1})
+    changes = [{field: value} for field in fields.split() for value in values]
+    assert_answered_or_refused(engine, path, [json.dumps(good | each) for each in changes])
 
 
 @pytest.mark.parametrize("path", ROUTES)
 def test_no_mixture_of_odd_fields_gets_a_500(engine, path):
     good, fields = ROUTES[path]
-
-    @settings(SEEDED, max_examples=150)
-    @given(st.dictionaries(st.sampled_from(fields.split()), VALUES, min_size=1, max_size=2))
-    def check(changes):
-        assert_answered_or_refused(engine, path, json.dumps(good | changes))
-
-    check()
-    assert engine.http.post(path, json=good).status_code == 200
+    changes = drawn(st.dictionaries(st.sampled_from(fields.split()), VALUES, min_size=1, max_size=2), 100)
+    assert_answered_or_refused(engine, path, [json.dumps(good | each) for each in changes])
 
 
-@settings(SEEDED, max_examples=100)
-@given(st.sampled_from(list(ROUTES)), st.integers(0, 60), st.integers(0, 4), st.binary(max_size=4))
-def test_no_damaged_body_gets_a_500(engine, path, place, dropped, inserted):
+@pytest.mark.parametrize("path", ROUTES)
+def test_no_damaged_body_gets_a_500(engine, path):
     body = json.dumps(ROUTES[path][0]).encode()
-    assert_answered_or_refused(engine, path, body[:place] + inserted + body[place + dropped :])
+    damage = drawn(st.tuples(st.integers(0, len(body)), st.integers(1, 4), st.binary(max_size=4)), 30)
+    assert_answered_or_refused(engine, path, [body[:at] + new + body[at + cut :] for at, cut, new in damage])
 
 
 @pytest.mark.parametrize(

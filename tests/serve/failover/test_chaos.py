@@ -49,7 +49,7 @@ def model(chatty):
     pool = {"engine": {"kv_cache_memory_bytes": "16M", "block_size": 32}}
     return chatty | {
         "engine": chatty["engine"] | {"max_num_seqs": BATCH, "num_gpu_blocks_override": 40},
-        "env": {"HF_TOKEN": TOKEN, "PYTHONPATH": str(Path(__file__).with_name("brittle"))},
+        "env": chatty["env"] | {"HF_TOKEN": TOKEN, "PYTHONPATH": str(Path(__file__).with_name("brittle"))},
         "speculation": chatty["speculation"] | {"placement": "separate", "pool": pool},
         "autoscale": {"version": 1, "min_replicas": 2, "max_replicas": 2},
         "max_queue": QUEUE,

@@ -24,7 +24,7 @@ THOUGHT_AND_CALL = (
 
 @pytest.fixture(scope="module")
 def v2(chatty):
-    with cutting(chatty | {"env": V2_ENV}) as endpoint:
+    with cutting(chatty | {"env": chatty["env"] | V2_ENV}) as endpoint:
         yield endpoint
 
 

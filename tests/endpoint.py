@@ -89,7 +89,9 @@ def serving(*models, flags=()):
 @contextlib.contextmanager
 def plain_vllm(checkpoint, **options):
     """Stock `vllm serve` in float32: no speculation, and none of our code."""
-    model = fetched(Model(name="plain", model=str(checkpoint), accelerator="cpu"))
+    model = fetched(
+        Model(name="plain", model=str(checkpoint), accelerator="cpu", env={"OMP_NUM_THREADS": "1"})
+    )
     stock = {
         "served_model_name": "plain",
         "dtype": "float32",

@@ -16,7 +16,7 @@ MAX_K = 4
 # Small steps and few blocks, so that prefills are chunked and requests are preempted.
 ENGINE = {"dtype": "float32", "block_size": 32, "max_num_batched_tokens": 96, "max_num_seqs": 16}
 ENGINE |= {"kv_cache_memory_bytes": "16M", "num_gpu_blocks_override": 20}
-ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # On shared cores, a tiny model's threads only wait for each other.
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # Where cores are shared, an engine's threads only wait for each other.
 
 
 def text(seed, length):
@@ -89,7 +89,7 @@ def assert_the_targets_distribution(ours, tiny, samples):
     def p_value(temperature):
         chances = exact_chances(tiny / "target", prompt, 3, temperature, top_k=2)
         assert set(seen) <= set(chances)
-        return p_value([seen[ids] for ids in chances], [samples * p for p in chances.values()])
+        return pearson_p([seen[ids] for ids in chances], [samples * p for p in chances.values()])
 
     assert p_value(0.9) > 1e-4
     # Too much trust in greedy drafts would look like a lower temperature. The samples can tell.

@@ -150,6 +150,7 @@ def bench(*words):
 
 
 @pytest.mark.engine
+@pytest.mark.long
 def test_a_comparison_pairs_the_fleet_with_plain_vllm_and_with_itself(tiny, tmp_path):
     engine = {"kv_cache_memory_bytes": "16M", "chat_template": "{{ messages[-1].content }}"}
     model = {"name": "t", "model": str(tiny / "target"), "engine": engine}

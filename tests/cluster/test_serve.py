@@ -126,7 +126,7 @@ def test_a_fleet_keeps_to_itself_survives_its_replica_and_stops_cleanly(fleet_fi
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize("once_running", ["gcs_server", "EngineCore"])
+@pytest.mark.parametrize("once_running", ["gcs_server", pytest.param("EngineCore", marks=pytest.mark.long)])
 def test_ctrl_c_while_starting_leaves_nothing(fleet_file, once_running):
     port = free_port()
 
@@ -140,6 +140,7 @@ def test_ctrl_c_while_starting_leaves_nothing(fleet_file, once_running):
 
 
 @pytest.mark.engine
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("engine", "cause"),
     [

@@ -77,6 +77,7 @@ def test_the_exit_status_is_the_verdict(monkeypatch, floor, status, verdict):
 
 
 @pytest.mark.engine
+@pytest.mark.long
 def test_a_real_fleet_passes(tiny, tmp_path):
     engine = {
         "dtype": "float32",

@@ -13,6 +13,7 @@ import pytest
 
 from tests.endpoint import eventually, plain_vllm, serving
 from tests.models import MEDIUM, SMALL, build_random_drafter
+from tests.parity import ONE_THREAD
 
 pytestmark = pytest.mark.engine
 
@@ -39,9 +40,11 @@ def noise(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def fleet(noise):
+    shared = {"env": ONE_THREAD}
     with serving(
-        {"name": "chat", "model": MEDIUM, "engine": ENGINE | TOOLS, "speculation": {"drafter": SMALL}},
-        {"name": "org/misled", "model": SMALL, "engine": ENGINE, "speculation": {"drafter": noise}},
+        {"name": "chat", "model": MEDIUM, "engine": ENGINE | TOOLS, "speculation": {"drafter": SMALL}}
+        | shared,
+        {"name": "org/misled", "model": SMALL, "engine": ENGINE, "speculation": {"drafter": noise}} | shared,
         flags=("--gateways", "2"),
     ) as endpoint:
         yield endpoint

@@ -12,6 +12,7 @@ from tests.parity import (
     COMPLETIONS,
     ENGINE,
     MAX_K,
+    ONE_THREAD,
     assert_every_option_in_a_crowd,
     assert_the_targets_distribution,
     exact_chances,
@@ -26,6 +27,11 @@ pytestmark = pytest.mark.engine
 
 SETUPS = {"v1": {}, "v2": {"env": V2_ENV}, "tp2": {"tensor_parallel": 2}, "ngram": {}}
 DRAFTED = ["v1", "v2", "tp2"]
+ALWAYS = ("v1", "v2")  # The others start only for `long` tests.
+
+
+def cases(names):
+    return [pytest.param(name, marks=() if name in ALWAYS else pytest.mark.long) for name in names]
 
 
 @pytest.fixture(scope="module")
@@ -40,26 +46,33 @@ def heads(tiny, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def fleet(tiny, heads):
+def fleet(tiny, heads, request):
     models = []
     for name, setup in SETUPS.items():
         source = {"method": "ngram"} if name == "ngram" else {"drafter": str(tiny / "drafter")}
         common = {"name": name, "model": str(tiny / "target"), "accelerator": "cpu", "engine": ENGINE}
         models.append(common | setup | {"speculation": {"max_k": MAX_K, **source}})
     models.append({"name": "eagle3", "accelerator": "cpu", "engine": ENGINE} | speculation(heads, "eagle3"))
-    with serving(*models) as endpoint:
+    wants_all = any(
+        item.get_closest_marker("long") for item in request.session.items if item.path == request.path
+    )
+    models = [each | {"env": ONE_THREAD | each.get("env", {})} for each in models]
+    with serving(*(each for each in models if wants_all or each["name"] in ALWAYS)) as endpoint:
         yield endpoint
 
 
-@pytest.fixture(params=SETUPS)
+@pytest.fixture(params=cases(SETUPS))
 def ours(fleet, request):
     return fleet.named(request.param)
 
 
-def test_each_setup_has_the_runner_it_is_meant_to_test(fleet):
-    runners = {name: fleet.named(name).replica()["runner"] for name in DRAFTED}
-    assert runners == {"v1": "V1, synchronous", "v2": "V2, asynchronous", "tp2": "V1, synchronous"}
-    assert sum("Worker_TP" in process.name() for process in fleet.server.processes()) == 2
+@pytest.mark.parametrize("name", cases(DRAFTED))
+def test_each_setup_has_the_runner_it_is_meant_to_test(fleet, name):
+    assert fleet.named(name).replica()["runner"] == (
+        "V2, asynchronous" if name == "v2" else "V1, synchronous"
+    )
+    if name == "tp2":
+        assert sum("Worker_TP" in process.name() for process in fleet.server.processes()) == 2
 
 
 @pytest.mark.parametrize("k", [0, 3, "adaptive", "jumping"])
@@ -76,6 +89,7 @@ def test_greedy_output_is_plain_vllms(ours, plain, k):
         assert 0 < counts["accepted_tokens"][2] < counts["drafted_tokens"][2]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("k", [3, "adaptive", "jumping"])
 def test_a_head_leaves_greedy_output_the_targets_own(fleet, heads, k):
     """In a crowd that is preempted, beside sampled requests. `engine/test_methods.py` has the other heads."""
@@ -134,7 +148,7 @@ def test_a_request_beyond_the_drafter_gets_no_junk_drafts(fleet, name):
     assert sum(counts["drafted_tokens"]) == 0
 
 
-@pytest.mark.parametrize("name", DRAFTED)
+@pytest.mark.parametrize("name", cases(DRAFTED))
 def test_a_drafter_that_slept_through_a_cached_prefix_drafts_as_if_it_had_not(fleet, name):
     """Field case 14. The salt decides whether the prefix is found in the cache."""
     ours = fleet.named(name)
@@ -152,7 +166,7 @@ def test_a_drafter_that_slept_through_a_cached_prefix_drafts_as_if_it_had_not(fl
     assert sum(awake["accepted_tokens"]) > 10
 
 
-@pytest.mark.parametrize("name", DRAFTED)
+@pytest.mark.parametrize("name", cases(DRAFTED))
 def test_repeats_are_looked_up_and_the_output_stays_plain_vllms(fleet, plain, name):
     ours = fleet.named(name)
     repetitive = {"temperature": 0, "max_tokens": 60, "allowed_token_ids": [50, 51]}
@@ -173,7 +187,7 @@ def test_looked_up_drafts_keep_the_targets_distribution(fleet, tiny):
 
     def p_value(temperature):
         chances = exact_chances(tiny / "target", prompt, 4, temperature, 2, allowed)
-        return p_value([seen[ids] for ids in chances], [samples * p for p in chances.values()])
+        return pearson_p([seen[ids] for ids in chances], [samples * p for p in chances.values()])
 
     assert p_value(2) > 1e-4 > p_value(1)
 

@@ -153,7 +153,7 @@ def test_cutting_drafts_by_confidence_keeps_the_targets_distribution(report, hea
         chances = exact_chances(heads / "llama", SAMPLED_PROMPT, 4, temperature, 2, [A, B])
         likely = [ids for ids, chance in chances.items() if chance > 0.02]  # The rest count as one.
         counts, expected = [seen[ids] for ids in likely], [seen.total() * chances[ids] for ids in likely]
-        return p_value(*([*cells, seen.total() - sum(cells)] for cells in (counts, expected)))
+        return pearson_p(*([*cells, seen.total() - sum(cells)] for cells in (counts, expected)))
 
     assert p_value(2) > 1e-4 > p_value(1)
 

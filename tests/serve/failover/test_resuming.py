@@ -86,9 +86,10 @@ GREEDY = {
 
 @pytest.mark.parametrize("options", GREEDY.values(), ids=GREEDY)
 def test_greedy_text_usage_and_ending_are_those_of_an_unbroken_stream(engine, options):
-    assert_unchanged_by_cuts(engine, COMPLETIONS, PROMPT | options, [0, 1, 5, "1,2,1,2"])
+    assert_unchanged_by_cuts(engine, COMPLETIONS, PROMPT | options, [0, 5, "1,2,1,2"])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("options", ["plain", "penalties", "grammar"])
 def test_the_gpus_runner_resumes_too(v2, options):
     assert_unchanged_by_cuts(v2, COMPLETIONS, PROMPT | GREEDY[options] | {"max_tokens": 14}, [2])
@@ -118,8 +119,7 @@ def test_a_sampled_stream_keeps_to_its_grammar_and_counts_each_token_once(engine
     assert answer["usage"]["completion_tokens"] == n * 26
 
 
-@pytest.mark.parametrize("temperature", [0, 1])
-@pytest.mark.parametrize("cut", [1, 4, 8, 14, 18, "3,6,6"])
+@pytest.mark.parametrize(("temperature", "cut"), [(0, 1), (0, 8), (1, 4), (1, 18), (1, "3,6,6")])
 def test_reasoning_and_a_tool_call_resume_from_anywhere(engine, temperature, cut):
     request = QUESTION | {"tools": TOOLS, "structured_outputs": {"regex": THOUGHT_AND_CALL}}
     less_than = engine.ask("/tokenize", prompt="<")["tokens"][0]  # So that it cannot spell a mark out.

@@ -13,7 +13,7 @@ from tests.endpoint import eventually
 from tests.heads import own_choices
 from tests.v2_on_cpu.environment import ROOT
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.long]
 
 POOL_HOST, TARGET_HOST = "192.0.2.1", "192.0.2.2"
 

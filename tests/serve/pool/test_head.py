@@ -9,7 +9,7 @@ from tests.heads import A, B, build_heads, own_choices, speculation
 from tests.parity import ENGINE, k_held, outcome, outcomes, text
 from tests.v2_on_cpu.environment import V2_ENV
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.long]
 
 SETUPS = {"tp2": {"tensor_parallel": 2}, "v2": {"env": V2_ENV}}
 POOL = {"tensor_parallel": 2, "engine": {"kv_cache_memory_bytes": "16M", "max_num_batched_tokens": 128}}

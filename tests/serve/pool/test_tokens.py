@@ -23,7 +23,7 @@ from tests.parity import (
 )
 from tests.v2_on_cpu.environment import V2_ENV
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.long]
 
 SETUPS = {"v1": {}, "tp2": {"tensor_parallel": 2}, "v2": {"env": V2_ENV}}
 POOL = {"engine": {"kv_cache_memory_bytes": "16M", "block_size": 32}}

@@ -9,6 +9,7 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+from tests.chances import pearson_p
 from tests.endpoint import eventually
 
 COMPLETIONS = "/v1/completions"

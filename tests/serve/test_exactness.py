@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from tests.chances import pearson_p
 from tests.endpoint import plain_vllm, serving
 from tests.heads import build_heads, own_choices, speculation
 from tests.models import TINY_CONTEXT, TINY_DRAFTER_CONTEXT

@@ -14,6 +14,7 @@ import pytest
 from configs.fleet import Model
 from configs.methods import METHODS
 from serve.launch import engine_environment
+from tests.chances import pearson_p
 from tests.heads import BAR, BLOCK, FOLDERS, SAMPLED_PROMPT, A, B, build_heads, own_choices
 from tests.parity import exact_chances
 from tests.v2_on_cpu.environment import ROOT, V2_ENV

@@ -27,6 +27,7 @@ from serve.launch import engine_environment, engine_options
 from serve.metrics import TrafficMeter, exposition, speculation_families
 from serve.pool.choice import Choice
 from serve.pool.deployment import POOL_DEPLOYMENT
+from serve.replica_logs import keep_log_open
 from serve.replica_port import bind_to_node_address
 from serve.replicas import Replicas
 from serve.reports import ReplicaReport, SpeculationState
@@ -63,6 +64,7 @@ class Target:
             model, pool = model.model_copy(update={"speculation": None}), None
         model = await asyncio.to_thread(on_this_host, model)
         os.environ.update(engine_environment(model))
+        keep_log_open()
         from serve.engine.server import Engine  # vLLM reads its environment on import.
 
         self._model = model

@@ -32,6 +32,15 @@ class Raylet:
     serving_port: int | None
     """The endpoint's, if `specfleet serve` started it."""
 
+    @property
+    def exposure(self) -> str | None:
+        if self.env.get("RAY_AUTH_MODE", "").lower() == "token":
+            return None
+        return (
+            "Ray's ports take no token, so whoever reaches them can run code on every host; "
+            "start Ray with RAY_AUTH_MODE=token"
+        )
+
 
 def raylets() -> list[Raylet]:
     """This user's only: another's could pose as the cluster, and be sent a fleet's secrets."""

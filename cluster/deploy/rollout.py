@@ -15,6 +15,8 @@ from configs.errors import UserError
 
 POLL_S = 1
 
+_PACE = ("max_surge_percent", "rolling_update_percentage")
+
 
 def action_for(target: Any, current: Any | None) -> Action:
     """Both are `RunTarget`s."""
@@ -33,7 +35,7 @@ def _process(deployment: Any) -> tuple[object, ...]:
 def _settings(deployment: Any) -> dict[str, Any]:
     config = deployment._deployment_config
     as_stored = type(config).from_proto_bytes(config.to_proto_bytes())
-    ignored = {"version", "user_configured_option_names", "max_surge_percent", "num_replicas"}
+    ignored = {"version", "user_configured_option_names", "num_replicas", *_PACE}
     count = None if as_stored.autoscaling_config else as_stored.num_replicas
     return {**as_stored.model_dump(exclude=ignored), "num_replicas": count}
 
@@ -41,13 +43,14 @@ def _settings(deployment: Any) -> dict[str, Any]:
 def submit(targets: Sequence[Any], surging: Collection[str] = ()) -> None:
     from ray import serve
 
-    def with_surge(target: Any) -> Any:
+    def paced(target: Any) -> Any:
         deployment = target.target._bound_deployment.options(max_surge_percent=int(target.name in surging))
+        deployment._deployment_config.rolling_update_percentage = 1e-9  # It is rounded up to one replica.
         return serve.RunTarget(serve.Application(deployment), target.name, route_prefix=None)
 
     if targets:
         serve.run_many(
-            list(map(with_surge, targets)),
+            list(map(paced, targets)),
             wait_for_ingress_deployment_creation=False,
             wait_for_applications_running=False,
         )

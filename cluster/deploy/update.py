@@ -102,7 +102,7 @@ class Update:
             for engine in self._engines
             if engine.need().may_use(node) and engine.model.on_cpu != (fact.built_for == "cpu")
         ]
-        for warning in warnings:
+        for warning in filter(None, (self._raylet.exposure, *warnings)):
             err.print(f"warning: {warning}", style="yellow")
 
     def _plan(self, facts: Mapping[Node, survey.Facts]) -> Plan:

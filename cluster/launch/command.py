@@ -76,6 +76,7 @@ def verify(address: deploying.Address = None, as_json: Json = False) -> None:
         from cluster.launch import records, verification
 
         report = verification.verify(records.store(raylet.head))
+    report.problems += filter(None, [raylet.exposure])
     if as_json:
         print_json(report)
     else:

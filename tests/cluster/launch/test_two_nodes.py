@@ -1,4 +1,7 @@
-"""A cluster's life, from `ray up` to `ray down`, with real SSH, Ray and vLLM on stand-ins for two hosts."""
+"""A cluster's life, from `ray up` to `ray down`, with real SSH, Ray and vLLM on stand-ins for two hosts.
+
+Each test takes the cluster as the one before left it.
+"""
 
 import json
 import shlex
@@ -16,6 +19,7 @@ HEAD, WORKER, ABSENT = "192.0.2.10", "192.0.2.11", "192.0.2.12"
 API_KEY, ENGINE_SECRET = "key-sesame-0123456789", "engine-sesame"
 ENGINE = {"dtype": "float32", "kv_cache_memory_bytes": "16M"}
 
+_WEIGHTS = "cache-*/hub/models--*/snapshots/*/*.safetensors"
 _DASHBOARD = """
 import json, ray
 from ray.serve.context import _get_global_client
@@ -26,23 +30,24 @@ print(state.get_actor_table(None, None), state.get_job_table(), ray.nodes())
 """
 
 
-def fleet(k, **engine):
+def fleet(k, most=None, **engine):
     speculation = {"drafter": "org/drafter", "k": k, "placement": "separate", "pool": {"engine": ENGINE}}
     model = {"name": "chat", "model": "org/target", "accelerator": "cpu", "env": {"MY_TOKEN": ENGINE_SECRET}}
+    model |= {"autoscale": {"min_replicas": 1, "max_replicas": most, "per_token_ms": 5000}} if most else {}
     return yaml.safe_dump({"models": [{**model, "engine": ENGINE | engine, "speculation": speculation}]})
 
 
 class Cluster:
     def __init__(self, operator, head, worker):
         self.operator, self.head, self.worker = operator, head, worker
-        self.printed = ""
+        self.hosts, self.printed = (head, worker), ""
 
     def up(self, *hosts):
         (self.operator.home / "hosts").write_text("\n".join(hosts))
         venv = '"$(dirname "$(dirname "$(type -P python)")")"'
         self.operator.run(
             f"specfleet cluster write hosts fleet.yaml --venv {venv} --force && "
-            "sed -i 's/--head /&--include-dashboard=false /; s/cluster launch /&--patience=8 /' cluster.yaml",
+            "sed -i 's/--head /&--include-dashboard=false /; s/cluster launch /&--patience=15 /' cluster.yaml",
             HF_TOKEN=hub.TOKEN,
             SPECFLEET_API_KEY=API_KEY,
         )
@@ -73,8 +78,12 @@ class Cluster:
         assert answer.get("usage", {}).get("completion_tokens") == 40, answer
         return answer["choices"][0]["text"]
 
+    def model(self):
+        (model,) = self.get(WORKER, "/speculation")["models"]
+        return model
+
     def replica(self):
-        ((replica,),) = (model["replicas"] for model in self.get(WORKER, "/speculation")["models"])
+        (replica,) = self.model()["replicas"]
         return replica
 
     def accepts_drafts(self):
@@ -83,73 +92,98 @@ class Cluster:
         return self.replica()["speculation"]["accepted_tokens"][0] > before
 
 
-@pytest.fixture
-def cluster(tiny, tmp_path):
+@pytest.fixture(scope="module")
+def cluster(tiny, tmp_path_factory):
+    """One of its three listed hosts does not exist."""
     if reason := unavailable():
         pytest.skip(reason)
-    (models := tmp_path / "hub").mkdir()
+    folder = tmp_path_factory.mktemp("hosts")
+    (models := folder / "hub").mkdir()
     for name in ("target", "drafter"):
         (models / name).symlink_to(tiny / name)
-    with machines(tmp_path, [HEAD, WORKER], shared=[tiny, models]) as (operator, head, worker):
+    with machines(folder, [HEAD, WORKER], shared=[tiny, models]) as (operator, head, worker):
         operator.run(f"python -m tests.cluster.deploy.hub {models} {OPERATOR} 8080 &>/dev/null &")
         for machine in (operator, head, worker):
             with (machine.home / ".bashrc").open("a") as bashrc:
-                print(
-                    f"export HF_ENDPOINT=http://{OPERATOR}:8080 HF_HOME=~/cache-{machine.address}",
-                    file=bashrc,
-                )
+                settings = f"HF_ENDPOINT=http://{OPERATOR}:8080 HF_HOME=~/cache-{machine.address}"
+                print(f"export {settings}", file=bashrc)
         (operator.home / "fleet.yaml").write_text(fleet(k=3))
         yield Cluster(operator, head, worker)
 
 
-def test_a_fleet_is_launched_updated_and_outlives_its_head(cluster):
-    head, worker = cluster.head, cluster.worker
+def test_ray_up_ends_with_the_fleet_serving_and_names_a_missing_worker(cluster):
     launched = cluster.up(f"{HEAD} drafters", WORKER, ABSENT)
     assert f"{ABSENT} has not joined: it does not answer SSH" in launched
-    text = cluster.complete(WORKER)
-    assert cluster.complete(HEAD) == text
-    assert "error" in cluster.get(WORKER, "/v1/models", key="another")
+    assert cluster.complete(HEAD) == cluster.complete(WORKER)
+    assert cluster.replica()["node"] == WORKER
     eventually(cluster.accepts_drafts, 60)
-    first = cluster.replica()["id"]
 
-    report = json.loads(head.run("specfleet cluster verify --json", check=False).stdout)
-    kinds = {
-        host["address"]: [name.partition("-")[0] for name in host["replicas"]] for host in report["hosts"]
-    }
+
+def test_verify_finds_the_pool_and_its_weights_apart_from_the_target(cluster):
+    report = json.loads(cluster.worker.run("specfleet cluster verify --json", check=False).stdout)
+    kinds = {each["address"]: [name.split("-")[0] for name in each["replicas"]] for each in report["hosts"]}
     assert kinds == {HEAD: ["gateway", "pool"], WORKER: ["gateway", "model"], ABSENT: []}
     assert [problem.split()[0] for problem in report["problems"]] == [ABSENT]
-    assert not list(head.home.glob("cache-*/hub/models--org--target/snapshots/*/*.safetensors"))
-    stranger = cluster.operator.run(
-        f"ray health-check --address {HEAD}:6379", False, RAY_AUTH_MODE="disabled"
-    )
-    assert stranger.returncode != 0
-    cluster.operator.run(f"ray health-check --address {HEAD}:6379", RAY_AUTH_MODE="token")
+    staged = [sorted(path.parts[-4] for path in host.home.glob(_WEIGHTS)) for host in cluster.hosts]
+    assert staged == [["models--org--drafter"], ["models--org--drafter", "models--org--target"]]
 
-    changed = cluster.deploy(fleet(k=2))
-    assert json.loads(changed.stdout)["actions"]["model-chat"] == "adjust", changed.stderr
-    broken = cluster.deploy(fleet(k=1, load_format="nonsense"))
+
+def test_prometheus_is_told_of_both_hosts(cluster):
+    groups = cluster.get(WORKER, "/metrics/targets")
+    assert [group["targets"] for group in groups] == [[f"{HEAD}:8000"], [f"{WORKER}:8000"]]
+
+
+def test_the_endpoint_needs_the_key_and_ray_needs_its_token(cluster):
+    assert all("error" in cluster.get(host, "/v1/models", key="another") for host in (HEAD, WORKER))
+    asking = f"ray health-check --address {HEAD}:6379"
+    assert cluster.operator.run(asking, check=False, RAY_AUTH_MODE="disabled").returncode != 0
+    assert cluster.operator.run(asking, check=False, RAY_AUTH_MODE="token").returncode == 0
+
+
+def test_a_new_k_and_a_new_policy_load_no_weights(cluster):
+    before = cluster.replica()["replica"]
+    changed = cluster.deploy(fleet(k=2, most=2))
+    assert changed.returncode == 0, changed.stderr
+    assert sorted(json.loads(changed.stdout)["actions"].values()) == ["adjust", "adjust", "keep"]
+    after = cluster.replica()
+    assert (after["replica"], after["speculation"]["mode"]) == (before, 2)
+    assert eventually(lambda: cluster.model()["scaling"])["granted"] == 1
+
+
+def test_an_update_that_does_not_start_is_rolled_back_with_its_cause(cluster):
+    before = cluster.replica()["replica"]
+    broken = cluster.deploy(fleet(k=1, most=2, load_format="nonsense"))
     assert broken.returncode == 2
-    assert f"could not start on {WORKER}" in broken.stderr
-    assert "nonsense" in broken.stderr
-    assert "rolled back" in broken.stderr
+    for part in (f"could not start on {WORKER}", "nonsense", "rolled back"):
+        assert part in broken.stderr, broken.stderr
+    assert (cluster.replica()["replica"], cluster.model()["k"]) == (before, 2)
 
-    head.pull_plug()
+
+def test_the_worker_answers_without_the_head_and_keeps_its_replica_when_that_returns(cluster):
+    text, before = cluster.complete(WORKER), cluster.replica()["replica"]
+    cluster.head.pull_plug()
     assert [cluster.complete(WORKER) for _ in range(3)] == [text] * 3
-    head.boot()
+    cluster.head.boot()
     assert "has not joined" not in cluster.up(f"{HEAD} drafters", WORKER)
     assert cluster.complete(HEAD) == text
     eventually(cluster.accepts_drafts, 60)
-    survivor = cluster.replica()
-    assert (survivor["id"], survivor["speculation"]["mode"]) == (first, 2)
+    after = cluster.replica()
+    assert (after["replica"], after["speculation"]["mode"]) == (before, 2)
 
-    shown = head.run(f"python -c {shlex.quote(_DASHBOARD)}").stdout
+
+def test_no_secret_is_printed_logged_or_shown_by_ray(cluster):
+    shown = cluster.head.run(f"python -c {shlex.quote(_DASHBOARD)}").stdout
     assert "model-chat" in shown
     everything = "cat /tmp/ray/session_latest/logs/{,*/}* /proc/[0-9]*/cmdline | tr -cd '[:print:]'"
-    logs = [host.run(everything).stdout for host in (head, worker)]
+    logs = [host.run(everything).stdout for host in cluster.hosts]
     assert all("raylet" in log for log in logs)
-    for secret in (API_KEY, ENGINE_SECRET, hub.TOKEN, (head.home / ".ray/auth_token").read_text().strip()):
-        assert not any(secret in output for output in (shown, cluster.printed, *logs))
+    rays_token = (cluster.head.home / ".ray/auth_token").read_text().strip()
+    for secret in (API_KEY, ENGINE_SECRET, hub.TOKEN, rays_token):
+        assert [secret in output for output in (shown, cluster.printed, *logs)] == [False] * 4
 
+
+def test_ray_down_leaves_no_process_and_no_state(cluster):
+    assert all(host.processes() for host in cluster.hosts)
     cluster.operator.run("ray down -y cluster.yaml")
-    eventually(lambda: not (head.processes() or worker.processes()))
-    assert not list(head.home.glob(".specfleet/state/ray-*"))
+    eventually(lambda: not any(host.processes() for host in cluster.hosts))
+    assert not list(cluster.head.home.glob(".specfleet/state/ray-*"))

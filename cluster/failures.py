@@ -7,7 +7,7 @@ from pathlib import Path
 
 def cause(message: str, logged: Callable[[], str | None]) -> str:
     """If the engine's process fails, the replica hears only that it did; the cause is in its log."""
-    found = _last_error(message)
+    found = last_error(message)
     if found is None or "Engine core initialization failed" in found:
         found = logged()
     return found or "its process was killed, perhaps for lack of memory"
@@ -16,9 +16,9 @@ def cause(message: str, logged: Callable[[], str | None]) -> str:
 def engine_error(logs: Iterable[Path]) -> str | None:
     lines = "\n".join(path.read_text(errors="replace") for path in sorted(logs)).splitlines()
     engine = [line for line in lines if re.match(r"\W*(\d+;?\d*m)*\((EngineCore|Worker)", line)]
-    return _last_error("\n".join(line for line in engine if "initialization failed" not in line))
+    return last_error("\n".join(line for line in engine if "initialization failed" not in line))
 
 
-def _last_error(text: str) -> str | None:
-    found = re.findall(r"(?:\w(?:Error|Exception): |Value error, )(.+)", text)
+def last_error(text: str) -> str | None:
+    found = re.findall(r"(?:\wError: |Exception: |Value error, )(.+)", text)
     return re.sub(r"\x1b\[[\d;]*m| \[type=.*", "", found[-1]).strip()[:600] if found else None

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cluster.deploy.connection import Raylet, raylets
+from cluster.failures import last_error
 from cluster.launch.host_list import Host
 from configs.errors import UserError
 from serve.placement import ROLE_LABEL
@@ -66,9 +67,12 @@ def start(command: Sequence[str], host: Host) -> None:
     if host.role:
         flags.append(f"--labels={ROLE_LABEL}={host.role}")
     done = _ray([*command[1:], *flags])
+    if done.returncode and "timed out during startup" in done.stdout:  # Ray allows its own parts only 15 s.
+        stop(force=True)
+        done = _ray([*command[1:], *flags])
     if done.returncode:
-        lines = [line.strip() for line in done.stdout.splitlines() if line.strip()]
-        raise UserError(f"Ray did not start on {host.address}: {' '.join(lines[-3:])}")
+        cause = last_error(done.stdout) or " ".join(done.stdout.split())[-300:]
+        raise UserError(f"Ray did not start on {host.address}: {cause}")
 
 
 def stop(force: bool = False) -> None:

@@ -49,7 +49,12 @@ class Cluster:
                 f"--node-ip-address={address}",
             ),
             *([f"--address={self.address}"] if self.nodes else [*place, f"--temp-dir={self.folder}"]),
-            *(f"--num-gpus={gpus}", f"--object-store-memory={80 << 20}", *flags),
+            *(
+                f"--num-gpus={gpus}",
+                f"--object-store-memory={80 << 20}",
+                "--include-log-monitor=false",
+                *flags,
+            ),
             "--resources=" + json.dumps({f"accelerator_type:{RAY_ACCELERATOR_TYPES[kind]}": 1}),
         ]
         settings = _CALM | _ISOLATED | {"RAY_AUTH_TOKEN_PATH": str(self.folder / "token")}

@@ -19,6 +19,11 @@ HEAD, WORKER, ABSENT = "192.0.2.10", "192.0.2.11", "192.0.2.12"
 API_KEY, ENGINE_SECRET = "key-sesame-0123456789", "engine-sesame"
 ENGINE = {"dtype": "float32", "kv_cache_memory_bytes": "16M"}
 
+_LIGHTER = """
+s/ray start /&--include-log-monitor=false /
+s/--head /&--include-dashboard=false /
+s/cluster launch /&--patience=15 /
+"""
 _WEIGHTS = "cache-*/hub/models--*/snapshots/*/*.safetensors"
 _DASHBOARD = """
 import json, ray
@@ -47,7 +52,7 @@ class Cluster:
         venv = '"$(dirname "$(dirname "$(type -P python)")")"'
         self.operator.run(
             f"specfleet cluster write hosts fleet.yaml --venv {venv} --force && "
-            "sed -i 's/--head /&--include-dashboard=false /; s/cluster launch /&--patience=15 /' cluster.yaml",
+            f"sed -i {shlex.quote(_LIGHTER)} cluster.yaml",
             HF_TOKEN=hub.TOKEN,
             SPECFLEET_API_KEY=API_KEY,
         )

@@ -64,11 +64,14 @@ def wait(activity: str, least: Mapping[str, int], timeout_s: float) -> None:
             time.sleep(POLL_S)  # Serve takes a turn of its loop to notice.
             deployed = running.deployed()
             states = [deployed[name] for name in least if name in deployed]
-            if failed := next((each for each in states if each.status == "DEPLOY_FAILED"), None):
+            if failed := next((each for each in states if each.has_failed), None):
                 raise UserError(_failure(failed))
             unready = [each for each in states if not _is_ready(each, least[each.name])]
             if len(states) == len(least) and not unready:
                 return
+            for each in unready:
+                if least[each.name] and not each.wanted:
+                    _wake(each.name)
             if (seen := [each.replicas for each in unready]) != last_seen:
                 last_seen, since = seen, time.monotonic()
             if time.monotonic() - since > timeout_s:
@@ -91,13 +94,22 @@ def remove(names: Collection[str], timeout_s: float) -> None:
             time.sleep(POLL_S)
 
 
+def _wake(application: str) -> None:
+    from serve import live_state
+
+    live_state.knocks(application).write(str(time.time()))
+
+
 def _fresh(each: Deployed) -> int:
     return sum(replica.state == "RUNNING" and replica.is_current for replica in each.replicas)
 
 
 def _is_ready(each: Deployed, least: int) -> bool:
-    outdated = any(not replica.is_current for replica in each.replicas)
-    return not outdated and _fresh(each) >= least and (each.status == "RUNNING" or each.wanted > least)
+    """Meanwhile its policy may have asked for fewer replicas, or for more than there is room for."""
+    if each.name != running.GATEWAY:
+        least = min(least, max(each.wanted, 1))
+    is_settled = each.status == "RUNNING" or (each.is_updating and each.wanted > least)
+    return is_settled and _fresh(each) >= least and all(replica.is_current for replica in each.replicas)
 
 
 def _stall(each: Deployed, timeout_s: float) -> str:

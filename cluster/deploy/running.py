@@ -32,6 +32,15 @@ class Deployed:
     wanted: int
     replicas: list[Replica]
     dead: list[Replica]
+    is_updating: bool = False
+    """Serve has begun on the last change, and has not finished."""
+
+    @property
+    def has_failed(self) -> bool:
+        """One that starts from zero replicas is only called unhealthy."""
+        return self.status == "DEPLOY_FAILED" or (
+            self.status == "UNHEALTHY" and "failed to start" in self.message
+        )
 
     @property
     def running(self) -> int:
@@ -98,4 +107,5 @@ def _deployed(name: str, deployment: str, application: dict[str, Any], details: 
         details["target_num_replicas"],
         list(map(replica, details["replicas"])),
         list(map(replica, details.get("recent_dead_replicas", ()))),
+        details["status"] == "UPDATING",
     )

@@ -152,7 +152,7 @@ class Update:
             if models := [model for model in self._models if model.name in staying]:
                 rollout.submit([self._applications(models)[GATEWAY]])
             rollout.remove(plan.to("remove"), self._timeout_s)
-        least = {engine.application: engine.awake for engine in self._engines}
+        least = {engine.application: self._expected(engine, plan) for engine in self._engines}
         least[GATEWAY] = len(self._nodes) * self._listener.gateways
         changed = plan.to("add", "replace", "adjust")
         # A gateway that runs hears of a new model only once that generates.
@@ -162,6 +162,13 @@ class Update:
             if names:
                 rollout.submit([self._targets[name] for name in names], plan.surging)
                 rollout.wait("Deploying", {name: least[name] for name in names}, self._timeout_s)
+
+    def _expected(self, engine: Engine, plan: Plan) -> int:
+        """A new version must generate once, even if it may then scale to zero."""
+        if engine.may_sleep and plan.actions[engine.application] == "adjust":
+            return 0
+        before = self._running.get(engine.application)
+        return min(max(engine.least, before.running if before else 0), engine.most)
 
     def _back(self, plan: Plan, touched: Sequence[str]) -> str:
         added = [name for name in dict.fromkeys(touched) if name not in self._before]

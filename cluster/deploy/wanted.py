@@ -23,15 +23,11 @@ class Engine:
     least: int
     """With a minimum of 0 this is 1, as a replica must still fit."""
     most: int
+    may_sleep: bool
 
     @property
     def is_pool(self) -> bool:
         return isinstance(self.model, PoolModel)
-
-    @property
-    def awake(self) -> int:
-        """How many replicas must run before it counts as deployed."""
-        return self.least if self.is_pool else self.model.min_replicas
 
     @property
     def application(self) -> str:
@@ -49,10 +45,11 @@ def engines_of(models: Iterable[Model], on_disk: Iterable[Model] | None = None) 
     targets, pools = [], {}
     for model, located in zip(models, on_disk or models, strict=True):
         most = model.autoscale.max_replicas if model.autoscale else 1
-        targets.append(Engine(model.name, located, max(model.min_replicas, 1), most))
+        targets.append(Engine(model.name, located, max(model.min_replicas, 1), most, not model.min_replicas))
         if (name := pool_name(model)) and (pool := pool_model(located)):
             least, policy = pool_replicas(model), pool_policy(model)
-            pools[name] = Engine(name, pool, least, policy.max_replicas if policy else least)
+            bounds = (policy.max_replicas, not policy.min_replicas) if policy else (least, False)
+            pools.setdefault(name, Engine(name, pool, least, *bounds))
     return [*pools.values(), *targets]
 
 

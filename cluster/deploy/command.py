@@ -33,6 +33,7 @@ _VERBS = {
     "add": "start",
     "replace": "replace, one replica at a time",
     "adjust": "change while it runs",
+    "retry": "try again, as it failed to start",
     "keep": "no change",
     "remove": "remove",
 }

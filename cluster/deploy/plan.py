@@ -9,8 +9,8 @@ from cluster.deploy.fit import Need, Room
 from cluster.deploy.running import GATEWAY, Deployed
 from configs.errors import UserError
 
-Action = Literal["add", "replace", "adjust", "keep", "remove"]
-"""`replace` loads weights again, and `adjust` changes running replicas."""
+Action = Literal["add", "replace", "adjust", "retry", "keep", "remove"]
+"""`replace` loads weights again, `adjust` changes running replicas, and `retry` is for one that failed."""
 
 
 @dataclass(frozen=True)

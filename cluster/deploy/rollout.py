@@ -45,7 +45,8 @@ def submit(targets: Sequence[Any], surging: Collection[str] = ()) -> None:
 
     def paced(target: Any) -> Any:
         deployment = target.target._bound_deployment.options(max_surge_percent=int(target.name in surging))
-        deployment._deployment_config.rolling_update_percentage = 1e-9  # It is rounded up to one replica.
+        # This rounds up to one replica. It is new each time, or Serve would not try a failed start again.
+        deployment._deployment_config.rolling_update_percentage = 1 / time.time()
         return serve.RunTarget(serve.Application(deployment), target.name, route_prefix=None)
 
     if targets:

@@ -127,7 +127,8 @@ class Update:
         return Change(engine.application, self._action(engine.application), need, engine.least, engine.most)
 
     def _action(self, name: str) -> Action:
-        return rollout.action_for(self._targets[name], self._before.get(name))
+        action = rollout.action_for(self._targets[name], self._before.get(name))
+        return "retry" if action == "keep" and self._running[name].has_failed else action
 
     def _roll_out(self, plan: Plan) -> None:
         from ray import serve
@@ -154,7 +155,7 @@ class Update:
             rollout.remove(plan.to("remove"), self._timeout_s)
         least = {engine.application: self._expected(engine, plan) for engine in self._engines}
         least[GATEWAY] = len(self._nodes) * self._listener.gateways
-        changed = plan.to("add", "replace", "adjust")
+        changed = plan.to("add", "replace", "adjust", "retry")
         # A gateway that runs hears of a new model only once that generates.
         last = [GATEWAY] if GATEWAY in self._running and (GATEWAY in changed or plan.removes_first) else []
         for names in ([name for name in changed if name not in last], last):
@@ -176,10 +177,8 @@ class Update:
         try:
             rollout.remove(added, self._timeout_s)
             rollout.submit([self._before[name] for name in changed], plan.surging)
-            if changed:
-                rollout.wait(
-                    "Rolling back", {name: self._running[name].running for name in changed}, self._timeout_s
-                )
+            if well := [self._running[name] for name in changed if not self._running[name].has_failed]:
+                rollout.wait("Rolling back", {each.name: each.running for each in well}, self._timeout_s)
         except UserError as error:
             return f"rolling back failed too: {self._scrubbed(str(error))}"
         except KeyboardInterrupt:

@@ -64,6 +64,7 @@ def _serve(raylet: Raylet, source: str, options: listening.Options, keys_file: P
         listener = listening.of_gateway(running.as_it_is(deployed[GATEWAY]))
         least = {name: min(each.wanted, 1) for name, each in deployed.items()}
         least[GATEWAY] = listener.gateways * sum(not node.is_draining for node in live_nodes())
+        rollout.submit([running.as_it_is(each) for each in deployed.values() if each.has_failed])
         rollout.wait("Waiting for the fleet", least, TIMEOUT_S)
         url = listening.url(listener, raylet.address)
     out.print(f"Serving at {url}/v1, and at that port of every host.", style="bold green")

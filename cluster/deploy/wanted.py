@@ -42,7 +42,7 @@ class Engine:
 def engines_of(models: Iterable[Model], on_disk: Iterable[Model] | None = None) -> list[Engine]:
     """They hold the models of `on_disk`, if it is given, under the names that `models` gives them."""
     models = list(models)
-    targets, pools = [], {}
+    targets, pools = [], dict[str, Engine]()
     for model, located in zip(models, on_disk or models, strict=True):
         most = model.autoscale.max_replicas if model.autoscale else 1
         targets.append(Engine(model.name, located, max(model.min_replicas, 1), most, not model.min_replicas))

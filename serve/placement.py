@@ -37,21 +37,29 @@ def actor_options(engine: Model) -> dict[str, Any]:
 def install() -> None:
     """Ray calls this when the controller's process starts."""
     from ray.serve._private.deployment_scheduler import DeploymentScheduler
+    from ray.serve._private.deployment_state import DeploymentReplica
 
     pack, to_stop = DeploymentScheduler._pack_schedule_replica, DeploymentScheduler._get_replicas_to_stop
+    stop = DeploymentReplica.stop
 
     def place(scheduler: Any, request: Any, labels: Any, free: dict[str, Any], assigned: Any) -> Any:
         host = _host_for(scheduler, request, labels, free)
         return pack(scheduler, request, labels, {host: free[host]} if host else free, assigned)
 
-    def stop(scheduler: Any, deployment: Any, count: int, *gangs: Any, **more: Any) -> Any:
+    def lost_first(scheduler: Any, deployment: Any, count: int, *gangs: Any, **more: Any) -> Any:
         """A lost host lowers the number of gateways before Serve has noticed which ones it took."""
         alive = scheduler._cluster_node_info_cache.get_alive_node_ids()
         lost = [each for each, host in scheduler._running_replicas[deployment].items() if host not in alive]
         return set(lost[:count]) or to_stop(scheduler, deployment, count, *gangs, **more)
 
+    def stop_or_cancel(replica: Any, graceful: bool = True) -> None:
+        """Serve would give one that never found a host the whole time to drain, and updates would wait."""
+        is_homeless = replica.actor_details.state == "STARTING" and replica.actor_node_id is None
+        stop(replica, graceful and not is_homeless)
+
     DeploymentScheduler._pack_schedule_replica = place
-    DeploymentScheduler._get_replicas_to_stop = stop
+    DeploymentScheduler._get_replicas_to_stop = lost_first
+    DeploymentReplica.stop = stop_or_cancel
 
 
 def _host_for(scheduler: Any, request: Any, labels: Any, free: dict[str, Any]) -> str | None:

@@ -17,11 +17,11 @@ from cluster.bench.servers import free_port
 from cluster.embedded import _CALM, _ISOLATED
 from cluster.processes import end
 from configs.fleet import RAY_ACCELERATOR_TYPES
+from tests.cluster.launch.hosts import PYTHONPATH
 from tests.endpoint import eventually
 
 pytestmark = pytest.mark.engine
 
-ROOT = Path(__file__).parents[3]
 LARGE, CHEAP = ("127.0.0.1", "127.0.0.2", "127.0.0.3"), "127.0.0.4"
 
 
@@ -30,7 +30,7 @@ class Cluster:
         self.folder, self.address, self.nodes = folder, f"{LARGE[0]}:{free_port()}", []
         (folder / "ray_bootstrap_config.yaml").write_text("{}")  # Or Ray would probe for a cloud.
         (folder / "token").write_text("a token for this test")
-        self.env = {**os.environ, "HOME": str(folder), "PYTHONPATH": str(ROOT)}
+        self.env = {**os.environ, "HOME": str(folder), "PYTHONPATH": PYTHONPATH}
 
     def add(self, address, kind, gpus, *flags, **env):
         place = [

@@ -16,20 +16,15 @@ import psutil
 from tests.endpoint import eventually
 
 ROOT = Path(__file__).parents[3]
+PYTHONPATH = f"{ROOT}:{Path(__file__).with_name('yielding')}"
 OPERATOR = "192.0.2.1"
 
 # An idle Ray polls with a good part of a core, and tests share two.
 _BASHRC = """\
-export PYTHONPATH={root}:~/site RAY_SERVE_CONTROL_LOOP_INTERVAL_S=1 RAY_enable_metrics_collection=0
+export PYTHONPATH={path} RAY_SERVE_CONTROL_LOOP_INTERVAL_S=1 RAY_enable_metrics_collection=0
 export RAY_task_events_report_interval_ms=0 RAY_raylet_report_resources_period_milliseconds=1000
 export RAY_enable_worker_prestart=0 RAY_prestart_worker_first_driver=0 REPORTER_UPDATE_INTERVAL_MS=60000
 export RAY_memory_monitor_refresh_ms=0 AUTOSCALER_UPDATE_INTERVAL_S=2
-"""
-# Ray gives its agent 15 s to start, while it starts these beside it.
-_YIELDING = """\
-import os, sys
-if any(word.endswith(("ray.util.client.server", "dashboard.py")) for word in sys.orig_argv):
-    os.nice(19)
 """
 # What the tests need from /tmp and from root's home is put back, at the same path.
 _BOOT = """\
@@ -73,9 +68,7 @@ class Machine:
         self.folder, self.address, self._switch = folder, address, switch
         self.home = folder / "home"
         (self.home / ".ssh").mkdir(parents=True)
-        (self.home / ".bashrc").write_text(_BASHRC.format(root=shlex.quote(str(ROOT))))
-        (self.home / "site").mkdir()
-        (self.home / "site" / "sitecustomize.py").write_text(_YIELDING)
+        (self.home / ".bashrc").write_text(_BASHRC.format(path=shlex.quote(PYTHONPATH)))
         (folder / "sshd_config").write_text(_SSHD_CONFIG)
         for copy in (folder / "key", self.home / ".ssh" / "id_ed25519"):
             shutil.copy(key, copy)

@@ -4,7 +4,6 @@ import contextlib
 import os
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -28,9 +27,8 @@ def run_stages(model: Model, folder: Folder, tick: Callable[[], None]) -> None:
         write(folder.progress, Progress(f"Waiting for {gpus} free GPU(s)" if gpus else "Waiting for Ray"))
         place = {"num_cpus": 0, "num_gpus": gpus, **_on(_nodes_for(model, gpus, folder))}
         task = ray.remote(_run_stage).options(**place, max_retries=RETRIES).remote(stage, model, folder)
-        while not ray.wait([task], timeout=0)[0]:
+        while not ray.wait([task], timeout=POLL_S)[0]:
             tick()
-            time.sleep(POLL_S)
         try:
             problems = ray.get(task)
         except ray.exceptions.RayError as error:

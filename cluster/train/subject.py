@@ -55,3 +55,8 @@ class Subject:
                 for problem in error.problems
             )
             raise UserError(*(f"{option} {drafter}: {cause}" for cause in causes)) from None
+
+    def parent(self, head: str) -> str:
+        """The checkpoint of a head to fine-tune. It must fit the target, but need not be servable here."""
+        anywhere = self.model.model_copy(update={"accelerator": "gpu", "env": {}})
+        return Subject(self.file, anywhere).with_drafter(head, "--from").checkpoints[-1]

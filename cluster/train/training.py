@@ -39,9 +39,7 @@ class Training:
 def prepare(subject: Subject, sources: Sequence[str], out: Path, choices: Choices) -> Training:
     """Writes nothing."""
     model, folder = subject.drafted_by(None), Folder.at(out)
-    parent = (
-        None if choices.parent is None else subject.with_drafter(choices.parent, "--from").checkpoints[-1]
-    )
+    parent = None if choices.parent is None else subject.parent(choices.parent)
     seen = Folder(Path(parent)).fingerprints() if parent else set()
     prompts = split(read_workloads(sources), seen)
     if len(prompts.training) < 2:

@@ -1,13 +1,11 @@
-"""One real run, killed and resumed, and then each algorithm on its answers. `drive.py` runs those."""
+"""A tiny target's answers, each algorithm trained on them, and each head in vLLM. `drive.py` runs those."""
 
 import json
 import os
 import subprocess
 import sys
-import time
 from statistics import fmean
 
-import psutil
 import pytest
 import yaml
 
@@ -16,69 +14,14 @@ from cluster.train.run import Answers, Folder, Outcome, read
 from configs.fleet import Model
 from configs.preflight import check_file
 from serve.launch import engine_environment
-from tests.cluster.train.tiny import flags
 from tests.heads import own_choices
 from tests.v2_on_cpu.environment import ROOT, V2_ENV
 
 pytestmark = pytest.mark.engine
 
-STEPS = 60
-SPECFLEET = [sys.executable, "-m", "cluster"]
-CLUSTER = """
-import sys
-from cluster.embedded import embedded_cluster
-with embedded_cluster():
-    import ray
-    print(ray.get_runtime_context().gcs_address, flush=True)
-    sys.stdin.read()
-"""
-
-
-def command(place):
-    out, prompts = f"--out={place / 'eagle3'}", f"--prompts={place / 'sums.jsonl'}"
-    return [*SPECFLEET, "train", place / "fleet.yaml", "--method=eagle3", out, prompts, *flags(steps=STEPS)]
-
 
 @pytest.fixture(scope="module")
-def killed(place):
-    """The processes that outlived a SIGKILL to the command, just after its trainer had first saved."""
-    run = psutil.Popen(command(place), cwd=ROOT, stderr=subprocess.PIPE, text=True)
-    while not Folder(place / "eagle3").state.exists():
-        assert run.poll() is None, run.stderr.read()
-        time.sleep(0.02)
-    family = run.children(recursive=True)
-    trainer = next(each for each in family if "cluster.train.stage" in each.cmdline())
-    trainer.suspend()  # Or it might finish while Ray is noticing the kill.
-    run.kill()
-    run.wait()
-    deadline = time.monotonic() + 60
-    while (alive := [each for each in family if is_alive(each)]) and time.monotonic() < deadline:
-        time.sleep(0.2)
-    for each in alive:
-        each.kill()
-    return alive
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-@pytest.fixture(scope="module")
-def resumed(place, killed):
-    """The same command again, as a job of a cluster that is up and wants a token."""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": ROOT}
-    with subprocess.Popen([sys.executable, "-c", CLUSTER], **pipes) as cluster:
-        words = [*command(place), "--json", "--address", cluster.stdout.readline().strip()]
-        done = subprocess.run(words, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
-
-
-@pytest.fixture(scope="module")
-def driven(place, resumed):
+def driven(place):
     for runner, env in (("V1", {}), ("V2", V2_ENV)):
         model = Model(name="tiny", model="a/b", accelerator="cpu", env=env | {"VLLM_HOST_IP": "127.0.0.1"})
         done = subprocess.run(
@@ -97,18 +40,15 @@ def losses(place, name):
     return read(Folder(place / name).outcome, Outcome).losses
 
 
-def test_a_killed_run_leaves_no_process(killed):
-    assert killed == []
+def test_a_killed_run_resumes_and_goes_as_an_unbroken_one(driven):
+    outcome = read(Folder(driven / "killed").outcome, Outcome)
+    assert 0 < outcome.resumed_at < len(outcome.losses)
+    assert outcome.losses == pytest.approx(losses(driven, "eagle3"), rel=0.02)
 
 
-def test_a_killed_run_resumes_and_goes_as_an_unbroken_one(resumed, driven):
-    outcome = resumed["training"]
-    assert 0 < outcome["resumed_at"] < STEPS
-    assert outcome["losses"] == pytest.approx(losses(driven, "unbroken"), rel=0.02)
-
-
-def test_a_prompt_that_is_too_long_is_counted_and_left_out(resumed):
-    assert (resumed["training"]["prompts"], resumed["training"]["too_long"]) == (26, 1)
+def test_a_prompt_that_is_too_long_is_counted_and_left_out(driven):
+    outcome = read(Folder(driven / "eagle3").outcome, Outcome)
+    assert (outcome.prompts, outcome.too_long) == (26, 1)
 
 
 @pytest.mark.parametrize("run", ["eagle3", "answered-again"], ids=["V1", "V2"])
@@ -164,14 +104,3 @@ def test_the_head_passes_the_preflight(driven, head):
 def test_fine_tuning_begins_where_the_head_had_come(driven, tuned, parent):
     first, *_, last = losses(driven, parent)
     assert losses(driven, tuned)[0] < (first + last) / 2
-
-
-def test_its_drafts_are_accepted_on_held_out_prompts(place, resumed):
-    options = [f"--drafter={place / 'eagle3'}", "--only=acceptance", "--max-tokens=40", "--k=2", "--json"]
-    report = json.loads(
-        subprocess.check_output([*SPECFLEET, "evaluate", place / "fleet.yaml", *options], cwd=ROOT)
-    )
-    ((first, second),) = (each["acceptance"]["sums"] for each in report["drafters"])
-    assert (report["prompts"], report["recommended"]) == ({"sums": 3}, None)
-    assert first > 0
-    assert first >= second

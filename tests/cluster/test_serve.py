@@ -169,11 +169,11 @@ def test_a_missing_model_is_named(fleet_file):
     assert "nobody/nothing is not on disk" in refusal(fleet_file(model="nobody/nothing"), HF_HUB_OFFLINE="1")
 
 
-def test_another_vllm_is_refused(tmp_path):
+def test_another_vllm_is_refused(fleet_file, tmp_path):
     (tmp_path / "vllm-0.35.0.dist-info").mkdir()
     (tmp_path / "vllm-0.35.0.dist-info" / "METADATA").write_text("Name: vllm\nVersion: 0.35.0\n")
     assert "vllm 0.35.0 is installed, but specfleet works only with vLLM 0.32.0" in refusal(
-        PYTHONPATH=str(tmp_path)
+        fleet_file(), PYTHONPATH=str(tmp_path)
     )
 
 

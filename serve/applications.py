@@ -25,8 +25,6 @@ from serve.scaling.settings import by_policy, held_without_policy, on_every_node
 
 MAX_ONGOING_REQUESTS = 4 * QUEUE_LIMIT  # A replica bounds its own queue, so Serve holds nothing back.
 DRAIN_S = 600
-CLUSTER_ENV: dict[str, str] = {**placement.CONTROLLER_ENV}
-"""What Serve's controller needs in its environment."""
 
 _SERVE_ENV = {
     # Each hop between threads costs more than the work done on a frame.

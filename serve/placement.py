@@ -1,4 +1,4 @@
-"""Where replicas may go, and the hook through which Serve's scheduler asks `autoscale.placement`.
+"""Where replicas may go, and how Serve's scheduler asks `autoscale.placement`.
 
 Serve can pack or spread. Packing puts all of a model on one host, and spreading leaves no host for TP 8.
 """
@@ -14,11 +14,6 @@ ROLE_LABEL = "specfleet-role"
 DRAFTERS = "drafters"
 """The role of a host that runs pools and no targets."""
 
-CONTROLLER_ENV = {
-    "RAY_SERVE_USE_PACK_SCHEDULING_STRATEGY": "1",
-    "RAY_SERVE_NODE_COMPACTION_DELAY_S": "1e12",  # Emptying a host that stays on would only reload weights.
-    "__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR": f"{__name__}.install",
-}
 # ROCm images for Ray often set these to 1, and then every replica on a host would use its first GPUs.
 MASKED_BY_RAY = {f"RAY_EXPERIMENTAL_NOSET_{kind}_VISIBLE_DEVICES": "0" for kind in ("HIP", "CUDA")}
 
@@ -34,35 +29,7 @@ def actor_options(engine: Model) -> dict[str, Any]:
     return options | {"label_selector": {ROLE_LABEL: f"!{DRAFTERS}"}}
 
 
-def install() -> None:
-    """Ray calls this when the controller's process starts."""
-    from ray.serve._private.deployment_scheduler import DeploymentScheduler
-    from ray.serve._private.deployment_state import DeploymentReplica
-
-    pack, to_stop = DeploymentScheduler._pack_schedule_replica, DeploymentScheduler._get_replicas_to_stop
-    stop = DeploymentReplica.stop
-
-    def place(scheduler: Any, request: Any, labels: Any, free: dict[str, Any], assigned: Any) -> Any:
-        host = _host_for(scheduler, request, labels, free)
-        return pack(scheduler, request, labels, {host: free[host]} if host else free, assigned)
-
-    def lost_first(scheduler: Any, deployment: Any, count: int, *gangs: Any, **more: Any) -> Any:
-        """A lost host lowers the number of gateways before Serve has noticed which ones it took."""
-        alive = scheduler._cluster_node_info_cache.get_alive_node_ids()
-        lost = [each for each, host in scheduler._running_replicas[deployment].items() if host not in alive]
-        return set(lost[:count]) or to_stop(scheduler, deployment, count, *gangs, **more)
-
-    def stop_or_cancel(replica: Any, graceful: bool = True) -> None:
-        """Serve would give one that never found a host the whole time to drain, and updates would wait."""
-        is_homeless = replica.actor_details.state == "STARTING" and replica.actor_node_id is None
-        stop(replica, graceful and not is_homeless)
-
-    DeploymentScheduler._pack_schedule_replica = place
-    DeploymentScheduler._get_replicas_to_stop = lost_first
-    DeploymentReplica.stop = stop_or_cancel
-
-
-def _host_for(scheduler: Any, request: Any, labels: Any, free: dict[str, Any]) -> str | None:
+def host_for(scheduler: Any, request: Any, labels: Any, free: dict[str, Any]) -> str | None:
     totals = scheduler._cluster_node_info_cache.get_total_resources_per_node()
     siblings = _replicas_by_host(scheduler, [request.replica_id.deployment_id])
     everyone = _replicas_by_host(scheduler, list(scheduler._deployments))

@@ -16,6 +16,7 @@ from configs.errors import UserError
 from configs.fleet import Model
 from configs.pool import pool_name
 from serve.gateway import Listener
+from serve.hooks import controller_options
 
 
 def print_config(models: Sequence[Model], options: listening.Options, as_json: bool) -> None:
@@ -28,8 +29,6 @@ def print_config(models: Sequence[Model], options: listening.Options, as_json: b
 
 def config(models: Sequence[Model], listener: Listener) -> dict[str, Any]:
     """Serve restarts an application whose arguments change, so each is given only its own model."""
-    from serve.applications import CLUSTER_ENV
-
     written = {model.name: _written(model) for model in models}
     public = [Model.model_validate(each) for each in written.values()]
     applications = []
@@ -39,7 +38,7 @@ def config(models: Sequence[Model], listener: Listener) -> dict[str, Any]:
     gateway = {"models": [_written(model, warns=False) for model in models], "listener": asdict(listener)}
     return {
         "proxy_location": "Disabled",
-        "controller_options": {"runtime_env": {"env_vars": CLUSTER_ENV}},
+        "controller_options": controller_options(),
         "applications": [*applications, _application(GATEWAY, gateway)],
     }
 

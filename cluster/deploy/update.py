@@ -22,7 +22,7 @@ from configs.errors import UserError
 from configs.fleet import Model
 from configs.keys import Key
 from configs.memory import cpu_bytes
-from serve import applications
+from serve import applications, hooks
 
 
 @dataclass(frozen=True)
@@ -134,8 +134,7 @@ class Update:
         from ray import serve
 
         if not self._running:
-            controller = {"runtime_env": {"env_vars": applications.CLUSTER_ENV}}
-            serve.start(proxy_location="Disabled", controller_options=controller)
+            serve.start(proxy_location="Disabled", controller_options=hooks.controller_options())
         touched: list[str] = []
         try:
             self._forward(plan, touched)

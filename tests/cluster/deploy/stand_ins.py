@@ -22,11 +22,9 @@ def main(source):
     from cluster.deploy import rollout, running
     from cluster.deploy.wanted import engines_of
     from configs.loading import load_fleet
-    from serve import placement
+    from serve import hooks, placement
 
-    serve.start(
-        proxy_location="Disabled", controller_options={"runtime_env": {"env_vars": placement.CONTROLLER_ENV}}
-    )
+    serve.start(proxy_location="Disabled", controller_options=hooks.controller_options())
     engines = engines_of(load_fleet(source).fleet.models)
     targets = []
     for engine in engines:

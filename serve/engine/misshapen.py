@@ -11,6 +11,7 @@ from serve.exchange import current_exchange
 def refuse_misshapen_requests(app: Starlette) -> None:
     for kind in (AttributeError, LookupError):
         app.add_exception_handler(kind, _refuse)
+    app.middleware_stack = None  # vLLM has built it already, with the handlers as they were.
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

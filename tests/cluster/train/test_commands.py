@@ -43,7 +43,7 @@ def killed(place):
     trainer.suspend()  # Or it might finish while Ray is noticing the kill.
     run.kill()
     run.wait()
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + 120  # Ray's agents try to report the death for a minute.
     while (alive := [each for each in family if is_alive(each)]) and time.monotonic() < deadline:
         time.sleep(0.2)
     for each in alive:

@@ -62,8 +62,8 @@ class ConfidenceController(Controller):
         (whole_s, short_s), _ = self._cost.predict([whole, whole._replace(longest=0, draft_tokens=0)])
         pass_s, row_s = self._cost.pass_s
         token_s = max(whole_s - short_s, 0.0) / whole.draft_tokens
-        chances = tuple(self._calibration.chances)
-        self._tariff = Tariff(chances, float(rate * token_s), rate * row_s, rate * pass_s, rate)
+        chances, overall = tuple(self._calibration.chances), self._calibration.overall
+        self._tariff = Tariff(chances, float(rate * token_s), rate * row_s, rate * pass_s, rate, overall)
         return outlook
 
     def _sentence(self, gain: float | None, useless: bool) -> str:

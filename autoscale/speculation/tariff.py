@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Self
 
 BANDS = (0.15, 0.25, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97)  # Their edges, in the drafter's own probability.
-PRIOR_TRIALS, MEMORY_TRIALS = 8, 200
-NEXT_CHANCE = 0.8  # Of a token not yet drafted. It is generous, since a poor one can still be left out.
+PRIOR_TRIALS, MEMORY_TRIALS, OVERALL_TRIALS = 8, 200, 50
+FIRST_GUESS = 0.8
 
 
 class Calibration:
@@ -15,12 +15,14 @@ class Calibration:
 
     def __init__(self) -> None:
         self.chances = [*BANDS, BANDS[-1]]
+        self.overall = FIRST_GUESS
         self._trials = [PRIOR_TRIALS] * len(self.chances)
 
     def record(self, confidence: float, accepted: bool) -> None:
         band = bisect(BANDS, confidence)
         self._trials[band] = min(self._trials[band] + 1, MEMORY_TRIALS)
         self.chances[band] += (accepted - self.chances[band]) / self._trials[band]
+        self.overall += (accepted - self.overall) / OVERALL_TRIALS
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Tariff:
     """Of one more request in a draft pass."""
     per_pass: float
     tokens_per_s: float
+    next_chance: float = FIRST_GUESS
+    """Of a token that is not yet drafted."""
 
     @classmethod
     def free(cls) -> Self:
@@ -56,7 +60,7 @@ class Tariff:
 
     def prospect(self, survival: float) -> float:
         """The gain from drafting one more token, after tokens that are all accepted with this chance."""
-        return survival * NEXT_CHANCE - self.verifying - self.per_row
+        return survival * self.next_chance - self.verifying - self.per_row
 
     def worth_a_pass(self, survivals: Sequence[float]) -> list[int]:
         """Which of these drafts to extend. None, unless together they pay for the pass."""

@@ -123,7 +123,7 @@ class Listener:
         if not isinstance(ask, wire.Ask):
             raise LinkError(f"expected Ask, found {type(ask).__name__}")
         tariff, (reach, width) = ask.tariff, (self._welcome.reach, self._welcome.state_bytes)
-        numbers = (*tariff.chances, tariff.verifying, tariff.tokens_per_s, ask.wait_s)
+        numbers = (*tariff.chances, tariff.verifying, tariff.next_chance, tariff.tokens_per_s, ask.wait_s)
         if len(tariff.chances) != len(BANDS) + 1 or not all(map(math.isfinite, numbers)):
             raise LinkError("the tariff or the wait is not valid")
         for job in ask.jobs:

@@ -110,3 +110,13 @@ def test_the_wait_for_a_pool_is_a_cost(wait_s, drafts):
     assert throughput(controller, 1, wait_s=wait_s) > (1.8 if drafts else 0.97) * pinned(0, 1)
     assert controller.drafts == drafts
     assert 0.07 < controller.patience_s < 0.6
+
+
+def test_another_pass_is_made_on_easy_text_and_not_on_hard():
+    def extends(accepted_of_ten):
+        calibration = Calibration()
+        for number in range(300):
+            calibration.record(0.5, accepted=number % 10 < accepted_of_ten)
+        return replace(Tariff.free(), verifying=0.6, next_chance=calibration.overall).worth_a_pass([0.8])
+
+    assert (extends(9), extends(6)) == ([0], [])

@@ -14,6 +14,7 @@ from configs.errors import UserError
 from configs.fleet import Model
 from configs.loading import load_fleet
 from serve.launch import engine_options
+from tests.parity import ONE_THREAD
 
 PROMPTS = [[{"role": "user", "content": text}] for text in ("Hi, Zoë", "Two\nlines")]
 
@@ -147,6 +148,33 @@ def test_the_standard_suite_suits_the_demo():
 
 def bench(*words):
     return json.loads(subprocess.check_output([sys.executable, "-m", "cluster", "bench", "--json", *words]))
+
+
+@pytest.fixture
+def cramped(tiny, tmp_path):
+    """A fleet with room for four requests. Its template cuts any conversation to the tiny context."""
+    engine = {"kv_cache_memory_bytes": "16M", "max_num_seqs": 2}
+    engine["chat_template"] = "{{ messages[0].content[:64] }}{{ messages[-1].content[-16:] }}"
+    model = {"name": "t", "model": str(tiny / "target"), "engine": engine, "max_queue": 2, "env": ONE_THREAD}
+    (tmp_path / "fleet.yaml").write_text(json.dumps({"models": [model]}))
+    return tmp_path / "fleet.yaml"
+
+
+@pytest.mark.engine
+@pytest.mark.long
+def test_each_request_of_a_flood_is_counted_as_answered_or_refused(cramped):
+    flood = bench(cramped, "--overload", "--concurrency=3", "--requests=8", "--repeats=2")["overload"]
+    assert (flood["answered"] + flood["refused"], flood["failed"]) == (2 * 10 * 8, 0)
+    assert flood["refused"] > 0
+    assert len(flood["memory_bytes"]) == 3
+
+
+@pytest.mark.engine
+@pytest.mark.long
+def test_routing_is_paired_with_chance(cramped):
+    times = bench(cramped, "--routing", "--concurrency=2", "--max-tokens=4", "--repeats=1")["routing"]
+    ratio, routed, at_random = (times[key]["median"] for key in ("ratio", "routed_s", "random_s"))
+    assert ratio == pytest.approx(at_random / routed)
 
 
 @pytest.mark.engine

@@ -21,6 +21,12 @@ contests:
     against: [none, vllm:3, pinned:3]
   - work: {<<: *eight, workload: chat}
     against: [none, vllm:1, pinned:3]
+  - name: code, 8 kept full
+    work: &full {<<: *eight, requests: 24}
+    against: [pinned:3, pinned:5]
+  - name: chat, 8 kept full
+    work: {<<: *full, workload: chat}
+    against: [pinned:1, pinned:3]
   - work: &many {workload: code, concurrency: 32, requests: 32, max_tokens: 32}
     against: [none]
   - work: {<<: *many, workload: chat}

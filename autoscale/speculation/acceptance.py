@@ -25,6 +25,7 @@ DRIFT = 0.008  # Of the level, in a step.
 # A sequential test of "2% of first tokens are accepted" against "30% are", in log odds.
 MISS, HIT = math.log(0.98 / 0.7), math.log(0.02 / 0.3)
 CONVINCED = 16 * MISS
+TRIAL_DRAFTS = 32  # Enough for a verdict in spite of a lucky hit.
 
 
 class Acceptance:
@@ -50,6 +51,11 @@ class Acceptance:
     def undecided(self) -> bool:
         """Whether there have been too few drafts to tell a useless drafter from an unlucky one."""
         return self.drafts * MISS < CONVINCED
+
+    @property
+    def on_trial(self) -> bool:
+        """Whether the drafter has begun with misses, and a few more drafts would condemn or clear it."""
+        return self._suspicion > 0 and not self.useless and self.drafts < TRIAL_DRAFTS
 
     def chances(self, ks: list[int]) -> Floats:
         """By draft length and position."""

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 
 import numpy as np
 
-from autoscale.speculation.acceptance import Acceptance, Counts
+from autoscale.speculation.acceptance import TRIAL_DRAFTS, Acceptance, Counts
 from autoscale.speculation.cost import StepCost, Work
 from autoscale.speculation.ease import Ease
 from autoscale.speculation.lookup import LookupTerms, lookup_terms
@@ -43,6 +43,7 @@ class Controller:
         self._steps_to_review = 0
         self._best = Option(0)
         self._probing: list[Option] = []  # One entry for each step of the probe that is left.
+        self._trial_steps = TRIAL_DRAFTS  # They end a trial whose drafts never come.
         self._pinned: int | None = None
         self._last = Plan(0, (), Reason.IDLE)
 
@@ -166,14 +167,19 @@ class Controller:
         self._best = self._settle(outlook, wake_s)
         if load.matches and self._max_k:
             self._lookup = lookup_terms(outlook, self._best, self._max_k, self._cost)
-        self._probing = []
-        if self._cost.ready and self._pinned is None:
-            noise, undecided = self._cost.noise, self._acceptance.undecided
-            if probe := self._prober.pick(outlook, self._best, self._rivals(), noise, wake_s, undecided):
-                self._probing = [probe.option] * probe.steps
+        self._probing = self._probe(outlook, wake_s) if self._cost.ready and self._pinned is None else []
         wait = min(load.decoding // REQUESTS_PER_SKIP, MAX_PENDING_STEPS) if self._cost.ready else 0
         self._steps_to_review = max(len(self._probing), wait)
         return outlook
+
+    def _probe(self, outlook: Forecast, wake_s: float) -> list[Option]:
+        if self._acceptance.on_trial and self._trial_steps and len(self.choices) > 1:
+            # Outside the budget, or the operator could wait for thousands of steps to hear of a bad drafter.
+            self._trial_steps -= 1
+            return [] if self._best.k else [Option(self.choices[1])]
+        noise, undecided, useless = self._cost.noise, self._acceptance.undecided, self._acceptance.useless
+        probe = self._prober.pick(outlook, self._best, self._rivals(), noise, wake_s, undecided, useless)
+        return [probe.option] * probe.steps if probe else []
 
     def _rivals(self) -> Collection[int]:
         """The Ks that are worth a probe."""

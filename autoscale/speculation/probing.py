@@ -50,7 +50,9 @@ class Prober:
         noise: float,
         wake_s: float,
         undecided: bool,
+        useless: bool = False,
     ) -> Probe | None:
+        """A `useless` drafter is probed for its recovery alone, since no cost could make it pay."""
         if self._credit <= 0 or self._step < self._rest_until:
             return None
         base = forecast.options.index(best)
@@ -66,8 +68,9 @@ class Prober:
                 steps = max(FEWEST_STEPS, min(int(overhead / loss), MOST_STEPS))
                 probes.append(probe := Probe(option, steps, overhead + steps * loss))
                 learnable = doubt**2 / math.hypot(doubt, noise / 3)
-                hopes[probe] = HORIZON_STEPS * _expected_improvement(math.log(ratio), learnable)
-                hopes[probe] += AUDIT_SHARE / len(choices) * (self._step - self._last_used.get(option.k, 0))
+                hope = HORIZON_STEPS * _expected_improvement(math.log(ratio), learnable)
+                hope += AUDIT_SHARE / len(choices) * (self._step - self._last_used.get(option.k, 0))
+                hopes[probe] = 0.0 if useless and not best.k else hope
         if not probes:
             return None
         if not best.k:

@@ -14,7 +14,7 @@ from autoscale.speculation.tariff import Calibration, Tariff
 MAX_K = 7
 
 
-def throughput(controller, streams, seed=0, honesty=1.0, wait_s=None, steps=250):
+def throughput(controller, streams, seed=0, honesty=1.0, wait_s=None, steps=250, unscored=50):
     """Half of the tokens are nearly certain. With `wait_s`, drafting takes that long whatever K is."""
     rng, names = random.Random(seed), tuple(map(str, range(streams)))
     load, tokens, elapsed_s = Load(streams, 0, 100 * streams, 0, names), 0, 0.0
@@ -39,7 +39,7 @@ def throughput(controller, streams, seed=0, honesty=1.0, wait_s=None, steps=250)
             load, max(map(len, drafts)), verified, accepted, seconds * rng.lognormvariate(0, 0.08), names
         )
         controller.observe(replace(step, trials=trials, drafting_seconds=drafting_s))
-        if number >= 50:
+        if number >= unscored:
             tokens, elapsed_s = tokens + streams + sum(accepted), elapsed_s + seconds
     return tokens / elapsed_s
 
@@ -69,6 +69,27 @@ def test_a_drafter_that_is_sure_and_wrong_is_turned_off():
     controller = ConfidenceController(range(MAX_K + 1))
     assert throughput(controller, 1, honesty=0) > 0.97 * pinned(0, 1)
     assert controller.explain().drafter_useless
+
+
+@pytest.mark.parametrize("kind", [Controller, ConfidenceController, RemoteController])
+@pytest.mark.parametrize("wait_s", [0.002, 0.05, 0.5])
+def test_a_useless_drafter_is_soon_named_and_left_alone_whatever_drafting_costs(kind, wait_s):
+    for seed in range(10):
+        controller = kind(range(MAX_K + 1))
+        throughput(controller, 1, seed, honesty=0, wait_s=wait_s, steps=20, unscored=0)
+        assert controller.explain().drafter_useless
+        assert sum(bool(controller.choose(Load(1, 0, 100, 0))) for _ in range(100)) <= 18
+
+
+def test_a_trial_ends_though_its_drafts_stop_coming():
+    controller, load = Controller(range(MAX_K + 1)), Load(1, 0, 100, 0)
+    throughput(controller, 1, honesty=0, wait_s=0.5, steps=8, unscored=0)
+    ks = []
+    for _ in range(200):
+        ks.append(k := controller.choose(load))
+        controller.observe(Step(load, k, (0,), (0,), 0.65 if k else 0.15))
+    assert all(ks[:20])
+    assert ks[40:].count(0) > 150
 
 
 def test_a_probe_is_verified_whatever_the_prices_say():

@@ -15,7 +15,7 @@ from cluster.failures import cause, engine_error
 from cluster.host import require_plain_masks
 from cluster.processes import interrupt_on_stop_signals, owning_descendants
 from configs.errors import UserError
-from serve.hooks import controller_options
+from serve.hooks import serve_settings
 
 _ISOLATED = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this keeps Ray on loopback on Linux too.
@@ -132,7 +132,7 @@ def _start_ray(folder: Path) -> None:
         unused(check_alive=False)
     interrupt_on_stop_signals()  # Ray has put in a handler of its own.
     logging.getLogger("ray.serve").disabled = True
-    serve.start(proxy_location="Disabled", controller_options=controller_options())
+    serve.start(**serve_settings())
 
 
 def _stop_ray() -> None:

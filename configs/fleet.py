@@ -259,7 +259,7 @@ class Speculation(Section):
             yield ("placement",), f"'separate' is not supported: {method.stays_colocated}; use `colocated`"
         if self.pool and not self.is_separate:
             yield ("pool",), "a colocated drafter has no pool; set `placement: separate`, or remove this"
-        if str(self.engine.get("enable_adaptive_verification")).lower() in ("true", "1"):
+        if is_true(self.engine.get("enable_adaptive_verification")):
             yield (
                 ("engine", "enable_adaptive_verification"),
                 "vLLM's adaptive verification would fight the controller that chooses K; remove this",
@@ -349,6 +349,11 @@ class Model(Section):
             text = "data-parallel ranks cannot agree on K; remove data_parallel_size or speculation"
             _refuse([(("engine", "data_parallel_size"), text)])
         return self
+
+
+def is_true(option: object) -> bool:
+    """Whether an engine option is switched on, however the file spells that."""
+    return str(option).lower() in ("true", "1")
 
 
 def repeated_names(models: Iterable[Model]) -> list[str]:

@@ -11,9 +11,9 @@ CONTROLLER_ENV = {
 }
 
 
-def controller_options() -> dict[str, Any]:
-    """For `serve.start`, or a Serve config."""
-    return {"runtime_env": {"env_vars": CONTROLLER_ENV}}
+def serve_settings() -> dict[str, Any]:
+    """For `serve.start`, or a Serve config. The gateways listen themselves, so Serve needs no proxy."""
+    return {"proxy_location": "Disabled", "controller_options": {"runtime_env": {"env_vars": CONTROLLER_ENV}}}
 
 
 def install() -> None:

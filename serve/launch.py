@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from configs.checks.setup import nested
-from configs.fleet import Model, Speculation
+from configs.fleet import Model, Speculation, is_true
 from configs.memory import cpu_kv_bytes, parse_size
 from configs.methods import METHODS
 from configs.pool import pool_cores
@@ -157,7 +157,7 @@ def engine_environment(model: Model) -> dict[str, str]:
     env["VLLM_MAX_STOP_STRINGS"] = str(MAX_STOP_STRINGS)
     if model.on_cpu:
         env |= _cpu_environment(model.tensor_parallel, pool_cores(model))
-        if str(plain_options(model)["enforce_eager"]).lower() == "true":
+        if is_true(plain_options(model)["enforce_eager"]):
             # Or the first request that samples, or wants logprobs, stalls all others for a C++ compiler.
             env["TORCH_COMPILE_DISABLE"] = "1"
     if model.speculation:

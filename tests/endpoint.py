@@ -12,6 +12,8 @@ from cluster.bench.servers import Server, fleet_server, vllm_server
 from configs.checkpoints import fetched
 from configs.fleet import Fleet, Model
 
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # Where cores are shared, an engine's threads only wait for each other.
+
 
 @dataclass(frozen=True)
 class Endpoint:
@@ -89,9 +91,7 @@ def serving(*models, flags=()):
 @contextlib.contextmanager
 def plain_vllm(checkpoint, **options):
     """Stock `vllm serve` in float32: no speculation, and none of our code."""
-    model = fetched(
-        Model(name="plain", model=str(checkpoint), accelerator="cpu", env={"OMP_NUM_THREADS": "1"})
-    )
+    model = fetched(Model(name="plain", model=str(checkpoint), accelerator="cpu", env=ONE_THREAD))
     stock = {
         "served_model_name": "plain",
         "dtype": "float32",

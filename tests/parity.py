@@ -17,7 +17,6 @@ MAX_K = 4
 # Small steps and few blocks, so that prefills are chunked and requests are preempted.
 ENGINE = {"dtype": "float32", "block_size": 32, "max_num_batched_tokens": 96, "max_num_seqs": 16}
 ENGINE |= {"kv_cache_memory_bytes": "16M", "num_gpu_blocks_override": 20}
-ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # Where cores are shared, an engine's threads only wait for each other.
 
 
 def text(seed, length):

@@ -1,5 +1,6 @@
 """What a draft token is worth, given the drafter's confidence in it, and what it costs."""
 
+import math
 from bisect import bisect
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -44,6 +45,11 @@ class Tariff:
     def free(cls) -> Self:
         """Nothing is cut and no draft ends early."""
         return cls(tuple(Calibration().chances), -1.0, 0.0, 0.0, 0.0)
+
+    @property
+    def is_valid(self) -> bool:
+        chances, *numbers = vars(self).values()
+        return len(chances) == len(BANDS) + 1 and all(map(math.isfinite, (*chances, *numbers)))
 
     def chance(self, confidence: float) -> float:
         return self.chances[bisect(BANDS, confidence)]

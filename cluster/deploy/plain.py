@@ -16,7 +16,7 @@ from configs.errors import UserError
 from configs.fleet import Model
 from configs.pool import pool_name
 from serve.gateway import Listener
-from serve.hooks import controller_options
+from serve.hooks import serve_settings
 
 
 def print_config(models: Sequence[Model], options: listening.Options, as_json: bool) -> None:
@@ -36,11 +36,7 @@ def config(models: Sequence[Model], listener: Listener) -> dict[str, Any]:
         owner = next(m for m in public if engine.name == (pool_name(m) if engine.is_pool else m.name))
         applications.append(_application(engine.application, {"models": [written[owner.name]]}))
     gateway = {"models": [_written(model, warns=False) for model in models], "listener": asdict(listener)}
-    return {
-        "proxy_location": "Disabled",
-        "controller_options": controller_options(),
-        "applications": [*applications, _application(GATEWAY, gateway)],
-    }
+    return serve_settings() | {"applications": [*applications, _application(GATEWAY, gateway)]}
 
 
 def build(arguments: dict[str, Any]) -> Any:

@@ -1,5 +1,6 @@
 """Handing applications to Serve, which replaces one replica at a time, and seeing how that ends."""
 
+import asyncio
 import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -98,7 +99,7 @@ def remove(names: Collection[str], timeout_s: float) -> None:
 def _wake(application: str) -> None:
     from serve import live_state
 
-    live_state.knocks(application).write(str(time.time()))
+    asyncio.run(live_state.knock(application))
 
 
 def _fresh(each: Deployed) -> int:

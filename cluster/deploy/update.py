@@ -134,7 +134,7 @@ class Update:
         from ray import serve
 
         if not self._running:
-            serve.start(proxy_location="Disabled", controller_options=hooks.controller_options())
+            serve.start(**hooks.serve_settings())
         touched: list[str] = []
         try:
             self._forward(plan, touched)

@@ -16,7 +16,7 @@ from speculators.train.vocab_mapping import build_vocab_mappings_from_distributi
 from cluster.train.algorithms import ALGORITHMS
 from cluster.train.run import Folder, Recipe, replacing
 from configs.checkpoints import Checkpoint
-from configs.fleet import Model
+from configs.fleet import Model, is_true
 from configs.methods import METHODS
 
 # Both need Triton, and flex attention has no backward pass on a CPU.
@@ -31,7 +31,7 @@ def settings(recipe: Recipe, model: Model) -> Namespace:
     options = {
         "speculator_type": recipe.method,
         "verifier_name_or_path": model.model,
-        "trust_remote_code": str(model.engine.get("trust_remote_code")).lower() == "true",
+        "trust_remote_code": is_true(model.engine.get("trust_remote_code")),
         "target_layer_ids": recipe.taps,
         "num_layers": recipe.layers,
         "full_attention_indices": [] if algorithm.slides else list(range(recipe.layers)),

@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from autoscale.speculation.tariff import BANDS
 from configs.fleet import K_LIMIT
 from serve.pool import wire
 from serve.pool.wire import LinkError
@@ -122,9 +121,8 @@ class Listener:
     def _checked(self, ask: Any) -> wire.Ask:
         if not isinstance(ask, wire.Ask):
             raise LinkError(f"expected Ask, found {type(ask).__name__}")
-        tariff, (reach, width) = ask.tariff, (self._welcome.reach, self._welcome.state_bytes)
-        numbers = (*tariff.chances, tariff.verifying, tariff.next_chance, tariff.tokens_per_s, ask.wait_s)
-        if len(tariff.chances) != len(BANDS) + 1 or not all(map(math.isfinite, numbers)):
+        reach, width = self._welcome.reach, self._welcome.state_bytes
+        if not (ask.tariff.is_valid and math.isfinite(ask.wait_s)):
             raise LinkError("the tariff or the wait is not valid")
         for job in ask.jobs:
             if not (0 <= job.length <= K_LIMIT and job.start >= 0 and min(job.tokens, default=-1) >= 0):

@@ -14,7 +14,7 @@ from configs.errors import UserError
 from configs.fleet import Model
 from configs.loading import load_fleet
 from serve.launch import engine_options
-from tests.parity import ONE_THREAD
+from tests.endpoint import ONE_THREAD
 
 PROMPTS = [[{"role": "user", "content": text}] for text in ("Hi, Zoë", "Two\nlines")]
 

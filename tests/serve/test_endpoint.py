@@ -11,9 +11,8 @@ import anthropic
 import openai
 import pytest
 
-from tests.endpoint import eventually, plain_vllm, serving
+from tests.endpoint import ONE_THREAD, eventually, plain_vllm, serving
 from tests.models import MEDIUM, SMALL, build_random_drafter
-from tests.parity import ONE_THREAD
 
 pytestmark = pytest.mark.engine
 

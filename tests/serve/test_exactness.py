@@ -6,14 +6,13 @@ from collections import Counter
 import pytest
 
 from tests.chances import pearson_p
-from tests.endpoint import plain_vllm, serving
+from tests.endpoint import ONE_THREAD, plain_vllm, serving
 from tests.heads import build_heads, own_choices, speculation
 from tests.models import TINY_CONTEXT, TINY_DRAFTER_CONTEXT
 from tests.parity import (
     COMPLETIONS,
     ENGINE,
     MAX_K,
-    ONE_THREAD,
     assert_every_option_in_a_crowd,
     assert_the_targets_distribution,
     exact_chances,

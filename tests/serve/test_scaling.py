@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.endpoint import eventually, serving
+from tests.endpoint import ONE_THREAD, eventually, serving
 from tests.models import SMALL
 
 pytestmark = [pytest.mark.engine, pytest.mark.long, pytest.mark.timeout(2400)]
@@ -20,7 +20,7 @@ MODEL = {
     "name": "chat",
     "model": SMALL,
     "engine": {"max_num_seqs": 4, "max_model_len": 4096, "kv_cache_memory_bytes": "512M"},
-    "env": {"OMP_NUM_THREADS": "1"},
+    "env": ONE_THREAD,
     "speculation": {"method": "ngram", "k": 0},
     "autoscale": POLICY,
 }

@@ -24,7 +24,7 @@ def main(source):
     from configs.loading import load_fleet
     from serve import hooks, placement
 
-    serve.start(proxy_location="Disabled", controller_options=hooks.controller_options())
+    serve.start(**hooks.serve_settings())
     engines = engines_of(load_fleet(source).fleet.models)
     targets = []
     for engine in engines:

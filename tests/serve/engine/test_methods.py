@@ -15,6 +15,7 @@ from configs.fleet import Model
 from configs.methods import METHODS
 from serve.launch import engine_environment
 from tests.chances import pearson_p
+from tests.endpoint import ONE_THREAD
 from tests.heads import BAR, BLOCK, FOLDERS, SAMPLED_PROMPT, A, B, build_heads, own_choices
 from tests.parity import exact_chances
 from tests.v2_on_cpu.environment import ROOT, V2_ENV
@@ -48,7 +49,7 @@ def report(heads, tmp_path_factory):
     """Both runners work at once, on a core each."""
     root, processes = tmp_path_factory.mktemp("reports"), {}
     for runner, env in (("V1", {}), ("V2", V2_ENV)):
-        model = Model(name="tiny", model="a/b", accelerator="cpu", env=env | {"OMP_NUM_THREADS": "1"})
+        model = Model(name="tiny", model="a/b", accelerator="cpu", env=env | ONE_THREAD)
         (root / runner).mkdir()
         methods = [method for method, its_runner in RUNS if its_runner == runner]
         methods += ["hybrid", "asynchronous_peagle", "draft_model"] if runner == "V1" else []

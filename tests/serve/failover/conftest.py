@@ -1,6 +1,7 @@
 import pytest
 
-from tests.parity import ENGINE, ONE_THREAD
+from tests.endpoint import ONE_THREAD
+from tests.parity import ENGINE
 from tests.serve.failover.checkpoint import build_chatty
 from tests.serve.failover.cutting import cutting
 

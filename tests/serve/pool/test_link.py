@@ -119,6 +119,11 @@ def assert_it_still_drafts(pool):
         (SECRET, wire.encode(wire.Ask([Job("r", 5, [1], 1)], [], FREE, 1)), "does not go on"),
         (SECRET, wire.encode(wire.Ask([JOB], [], replace(FREE, chances=(1,)), 1)), "tariff"),
         (SECRET, wire.encode(wire.Ask([JOB], [], FREE, float("nan"))), "the wait"),
+        *(
+            (SECRET, wire.encode(wire.Ask([JOB], [], replace(FREE, **{name: float("inf")}), 1)), "tariff")
+            for name in vars(FREE)
+            if name != "chances"
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

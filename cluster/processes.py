@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import signal
+import sys
+import threading
 from collections.abc import Iterator
 from types import FrameType
 
@@ -11,6 +13,11 @@ import psutil
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 GRACE_S = 5
 _PR_SET_CHILD_SUBREAPER = 36
+_RETRY_S = 0.05
+
+
+class _Stop(KeyboardInterrupt):
+    """A subclass, because Python exits by SIGINT once a plain one has left an `exec`, caught or not."""
 
 
 @contextlib.contextmanager
@@ -29,8 +36,9 @@ def owning_descendants() -> Iterator[None]:
 def interrupt_on_stop_signals() -> None:
     def interrupt(number: int, _frame: FrameType | None) -> None:
         _ignore_stop_signals()  # A second Ctrl-C must not cut the clean-up short.
-        raise KeyboardInterrupt(number)
+        raise _Stop(number)
 
+    sys.unraisablehook = _retry_a_lost_stop
     for number in STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect `nohup`.
             signal.signal(number, interrupt)
@@ -46,6 +54,15 @@ def send(processes: list[psutil.Process], number: signal.Signals) -> None:
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.send_signal(number)
+
+
+def _retry_a_lost_stop(lost: "sys.UnraisableHookArgs") -> None:
+    """Python drops what is raised in a finaliser or a fork hook, and a signal may come during either."""
+    if not isinstance(lost.exc_value, _Stop):
+        sys.__unraisablehook__(lost)
+        return
+    interrupt_on_stop_signals()
+    threading.Timer(_RETRY_S, signal.pthread_kill, (threading.get_ident(), *lost.exc_value.args)).start()
 
 
 def _ignore_stop_signals() -> None:

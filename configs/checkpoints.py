@@ -56,23 +56,20 @@ class Checkpoint:
     def weight_bytes(self) -> int:
         if folder := self.on_disk():
             return sum(path.stat().st_size for path in _weights_in(folder))
-        return sum(self._weights_on_hub().values())
+        return sum(self._weights_among(self._files_on_hub(self.revision)).values())
 
     def fetch(self) -> Path:
         """The checkpoint's folder, after downloading (or resuming) whatever it lacks."""
         if folder := self.on_disk():
             return folder
-        weights = self._weights_on_hub()
+        folder = self.pin()
+        files = self._files_on_hub(folder.name)
+        # Weights last, so that a snapshot which holds them is whole; in this thread, so that Ctrl-C is heard.
+        wanted = [*_matching(files, *_SIDE_FILES), *self._weights_among(files)]
         with self._asking_hub():
-            snapshot = Path(
-                hub.snapshot_download(
-                    self.name, revision=self.revision, allow_patterns=_SIDE_FILES, ignore_patterns="*/*"
-                )
-            )
-            # Last, so that a snapshot which holds them is whole; in this thread, so that Ctrl-C is heard.
-            for file in weights:
-                hub.hf_hub_download(self.name, file, revision=snapshot.name)
-        return snapshot
+            for file in wanted:
+                hub.hf_hub_download(self.name, file, revision=folder.name)
+        return folder
 
     def pin(self) -> Path:
         """Its folder, with at least config.json. The cache keeps the commit, so later calls stay at it."""
@@ -86,9 +83,8 @@ class Checkpoint:
         if self.on_disk():
             return 0
         folder = self.pin()
-        return max(
-            1, sum(size for file, size in self._weights_on_hub().items() if not (folder / file).exists())
-        )
+        weights = self._weights_among(self._files_on_hub(folder.name))
+        return max(1, sum(size for file, size in weights.items() if not (folder / file).exists()))
 
     def is_whole_folder(self) -> bool:
         return self._is_folder and _is_whole(Path(self.name), self.has_tokenizer)
@@ -124,15 +120,16 @@ class Checkpoint:
                 raise ConnectionError("a web page answered in place of the hub")
         return _parsed(answer.content, f"{self.name}'s config.json", self.name)
 
-    def _weights_on_hub(self) -> dict[str, int]:
+    def _files_on_hub(self, revision: str | None) -> dict[str, int]:
+        """The size of each file at the top of the repository."""
         with self._asking_hub():
-            files = list(hub.list_repo_tree(self.name, revision=self.revision))
+            entries = hub.list_repo_tree(self.name, revision=revision)
+            return {entry.path: entry.size for entry in entries if isinstance(entry, hub.RepoFile)}
+
+    def _weights_among(self, files: dict[str, int]) -> dict[str, int]:
         for pattern in _WEIGHT_PATTERNS:
-            sizes = {
-                f.path: f.size for f in files if isinstance(f, hub.RepoFile) and Path(f.path).match(pattern)
-            }
-            if sizes:
-                return sizes
+            if weights := _matching(files, pattern):
+                return weights
         raise UserError(f"{self.name} holds no weights in safetensors or PyTorch format")
 
     @contextmanager
@@ -225,6 +222,10 @@ def renamed(model: Model, name: Callable[[Checkpoint], str]) -> Model:
     if speculation and drafters:
         speculation = speculation.model_copy(update={"drafter": drafters[0]})
     return model.model_copy(update={"model": target, "speculation": speculation})
+
+
+def _matching(files: dict[str, int], *patterns: str) -> dict[str, int]:
+    return {file: size for file, size in files.items() if any(map(Path(file).match, patterns))}
 
 
 def _weights_in(folder: Path) -> list[Path]:

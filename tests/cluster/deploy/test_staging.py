@@ -59,6 +59,15 @@ def test_a_late_host_with_another_cache_gets_the_commit_that_was_pinned(become, 
     assert json.loads(Path(there.model, "config.json").read_text()) == {}
 
 
+def test_a_download_stays_at_the_commit_it_began_with_when_the_branch_moves(become, tmp_path):
+    become("host")
+    (checkpoint,) = checkpoints_of(MODEL)
+    begun = checkpoint.pin()
+    (tmp_path / "main").write_text("b" * 40)
+    assert checkpoint.fetch() == begun == checkpoint.on_disk()
+    assert {path.name for path in begun.iterdir()} == {"config.json", "tokenizer.json", *SHARDS}
+
+
 def test_a_download_goes_on_from_the_files_it_has_and_then_needs_no_hub(become, tmp_path, monkeypatch):
     become("host")
     wanted = checkpoints_of(snapshots.pinned(MODEL))

@@ -141,10 +141,7 @@ class Controller:
                 prefill_tokens=step.load.prefill_tokens,
                 caught_up_tokens=step.caught_up_tokens,
             )
-            if 0 < step.drafting_seconds < step.seconds:  # Tells the target's costs from the drafter's.
-                alone = work._replace(passes=0, caught_up_tokens=0)
-                self._cost.record(alone, step.seconds - step.drafting_seconds)
-            self._cost.record(work, step.seconds)
+            self._cost.record(work, step.seconds, step.drafting_seconds)
         self._note_drafts(step)
 
     def _note_drafts(self, step: Step) -> None:

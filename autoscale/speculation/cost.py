@@ -121,7 +121,8 @@ class StepCost:
         (before, after), _ = self._linearise([asleep, asleep._replace(caught_up_tokens=load.backlog_tokens)])
         return math.exp(after) - math.exp(before)
 
-    def record(self, work: Work, seconds: float) -> None:
+    def record(self, work: Work, seconds: float, drafting_seconds: float = 0.0) -> None:
+        """`drafting_seconds` is the drafter's part of `seconds`, where that is known."""
         self._steps += 1
         self._recent_ks.append(work.passes)
         if self._steps % AGE_EVERY_STEPS == 0:
@@ -134,11 +135,24 @@ class StepCost:
             # First steps are often many times too slow, and never too fast.
             self.belief.mean[PACE] += error if self._steps == 1 else min(error, 0.0)
         else:
-            self._fit(work, slopes[0], max(-MAX_ERROR, min(error, MAX_ERROR)))
+            self._fit(work, slopes[0], _bounded(error))
+            if 0 < drafting_seconds < seconds:
+                self._apportion(work, seconds - drafting_seconds)
+
+    def _apportion(self, work: Work, target_seconds: float) -> None:
+        """Tell the target's costs from the drafter's. It is the same step, so it adds to no run of errors."""
+        (log,), (slope,) = self._linearise([work._replace(passes=0, caught_up_tokens=0)])
+        error = _bounded(math.log(target_seconds) - log)
+        noise = self._variance(slope)
+        self.belief.update(slope, error, _heavy_tailed(noise, error))
+
+    def _variance(self, slope: Floats) -> float:
+        """Prefills vary in ways that we cannot see."""
+        return self.noise**2 + (float(slope[PREFILL]) / 2) ** 2
 
     def _fit(self, work: Work, slope: Floats, error: float) -> None:
         self.belief.covariance[PACE, PACE] += (self.noise / 10) ** 2  # Machines drift.
-        noise = self.noise**2 + (slope.item(PREFILL) / 2) ** 2  # Prefills vary in ways that we cannot see.
+        noise = self._variance(slope)
         surprise = error / math.sqrt(self.belief.doubt(slope) + noise)
         capped = max(-3.0, min(surprise, 3.0))
         if not work.prefill_tokens:
@@ -151,9 +165,7 @@ class StepCost:
         if surprise < -4 or abs(self._bias) > 0.95:
             change = error if surprise < -4 else median(self._recent_errors)
             self._reopen(work, change**2)
-        # Heavy tails: a stall moves the fit little, and leaves it as open to correction as before.
-        noise += max(error - change - 2.5 * math.sqrt(noise), 0.0) ** 2
-        self.belief.update(slope, error, noise)
+        self.belief.update(slope, error, _heavy_tailed(noise, error - change))
 
     def _reopen(self, work: Work, variance: float) -> None:
         """The change may be in the whole machine, in drafting, or in this K alone. Probes will tell."""
@@ -194,6 +206,15 @@ class StepCost:
                 log += share * state[index]
             logs.append(log)
         return logs, slopes
+
+
+def _bounded(error: float) -> float:
+    return max(-MAX_ERROR, min(error, MAX_ERROR))
+
+
+def _heavy_tailed(variance: float, error: float) -> float:
+    """A stall moves the fit little, and leaves it as open to correction as before."""
+    return variance + max(error - 2.5 * math.sqrt(variance), 0.0) ** 2
 
 
 def _prior(drafting: Floats) -> Belief:

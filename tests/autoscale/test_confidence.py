@@ -8,6 +8,7 @@ import pytest
 
 from autoscale.speculation import Controller, Load, Step
 from autoscale.speculation.confident import ConfidenceController
+from autoscale.speculation.cost import StepCost, Work
 from autoscale.speculation.remote import RemoteController
 from autoscale.speculation.tariff import Calibration, Tariff
 
@@ -141,3 +142,21 @@ def test_another_pass_is_made_on_easy_text_and_not_on_hard():
         return replace(Tariff.free(), verifying=0.6, next_chance=calibration.overall).worth_a_pass([0.8])
 
     assert (extends(9), extends(6)) == ([0], [])
+
+
+@pytest.mark.parametrize("stalls", [1, 2])
+def test_a_short_stall_is_not_taken_for_the_cost_of_the_drafts_that_met_it(stalls):
+    cost, rng = StepCost(MAX_K), random.Random(0)
+
+    def step(k, slowness=1.0):
+        target_s = (0.22 + 0.012 * 8 * (k + 1)) * slowness * rng.lognormvariate(0, 0.05)
+        cost.record(Work(8, k, k, 8 * k, 500), target_s + 0.04 * k, 0.04 * k)
+
+    for number in range(120):
+        step(number % 3)
+    for _ in range(stalls):
+        step(3, slowness=2.4)
+    for number in range(6):
+        step(number % 2)
+    (verifying_s,), _ = cost.predict([Work(8, 0, 3, 24, 500)])
+    assert verifying_s == pytest.approx(0.22 + 0.012 * 32, rel=0.12)

@@ -87,13 +87,13 @@ class Machine:
         )
         eventually((self.folder / "up").exists)
         self._init, self._boots = self._process.children()[0], self._boots + 1
+        number = self.address.rpartition(".")[2]
+        mac = f"02:00:00:00:00:{int(number):02x}"
         if self._switch is None:
-            self._ip("link add name cable type bridge")
+            # Left to itself, a bridge borrows a port's address, and loses a minute's packets with that port.
+            self._ip(f"link add name cable address {mac} type bridge")
         else:
-            port, mac = (
-                f"p{self.address.rpartition('.')[2]}-{self._boots}",
-                f"02:00:00:00:00:{self.address[-2:]}",
-            )
+            port = f"p{number}-{self._boots}"
             self._switch._ip(
                 f"link add name {port} type veth peer name cable address {mac} netns {self._init.pid}"
             )
@@ -117,7 +117,8 @@ class Machine:
             text=True,
             timeout=timeout,
         )
-        assert not (check and done.returncode), f"{line}\n{done.stdout[-6000:]}\n{done.stderr[-6000:]}"
+        said = f"{done.stdout[-6000:]}\n{done.stderr[-6000:]}"
+        assert not (check and done.returncode), f"exit code {done.returncode} from {line}\n{said}"
         return done
 
     def processes(self):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from configs.keys import Key, digest
 
 API_KEY_VARIABLE = "SPECFLEET_API_KEY"
+VLLM_KEY_VARIABLE = "VLLM_API_KEY"
 GATEWAY_APPLICATION = "gateway"
 GATEWAY_DEPLOYMENT = "Gateway"
 RANDOM_ROUTING = (b"x-specfleet-routing", b"random")
@@ -34,6 +35,12 @@ class Listener:
         return self.allow_anonymous or ipaddress.ip_address(self.host).is_loopback
 
 
+def environments_secret() -> str:
+    """vLLM's variable counts too, or a service that it had guarded would be open after moving here."""
+    secrets = (os.environ.get(variable, "").strip() for variable in (API_KEY_VARIABLE, VLLM_KEY_VARIABLE))
+    return next(filter(None, secrets), "")
+
+
 def environments_keys() -> list[Key]:
-    secret = os.environ.get(API_KEY_VARIABLE, "").strip()
+    secret = environments_secret()
     return [Key("default", digest(os.fsencode(secret)))] if secret else []

@@ -9,6 +9,7 @@ import typer
 from cluster import file_commands
 from cluster.arguments import Json, KeysFile, Source, TlsCert, TlsKey
 from cluster.bench.command import bench
+from cluster.check import check
 from cluster.client import DEFAULT_PORT, FleetClient
 from cluster.console import err, out, print_json
 from cluster.deploy.command import deploy
@@ -102,6 +103,7 @@ def k(
         out.print(f"{name or report.models[0].name}: {state}")
 
 
+app.command()(check)
 app.add_typer(file_commands.app)
 app.add_typer(scaling_commands.app)
 app.add_typer(train_commands.app)

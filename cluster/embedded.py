@@ -13,6 +13,7 @@ from typing import Any
 
 from cluster.failures import cause, engine_error
 from cluster.host import require_plain_masks
+from cluster.private import write_private
 from cluster.processes import interrupt_on_stop_signals, owning_descendants
 from configs.errors import UserError
 from serve.hooks import serve_settings
@@ -46,16 +47,26 @@ _CALM = {
     "REPORTER_UPDATE_INTERVAL_MS": "60000",
 }
 _OBJECT_STORE_BYTES = 128 << 20  # Frames travel by gRPC, so the store stays empty.
-_LONGEST_TEMP_PATH = 20  # Ray puts sockets deep inside it, and a socket's path has 107 bytes at most.
+_LONGEST_TEMP_PATH = 16  # Ray puts sockets deep inside it, and a socket's path has 107 bytes at most.
 
 
 @dataclass(frozen=True)
 class EmbeddedCluster:
     folder: Path
+    """Closed to other users."""
+
+    @property
+    def token(self) -> Path:
+        return self.folder / "token"
+
+    @property
+    def rays_folder(self) -> Path:
+        """Ray opens it to every user, so it lies inside ours."""
+        return self.folder / "ray"
 
     @property
     def logs(self) -> Path:
-        return self.folder / "session_latest" / "logs"
+        return self.rays_folder / "session_latest" / "logs"
 
     def resources(self) -> dict[str, float]:
         import ray
@@ -95,17 +106,18 @@ def embedded_cluster() -> Iterator[EmbeddedCluster]:
     folder = Path(
         tempfile.mkdtemp(prefix="fleet-", dir=parent if len(parent) <= _LONGEST_TEMP_PATH else "/tmp")
     )
-    with owning_descendants():
-        _start_ray(folder)
-        try:
-            yield EmbeddedCluster(folder)
-        finally:
-            _stop_ray()
+    cluster = EmbeddedCluster(folder)
+    with contextlib.ExitStack() as stack:
+        stack.callback(cluster.token.unlink, missing_ok=True)
+        stack.enter_context(owning_descendants())
+        _start_ray(cluster)
+        stack.callback(_stop_ray)
+        yield cluster
 
 
-def _start_ray(folder: Path) -> None:
-    token = folder / "token"
-    token.write_text(secrets.token_hex(32))
+def _start_ray(cluster: EmbeddedCluster) -> None:
+    folder, token = cluster.folder, cluster.token
+    write_private(token, secrets.token_hex(32).encode())
     os.environ.pop("RAY_AUTH_TOKEN", None)
     os.environ.update(_CALM | dict(os.environ) | _ISOLATED | {"RAY_AUTH_TOKEN_PATH": str(token)})
     import ray  # It reads the variables above on import.
@@ -123,7 +135,7 @@ def _start_ray(folder: Path) -> None:
             logging_level=logging.ERROR,
             object_store_memory=_OBJECT_STORE_BYTES,
             runtime_env={"env_vars": {"HOME": home, "HF_HUB_OFFLINE": "1"}},
-            _temp_dir=str(folder),
+            _temp_dir=str(cluster.rays_folder),
         )
     finally:
         os.environ["HOME"] = home

@@ -100,6 +100,10 @@ def test_a_fleet_keeps_to_itself_survives_its_replica_and_stops_cleanly(fleet_fi
         assert listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
         assert attempts_to_leave_this_host() == attempts
         assert not list(home.glob("*ray*"))
+        (raylet,) = (member for member in family if member.name() == "raylet")
+        token = Path(raylet.environ()["RAY_AUTH_TOKEN_PATH"])
+        assert [path.stat().st_mode & 0o077 for path in (token, token.parent)] == [0, 0]
+        assert any(word.startswith(f"--log_dir={token.parent}/") for word in raylet.cmdline())
 
         def replicas():
             return http.get("/speculation").json()["models"][0]["replicas"]
@@ -123,6 +127,7 @@ def test_a_fleet_keeps_to_itself_survives_its_replica_and_stops_cleanly(fleet_fi
         assert http.post("/v1/completions", json={"prompt": "Hi"}).status_code == 200
 
         assert_leaves_nothing(process, port, process.terminate)
+        assert not token.exists()
 
 
 @pytest.mark.engine

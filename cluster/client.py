@@ -1,6 +1,5 @@
 """Talking to a running fleet's endpoint."""
 
-import os
 import ssl
 import urllib.error
 import urllib.request
@@ -9,9 +8,10 @@ from http.client import HTTPException
 
 import msgspec
 
+from cluster.urls import https_note, parse_url, redirect_error
 from configs.errors import UserError
 from configs.fleet import K
-from serve.gateway import API_KEY_VARIABLE
+from serve.gateway import API_KEY_VARIABLE, environments_secret
 from serve.reports import FleetReport
 
 DEFAULT_PORT = 8000
@@ -20,12 +20,19 @@ TIMEOUT_S = 45
 
 def base_url(url: str) -> str:
     """Accept an address as people paste it: without a scheme, or with an OpenAI client's `/v1`."""
-    return (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    return parse_url("the endpoint", url).geturl().removesuffix("/v1")
 
 
 def key_headers() -> dict[str, str]:
-    key = os.environ.get(API_KEY_VARIABLE, "").strip()
+    key = environments_secret()
+    if not key.isprintable():  # HTTP clients would quote it in their errors.
+        raise UserError(f"{API_KEY_VARIABLE} must hold the key alone, on one line")
     return {"authorization": f"Bearer {key}"} if key else {}
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    def redirect_request(self, *_: object) -> None:  # type: ignore[override]
+        return None
 
 
 @dataclass(frozen=True)
@@ -59,16 +66,19 @@ class FleetClient:
         headers = {"content-type": "application/json", **key_headers()}
         headers |= {"authorization": f"Bearer {self.key}"} if self.key else {}
         trust = urllib.request.HTTPSHandler(context=ssl._create_unverified_context() if self.is_own else None)
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}), trust)
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}), trust, _NoRedirects)
         try:
             request = urllib.request.Request(base_url(self.url) + path, body, headers, method=method)
             with direct.open(request, timeout=TIMEOUT_S) as response:
                 return bytes(response.read())
         except urllib.error.HTTPError as error:
+            if error.code < 400 and (location := error.headers.get("location")):
+                raise redirect_error(self.url, location) from None
             raise UserError(refusal_message(self.url, error.code, error.read())) from None
         except (OSError, ValueError, HTTPException) as error:
             cause = getattr(error, "reason", error)
-            raise UserError(f"no fleet answers at {self.url} ({cause}); start one, or pass --url") from None
+            advice = https_note(self.url) or "start one, or pass --url"
+            raise UserError(f"no fleet answers at {self.url} ({cause}); {advice}") from None
 
 
 def refusal_message(url: str, status: int, body: bytes) -> str:

@@ -52,6 +52,7 @@ class Figures:
     requests: int
     failures: int
     first_failure: str | None
+    """Only its kind, since results are shared."""
     tokens_per_s: float
     goodput_tokens_per_s: float
     """Counts only the answers that met the latency target."""
@@ -65,7 +66,7 @@ class Figures:
         return cls(
             requests=len(answers) + len(failures),
             failures=len(failures),
-            first_failure=next(iter(failures), None),
+            first_failure=failures[0].partition(": ")[0] if failures else None,
             tokens_per_s=tokens_per_s(runs),
             goodput_tokens_per_s=sum(a.tokens for a in answers if target.met_by(a))
             / sum(r.seconds for r in runs),

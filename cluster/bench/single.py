@@ -12,6 +12,8 @@ from cluster.bench.figures import Figures, LatencyTarget
 from cluster.bench.scenario import Scenario
 from cluster.bench.traffic import Endpoint, send, session
 from cluster.client import FleetClient, base_url, refusal_message
+from cluster.console import err
+from cluster.urls import https_note
 from configs.errors import UserError
 from serve.reports import SpeculationState
 
@@ -35,7 +37,8 @@ async def only_model(url: str) -> str:
                 raise UserError(refusal_message(url, response.status, await response.read()))
             names = [str(card["id"]) for card in (await response.json())["data"]]
     except (aiohttp.ClientError, TimeoutError, ValueError, KeyError, TypeError) as error:
-        raise UserError(f"no OpenAI-compatible endpoint answers at {url}: {error}") from None
+        problem = f"no OpenAI-compatible endpoint answers at {url}: {error}"
+        raise UserError("; ".join(filter(None, (problem, https_note(url))))) from None
     if len(names) != 1:
         raise UserError(f"{url} serves {len(names)} models ({', '.join(names)}); choose one with --model")
     return names[0]
@@ -57,6 +60,8 @@ async def measure(
         runs = [run for repeat in range(repeats) for run in await send(endpoint, scenario, repeat, on_answer)]
     finally:
         following.cancel()
+    if failure := next((failure for run in runs for failure in run.failures), None):
+        err.print(f"warning: a request of {scenario.name} failed: {failure}", style="yellow")
     after = await _states(endpoint)
     pairs = [(before[replica], after[replica]) for replica in before.keys() & after.keys()]
     drafted = _growth([(old.drafted_tokens, new.drafted_tokens) for old, new in pairs])

@@ -12,6 +12,7 @@ import msgspec
 from cluster.bench.scenario import Phase, Scenario
 from cluster.bench.workloads import Conversation, load_prompts
 from cluster.client import base_url, key_headers, refusal_message
+from cluster.urls import https_note, redirect_error
 from configs.errors import UserError
 
 SILENCE_LIMIT_S = 900
@@ -35,6 +36,7 @@ class PhaseRun:
     answers: list[Answer]
     """In the order sent."""
     failures: list[str]
+    """Each is `KIND: DETAIL`. The detail is the server's, and may quote a prompt."""
     refused_after_s: list[float] = field(default_factory=list)
     """For each of the failures that said when to try again."""
 
@@ -58,7 +60,18 @@ def session() -> aiohttp.ClientSession:
         timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=SILENCE_LIMIT_S),
         headers=key_headers(),
         read_bufsize=1 << 20,
+        middlewares=[_refuse_redirects],
     )
+
+
+async def _refuse_redirects(
+    request: aiohttp.ClientRequest, handler: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    response = await handler(request)
+    if 300 <= response.status < 400:
+        response.close()
+        raise redirect_error(str(request.url.origin()), response.headers.get("location", ""))
+    return response
 
 
 async def send(
@@ -85,7 +98,7 @@ async def _run_phase(
         except (UserError, aiohttp.ClientError, TimeoutError, ValueError) as error:
             if isinstance(error, _Busy):
                 refused_after_s.append(time.perf_counter() - sent)
-            return str(error) or type(error).__name__
+            return str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
         finally:
             slots.release()
             on_answer()
@@ -101,7 +114,8 @@ async def _run_phase(
     outcomes = await asyncio.gather(*asking)
     answers = [outcome for outcome in outcomes if isinstance(outcome, Answer)]
     if not answers:
-        raise UserError(f"every request of {phase.label} failed: {outcomes[0]}")
+        problem = f"every request of {phase.label} failed: {outcomes[0]}"
+        raise UserError("; ".join(filter(None, (problem, https_note(endpoint.url)))))
     failures = [outcome for outcome in outcomes if isinstance(outcome, str)]
     return PhaseRun(time.perf_counter() - began, answers, failures, refused_after_s)
 
@@ -123,14 +137,15 @@ async def ask(
     async with http.post(url, json=request, headers=endpoint.headers) as response:
         if response.status != 200:
             kind = _Busy if "retry-after" in response.headers else UserError
-            raise kind(refusal_message(endpoint.url, response.status, await response.read()))
+            said = refusal_message(endpoint.url, response.status, await response.read())
+            raise kind(f"HTTP {response.status}: {said}")
         async for line in response.content:
             data = line.removeprefix(b"data:").strip()
             if not data.startswith(b"{"):
                 continue
             chunk = msgspec.json.decode(data)
             if chunk.get("error"):
-                raise UserError(refusal_message(endpoint.url, response.status, data))
+                raise UserError(f"an error in the stream: {refusal_message(endpoint.url, 200, data)}")
             if first_token_s is None and any(map(_says_something, chunk.get("choices") or ())):
                 first_token_s = time.perf_counter() - began
             text += "".join(

@@ -9,7 +9,7 @@ import typer
 from cluster import console
 from cluster.arguments import Json
 from cluster.client import DEFAULT_PORT, key_headers
-from cluster.monitoring.addresses import parse_url
+from cluster.urls import https_note, parse_url
 from configs.errors import UserError
 
 DEFAULT_INTERVAL_S = 15
@@ -59,7 +59,7 @@ def dashboards(
             raise UserError("pass --out DIR to write files, or --grafana URL to publish")
     if not (folder := folder.strip()):
         raise UserError("--folder: the name is empty")
-    server = Grafana(parse_url("--grafana", grafana), token_from_environment()) if grafana else None
+    server = Grafana(grafana, token_from_environment()) if grafana else None
 
     written = []
     if out:
@@ -70,10 +70,12 @@ def dashboards(
             key_file=Path(key_file) if key_file else None,
             ca_file=ca_file,
             tls_name=tls_name,
-            alertmanagers=[parse_url("--alertmanager", each) for each in alertmanager or ()],
+            alertmanagers=[parse_url("--alertmanager", each, "http") for each in alertmanager or ()],
         )
-        source = parse_url("--prometheus", prometheus or DEFAULT_PROMETHEUS).geturl()
+        source = parse_url("--prometheus", prometheus or DEFAULT_PROMETHEUS, "http").geturl()
         written = write_files(out, provisioning_files(out, scraping, source, folder), force)
+        for note in filter(None, map(https_note, nodes)):
+            console.err.print(f"warning: {note}")
         if key_headers() and not key_file:
             console.err.print("warning: Prometheus will send no key; if the fleet has keys, pass --key-file")
     published = publish(server, dashboards(), folder, force) if server else []

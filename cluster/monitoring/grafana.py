@@ -5,13 +5,13 @@ import os
 import re
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import SplitResult
 
 import msgspec
 from grafana_api.grafana_api import GrafanaException  # type: ignore[import-untyped]
 from grafana_api.grafana_face import GrafanaFace  # type: ignore[import-untyped]
 
 from cluster.monitoring.dashboards import Dashboard
+from cluster.urls import https_note, is_local, parse_url
 from configs.credentials import HIDDEN
 from configs.errors import UserError
 
@@ -52,12 +52,15 @@ def token_from_environment() -> str:
 
 
 class Grafana:
-    def __init__(self, url: SplitResult, token: str) -> None:
-        self.url = url.geturl()
+    def __init__(self, address: str, token: str) -> None:
+        url = parse_url("--grafana", address)
+        self.url, self._https_note = url.geturl(), https_note(address)
         self._token = token
         prefix = f"{url.path}/".lstrip("/")
         self._face = GrafanaFace(token, url.netloc, None, prefix, url.scheme, timeout=TIMEOUT_S)
         self._face.api.s.hooks["response"].append(self._require_json)
+        if url.scheme == "http" and is_local(url):
+            self._face.api.s.trust_env = False  # HTTP_PROXY would take the token off this host.
 
     def find(self, uid: str) -> Stored | None:
         with self._asking(f"read the dashboard {uid}"):
@@ -103,7 +106,8 @@ class Grafana:
         except msgspec.ValidationError:
             raise UserError(f"{self.url} answers, but not as Grafana does") from None
         except (OSError, ValueError) as error:
-            raise UserError(f"no Grafana answers at {self.url} ({self._quoted(_root(error))})") from None
+            problem = f"no Grafana answers at {self.url} ({self._quoted(_root(error))})"
+            raise UserError("; ".join(filter(None, (problem, self._https_note)))) from None
 
     def _quoted(self, theirs: object) -> str:
         return " ".join(str(theirs).replace(self._token, HIDDEN).split())[:200]

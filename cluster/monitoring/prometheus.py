@@ -49,6 +49,9 @@ def configuration(scraping: Scraping) -> dict[str, Any]:
         **_access(scraping),
         "http_sd_configs": discovery,
     }
+    if scraping.key_file and all(node.scheme == "https" for node in scraping.nodes):
+        # Behind a proxy that ends TLS, the nodes list themselves as plain HTTP, and would get the key so.
+        job["relabel_configs"] = [{"target_label": "__scheme__", "replacement": "https"}]
     alertmanagers = [
         {"scheme": url.scheme, "path_prefix": url.path or "/", "static_configs": [{"targets": [url.netloc]}]}
         for url in scraping.alertmanagers
@@ -62,7 +65,7 @@ def configuration(scraping: Scraping) -> dict[str, Any]:
 
 
 def _access(scraping: Scraping) -> dict[str, Any]:
-    access: dict[str, Any] = {}
+    access: dict[str, Any] = {"follow_redirects": False}
     if scraping.key_file:
         # Prometheus 2.42 defaults to Bearer for scrapes, but not for discovery.
         access["authorization"] = {"type": "Bearer", "credentials_file": _key_path(scraping.key_file)}

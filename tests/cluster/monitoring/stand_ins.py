@@ -21,7 +21,7 @@ def listening(answer, tls=None):
             self.end_headers()
             self.wfile.write((content if is_text else json.dumps(content)).encode())
 
-        do_POST = do_GET
+        do_POST = do_PUT = do_GET
 
         def log_message(self, *_):
             pass

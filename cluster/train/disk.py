@@ -46,7 +46,7 @@ def estimate(
     return Estimate(
         hidden_states=size_of(answered.samples) if answered else tokens * (2 * states * width + 8),
         head=trained * _BYTES_PER_TRAINED_WEIGHT + 2 * 2 * frozen,
-        stored=size_of(folder.root) + linked,
+        stored=size_of(folder.root) + size_of(folder.private) + linked,
         free=shutil.disk_usage(nearest).free,
     )
 

@@ -21,6 +21,7 @@ from cluster.client import FleetClient
 from cluster.console import err, progress
 from cluster.foreground import download
 from cluster.processes import owning_descendants
+from cluster.train.migration import migrate
 from cluster.train.prompts import MOST_HELD_OUT, Prompts, json_lines, read_workloads
 from cluster.train.run import Folder
 from cluster.train.subject import Subject
@@ -67,8 +68,13 @@ def prepare(subject: Subject, drafters: Sequence[str], sources: Sequence[str], w
     others = list({_name(each): each for each in entrants if _name(each) != _name(present)}.values())
     if not others:
         raise UserError(f"{present.name} has no drafter to evaluate; name one with --drafter")
-    folders = [Folder(Path(drafter)) for each in (*others, present) for drafter in each.checkpoints[1:]]
-    held_out = [folder.held_out for folder in folders if any(folder.held_out.glob("*.jsonl"))]
+    folders = [Folder.at(Path(drafter)) for each in (*others, present) for drafter in each.checkpoints[1:]]
+    for folder in (folder for folder in folders if folder.outcome.exists()):
+        try:
+            migrate(folder)
+        except UserError as error:  # It is read where it lies.
+            err.print(f"warning: {error}", style="yellow")
+    held_out = [folder.held_out for folder in folders if folder.held_out_files()]
     if not sources and not held_out:
         raise UserError("no drafter here has held-out prompts of its own; give --prompts")
     seen = {key for folder in folders for key in folder.fingerprints()}
@@ -159,9 +165,6 @@ def _scored(server: Server, model: Model, contest: Contest, files: Mapping[str, 
         for name, file in files.items():
             phase = work.phase(file, _STREAMS_FOR_ACCEPTANCE, len(contest.workloads[name]))
             measured = asyncio.run(measure(endpoint, Scenario(name, (phase,)), 1, any_latency, tick))
-            if measured.figures.failures:
-                count = f"{measured.figures.failures} of {name}'s {phase.requests} requests"
-                err.print(f"warning: {count} failed: {measured.figures.first_failure}", style="yellow")
             score.acceptance[name] = measured.acceptance
     return score
 

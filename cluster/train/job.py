@@ -51,9 +51,11 @@ def _nodes_for(model: Model, gpus: int, folder: Folder) -> list[str]:
     if not able:
         raise UserError(f"{model.name} needs {gpus} GPU(s) of the kind {model.accelerator}; no node has them")
     here = ray.get_runtime_context().get_node_id()
-    look = ray.remote(lambda path: path.exists())
+    look = ray.remote(lambda *paths: all(map(os.path.exists, paths)))
     looks = {
-        node: look.options(num_cpus=0, **_on([node])).remote(folder.plan) for node in able if node != here
+        node: look.options(num_cpus=0, **_on([node])).remote(folder.root, folder.plan)
+        for node in able
+        if node != here
     }
     seeing = [here] if here in able else []
     if looks:
@@ -62,7 +64,9 @@ def _nodes_for(model: Model, gpus: int, folder: Folder) -> list[str]:
         with contextlib.suppress(ray.exceptions.RayError):
             seeing += [node] if ray.get(answer, timeout=0) else []
     if not seeing:
-        raise UserError(f"no node with the GPUs can see {folder.root}; run this on one, or share the folder")
+        raise UserError(
+            f"no node with the GPUs can see {folder.root}; run this on one, or share {folder.root.parent}"
+        )
     return seeing
 
 

@@ -57,6 +57,8 @@ def show_outcome(outcome: Outcome, folder: Folder, subject: Sequence[str], as_js
         out.print(f"{outcome.too_long:,} prompts were too long for --batch-tokens or the target's context.")
     if folder.work.exists():
         out.print(f"Delete {folder.work} ({spoken(size_of(folder.work))}) unless you want more --steps.")
+    if folder.private.exists():
+        out.print(f"Your prompts are in {folder.private}. Keep it beside the head, and do not publish it.")
     out.print(f"The head is in {folder.root}. See whether it is faster:\n", style="bold green")
     out.print(f"  {shlex.join(['specfleet', 'evaluate', *subject, '--drafter', str(folder.root)])}")
 

@@ -8,11 +8,13 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from cluster.private import IGNORE_FILE, private_folder
 from cluster.train.prompts import Split, json_lines
 from cluster.train.run import Folder, Outcome, Plan, Recipe, read_if_there, replacing, write
 from configs.errors import UserError
 
 _ANSWERS_DEPEND_ON = ("target", "revision", "prompts", "taps", "max_tokens", "temperature", "batch_tokens")
+_BEFORE_THE_PLAN = {IGNORE_FILE, "work", "work/command.lock", "work/.plan.json.partial"}
 _IN_WORDS = {
     "target": "the target {}",
     "revision": "the revision {}",
@@ -24,12 +26,22 @@ _IN_WORDS = {
 
 def check_folder(folder: Folder, plan: Plan) -> None:
     """An option may change for as long as nothing that depends on it has been stored."""
+    if os.path.ismount(folder.root):
+        raise UserError(
+            f"--out {folder.root} is a whole disk or volume, and a run keeps its prompts beside its folder; "
+            f"name a folder in it, such as {folder.root / 'head'}, and move an earlier run's files there"
+        )
     earlier = read_if_there(folder.plan, Plan) or read_if_there(folder.outcome, Outcome)
     if earlier is None:
-        found = {path.relative_to(folder.root).as_posix() for path in _top(folder)}
-        if found - {"lost+found", "work", "work/command.lock", "work/.plan.json.partial"}:
-            raise UserError(f"--out {folder.root} holds other files; name a new or empty folder")
+        for place in (folder.root, folder.private):
+            if _contents(place) - _BEFORE_THE_PLAN:
+                raise UserError(f"{place} holds other files; name a new or empty folder as --out")
         return
+    if not folder.root.exists():
+        raise UserError(
+            f"{folder.private} is left from a run whose folder is gone; delete it, move it beside that "
+            f"run's head, or make {folder.root} again to resume"
+        )
     trained = folder.state.exists() or folder.outcome.exists()
     answered = any(folder.samples.glob("*.safetensors"))
     fixed = Recipe.__struct_fields__ if trained else _ANSWERS_DEPEND_ON if answered else ()
@@ -39,8 +51,8 @@ def check_folder(folder: Folder, plan: Plan) -> None:
         raise UserError(f"{folder.work} is gone, so this run cannot go on; fine-tune its head with --from")
 
 
-def _top(folder: Folder) -> list[Path]:
-    return [path for place in (folder.root, folder.work) if place.exists() for path in place.iterdir()]
+def _contents(place: Path) -> set[str]:
+    return {path.relative_to(place).as_posix() for pattern in ("*", "work/*") for path in place.glob(pattern)}
 
 
 def check_donor(donor: Folder, recipe: Recipe) -> None:
@@ -78,7 +90,9 @@ def claimed(
     """The folder, with all that the stages need in it, and closed to other commands."""
     with contextlib.ExitStack() as stack:
         with storing(folder):
-            folder.work.mkdir(parents=True, exist_ok=True)
+            folder.root.mkdir(parents=True, exist_ok=True)
+            private_folder(folder.private)
+            folder.work.mkdir(exist_ok=True)
             try:
                 stack.enter_context(FileLock(folder.work / "command.lock", timeout=0))
             except Timeout:
@@ -119,4 +133,4 @@ def storing(folder: Folder) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise UserError(f"--out {folder.root}: {error.strerror}") from None
+        raise UserError(f"--out: {error.filename or folder.root}: {error.strerror}") from None

@@ -9,9 +9,11 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from cluster.console import err
 from configs.errors import UserError
 
 T = TypeVar("T")
+PRIVATE_PARTS = HELD_OUT, TRAINED_ON, WORK = "held-out", "trained-on.txt", "work"
 
 
 class Recipe(msgspec.Struct, frozen=True):
@@ -73,7 +75,7 @@ class Outcome(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Folder:
-    """The head lies at the top, so that `--out` is what a fleet file names."""
+    """`root` holds the head, which people publish. All that tells of their prompts lies in `private`."""
 
     root: Path
 
@@ -85,20 +87,28 @@ class Folder:
             raise UserError(f"{given} cannot be found ({error}); give the folder's full path") from None
 
     @property
+    def private(self) -> Path:
+        return self.root.parent / f"{self.root.name}.private"
+
+    def _part(self, name: str) -> Path:
+        """A folder of the first layout has it beside the head, until `migration` moves it."""
+        return self.root / name if (self.root / name).exists() else self.private / name
+
+    @property
     def outcome(self) -> Path:
         return self.root / "training.json"
 
     @property
     def held_out(self) -> Path:
-        return self.root / "held-out"
+        return self._part(HELD_OUT)
 
     @property
     def trained_on(self) -> Path:
-        return self.root / "trained-on.txt"
+        return self._part(TRAINED_ON)
 
     @property
     def work(self) -> Path:
-        return self.root / "work"
+        return self._part(WORK)
 
     @property
     def plan(self) -> Path:
@@ -137,7 +147,15 @@ class Folder:
 
     def fingerprints(self) -> set[str]:
         """Of the prompts that this head, or one that it was fine-tuned from, was trained on."""
-        return set(self.trained_on.read_text().split()) if self.trained_on.is_file() else set()
+        if os.access(self.trained_on, os.R_OK):  # It may be another user's.
+            return set(self.trained_on.read_text().split())
+        if self.outcome.exists():
+            problem = f"cannot read {self.trained_on}, so prompts that this head has seen may count as new"
+            err.print(f"warning: {problem}; keep {self.private.name} beside the head", style="yellow")
+        return set()
+
+    def held_out_files(self) -> list[Path]:
+        return sorted(self.held_out.glob("*.jsonl")) if os.access(self.held_out, os.R_OK) else []
 
 
 @contextlib.contextmanager

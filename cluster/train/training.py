@@ -13,6 +13,7 @@ from cluster.processes import interrupt_on_stop_signals
 from cluster.train import disk, resuming
 from cluster.train.display import following
 from cluster.train.job import run_stages
+from cluster.train.migration import migrate
 from cluster.train.planning import Choices, recipe_for
 from cluster.train.prompts import Split, read_workloads, split
 from cluster.train.run import Folder, Outcome, Plan, read
@@ -40,12 +41,12 @@ def prepare(subject: Subject, sources: Sequence[str], out: Path, choices: Choice
     """Writes nothing."""
     model, folder = subject.drafted_by(None), Folder.at(out)
     parent = None if choices.parent is None else subject.parent(choices.parent)
-    seen = Folder(Path(parent)).fingerprints() if parent else set()
+    seen = Folder.at(Path(parent)).fingerprints() if parent else set()
     prompts = split(read_workloads(sources), seen)
     if len(prompts.training) < 2:
         raise UserError("--prompts holds too few different prompts to train on some and hold others out")
     recipe = recipe_for(model, parent, prompts, choices)
-    # An entry's `env` may hold secrets. It stays in `work`, which is no part of the head.
+    # An entry's `env` may hold secrets. It stays in the private folder.
     plan = Plan(recipe, choices.steps, model.model_dump(mode="json", exclude_none=True))
     with resuming.storing(folder):
         resuming.check_folder(folder, plan)
@@ -59,6 +60,7 @@ def prepare(subject: Subject, sources: Sequence[str], out: Path, choices: Choice
 
 def train(training: Training, address: str | None) -> Outcome:
     folder, model, plan, estimate = training.folder, training.model, training.plan, training.disk
+    migrate(folder)
     if outcome := resuming.finished(folder, plan):
         err.print("This run has already finished.")
         return outcome

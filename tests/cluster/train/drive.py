@@ -68,7 +68,8 @@ def kill_while_fitting(place, name, **changes):
 
 def answer_again(place):
     """A copy of the first run, as a kill would have left it with two answers to go."""
-    folder = Folder(Path(shutil.copytree(place / "eagle3", place / "answered-again")))
+    folder = Folder(place / "answered-again")
+    shutil.copytree(Folder(place / "eagle3").private, folder.private)
     for path in (folder.answers, *sorted(folder.samples.iterdir(), key=lambda path: path.stat().st_size)[:2]):
         path.unlink()
     stage.run(stage.ANSWER, folder)

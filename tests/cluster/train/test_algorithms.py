@@ -46,6 +46,14 @@ def test_a_killed_run_resumes_and_goes_as_an_unbroken_one(driven):
     assert outcome.losses == pytest.approx(losses(driven, "eagle3"), rel=0.02)
 
 
+def test_the_heads_folder_holds_only_the_head(driven):
+    assert {path.name for path in (driven / "eagle3").iterdir()} == {
+        "config.json",
+        "model.safetensors",
+        "training.json",
+    }
+
+
 def test_a_prompt_that_is_too_long_is_counted_and_left_out(driven):
     outcome = read(Folder(driven / "eagle3").outcome, Outcome)
     assert (outcome.prompts, outcome.too_long) == (26, 1)

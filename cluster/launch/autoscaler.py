@@ -1,6 +1,7 @@
 """Ray's autoscaler, which on a list of hosts has one job: to start Ray on each worker over SSH."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import psutil
 
 from cluster.deploy.connection import Raylet
+from cluster.launch.daemons import rays_folder
 from cluster.launch.ray_file import BOOTSTRAP
 from cluster.processes import end
 
@@ -26,6 +28,7 @@ def restart(head: Raylet, cluster_name: str) -> None:
     with (head.logs / "monitor.out").open("ab") as log:
         subprocess.Popen(
             [sys.executable, "-u", _script(), *(f"--{name}={value}" for name, value in flags.items())],
+            env=os.environ | {"RAY_TMPDIR": str(rays_folder().parent)},  # For its state.
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -57,4 +60,4 @@ def _script() -> str:
 def _state(cluster_name: str) -> Path:
     from ray.autoscaler._private.local.config import get_state_path
 
-    return Path(get_state_path(cluster_name))
+    return rays_folder() / Path(get_state_path(cluster_name)).name

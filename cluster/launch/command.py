@@ -27,7 +27,10 @@ def write(
     output: Annotated[Path, typer.Option("--output", "-o")] = Path("cluster.yaml"),
     name: Annotated[str, typer.Option(help="The cluster's name.")] = "specfleet",
     user: Annotated[str | None, typer.Option(help="For SSH. By default, the list's or your own.")] = None,
-    ssh_key: Annotated[Path | None, typer.Option(help="A private key without a passphrase.")] = None,
+    ssh_key: Annotated[
+        Path | None,
+        typer.Option(help="A key that the hosts accept, to copy to the head. By default, a new one."),
+    ] = None,
     image: Annotated[str | None, typer.Option(help="An image to pull, in place of building one.")] = None,
     venv: Annotated[str | None, typer.Option(help="Where the hosts have specfleet, without Docker.")] = None,
     model_cache: ModelCache = None,
@@ -37,6 +40,12 @@ def write(
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
     allow_anonymous: Annotated[bool, typer.Option("--allow-anonymous", help="Serve without a key.")] = False,
+    send_hf_token: Annotated[
+        bool, typer.Option("--send-hf-token", help="Give every host your Hugging Face token.")
+    ] = False,
+    allow_public_addresses: Annotated[
+        bool, typer.Option("--allow-public-addresses", help="Although hosts do not encrypt their traffic.")
+    ] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace files that have been edited.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -46,24 +55,72 @@ def write(
     from cluster.listening import certificate
 
     certificate(tls_cert, tls_key)
-    keys.read(keys_file)
     options = [f"--{flag}={value}" for flag, value in (("port", port), ("gateways", gateways)) if value]
     options += ["--allow-anonymous"] if allow_anonymous else []
-    named = {"--keys": keys_file, "--tls-cert": tls_cert, "--tls-key": tls_key}
-    files = {option: path for option, path in named.items() if path}
-    launch = writing.write(
-        writing.Request(
-            hosts, source, output, name, user, ssh_key, image, venv, model_cache, options, files, force
-        )
+    request = writing.Request(
+        hosts=hosts,
+        fleet=source,
+        output=output,
+        name=name,
+        user=user,
+        ssh_key=ssh_key,
+        image=image,
+        venv=venv,
+        model_cache=model_cache,
+        options=options,
+        keys=keys.read(keys_file),
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+        send_hub_token=send_hf_token,
+        allow_public_addresses=allow_public_addresses,
+        force=force,
     )
+    launch, files = writing.write(request)
+    steps = [] if ssh_key else [f"specfleet cluster authorize {shlex.quote(str(output))}"]
+    steps.append(f"ray up -y {shlex.quote(str(output))}")
     if as_json:
-        print_json(
-            {"file": str(output), "files": launch.files, "docker": launch.in_docker, "hosts": launch.hosts}
-        )
+        summary = {
+            "file": str(output),
+            "files": launch.files,
+            "docker": launch.in_docker,
+            "hosts": launch.hosts,
+        }
+        sent = {file.name: file.about for file in files}
+        print_json(summary | {"sent": sent, "ssh_key": launch.ssh_key, "next": steps})
         return
-    out.print(f"Wrote {output}: the head {launch.hosts[0].address} and {len(launch.hosts) - 1} worker(s).")
-    out.print(f"{launch.files} holds the fleet and any keys; keep it private.")
-    out.print(f"Start it with: ray up -y {shlex.quote(str(output))}")
+    head, *workers = launch.hosts
+    out.print(f"Wrote {output}: the head {launch.user}@{head.address} and {len(workers)} worker(s).")
+    out.print(f"Every host gets Ray's token and {launch.files}, which git ignores:")
+    for file in files:
+        out.print(f"  {file.name:<12}{file.about}")
+    out.print(f"The head gets {'your' if ssh_key else 'its own'} SSH key, {launch.ssh_key}.")
+    if not (request.keys or allow_anonymous):
+        out.print("No API key is sent, so the head makes one. Keys from an earlier `write` stop working.")
+    if not send_hf_token:
+        out.print("No Hugging Face token is sent. For a gated or private model, pass --send-hf-token.")
+    out.print(f"Start it with: {' && '.join(steps)}")
+
+
+@app.command()
+def authorize(
+    file: Annotated[Path, typer.Argument(metavar="CLUSTER_FILE", help="A `ray up` file.")],
+    identity: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="Your key, if `ssh` does not find it.")
+    ] = None,
+    undo: Annotated[bool, typer.Option("--undo", help="Take the key off the hosts.")] = False,
+) -> None:
+    """Let the cluster's SSH key log in to its hosts. Your own key stays on this machine."""
+    from cluster.launch import ssh_key
+
+    login = ssh_key.Login.of(file)
+    failures = ssh_key.authorize(login, identity, undo)
+    done = f"{len(login.addresses) - len(failures)} of {len(login.addresses)} host(s)"
+    out.print(f"{done} {'no longer' if undo else 'now'} accept {login.key}.")
+    if failures:
+        raise UserError(
+            *(f"{login.user}@{address}: {cause}" for address, cause in failures.items()),
+            "run this again once `ssh` reaches them without a password; --identity names your key",
+        )
 
 
 @app.command()
@@ -115,10 +172,10 @@ def drain(
 
 
 @app.command(hidden=True)
-def prepare(model_cache: ModelCache = None) -> None:
+def prepare(model_cache: ModelCache = None, sent: str | None = None) -> None:
     from cluster.launch import shell
 
-    shell.prepare(model_cache)
+    shell.prepare(model_cache, None if sent is None else sent.split(","))
 
 
 @app.command(hidden=True)
@@ -160,7 +217,16 @@ def launch(
 
 @app.command()
 def stop() -> None:
-    """On the head, stop Ray on every host and forget the cluster's state. `ray down` runs this."""
+    """On the head, stop Ray on every host and remove its state and secrets. `ray down` runs this."""
     from cluster.launch import head
 
     head.stop()
+
+
+@app.command()
+def leave() -> None:
+    """On a worker that is no longer listed, stop Ray and remove the cluster's secrets."""
+    from cluster.launch import daemons, leaving
+
+    daemons.stop()
+    leaving.remove_secrets()

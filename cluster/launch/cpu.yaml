@@ -1,5 +1,6 @@
 # Hosts without GPUs or Docker. Each needs Python 3.11 with venv, make and rsync.
-# Put in your own addresses, user and key. Then, from the root of a checkout:
+# Put in your own addresses and user. Then, from the root of a checkout:
+#   specfleet cluster authorize cluster/launch/cpu.yaml
 #   ray up -y cluster/launch/cpu.yaml
 # `specfleet cluster write` makes such a file from a list of hosts. See docs/cluster.md.
 cluster_name: specfleet
@@ -14,9 +15,10 @@ metadata:
       accelerator: cpu
     10.0.0.2:
       accelerator: cpu
+  allow_public_addresses: false
 auth:
   ssh_user: ubuntu
-  ssh_private_key: ~/.ssh/id_ed25519
+  ssh_private_key: ~/.ssh/specfleet/cpu
 auth_mode: token
 file_mounts:
   ~/.specfleet/source/autoscale: autoscale
@@ -30,6 +32,8 @@ file_mounts:
   ~/.specfleet/source/LICENSE: LICENSE
 rsync_exclude:
 - __pycache__
+- '*.files/'
+- '*.private/'
 setup_commands:
 - make -C ~/.specfleet/source install VENV=~/.specfleet/venv
 - ~/.specfleet/venv/bin/specfleet cluster prepare

@@ -1,15 +1,20 @@
 """Starting and stopping Ray's processes on a host of a launched cluster."""
 
+import contextlib
 import os
 import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from cluster.deploy.connection import Raylet, raylets
 from cluster.failures import last_error
 from cluster.launch.host_list import Host
+from cluster.launch.ray_file import SHARED_RAY_FOLDER
+from cluster.private import private_temporary_folder
 from configs.errors import UserError
 from serve.placement import ROLE_LABEL
 
@@ -39,15 +44,24 @@ def set_environment() -> None:
     os.environ.update(_DEFAULT_ENV | dict(os.environ) | _NODE_ENV)
 
 
+def rays_folder() -> Path:
+    """For its logs and sockets. Ray opens it to every user, so it lies inside one of ours."""
+    parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    return private_temporary_folder(Path(parent, f"specfleet-{os.getuid()}")) / "ray"
+
+
+def has_address(address: str) -> bool:
+    with socket.socket() as probe, contextlib.suppress(OSError):
+        probe.bind((address, 0))
+        return True
+    return False
+
+
 def this_host(hosts: Sequence[Host]) -> Host:
     """Ray must go by the listed address, whichever of a host's networks leads to the head."""
     for host in hosts:
-        with socket.socket() as probe:
-            try:
-                probe.bind((host.address, 0))
-            except OSError:
-                continue
-        return host
+        if has_address(host.address):
+            return host
     listed = ", ".join(host.address for host in hosts[:8])
     raise UserError(
         f"{socket.gethostname()} has none of the listed addresses ({listed}); list the hosts' own"
@@ -64,6 +78,9 @@ def member(gcs: Any) -> Raylet | None:
 def start(command: Sequence[str], host: Host) -> None:
     """`command` is the file's `ray start …`."""
     flags = [f"--node-ip-address={host.address}"]
+    if not any(word.startswith("--temp-dir") for word in command):
+        flags.append(f"--temp-dir={rays_folder()}")
+        _link_logs()
     if host.role:
         flags.append(f"--labels={ROLE_LABEL}={host.role}")
     done = _ray([*command[1:], *flags])
@@ -73,6 +90,17 @@ def start(command: Sequence[str], host: Host) -> None:
     if done.returncode:
         cause = last_error(done.stdout) or " ".join(done.stdout.split())[-300:]
         raise UserError(f"Ray did not start on {host.address}: {cause}")
+
+
+def _link_logs() -> None:
+    """From where `ray monitor` and people look for them. Other users cannot follow the link."""
+    link = Path(SHARED_RAY_FOLDER, "session_latest")
+    with contextlib.suppress(OSError):
+        link.parent.mkdir()
+        link.parent.chmod(0o777)  # As Ray makes it, or other users could not start theirs.
+    with contextlib.suppress(OSError):
+        link.unlink(missing_ok=True)
+        link.symlink_to(rays_folder() / link.name)
 
 
 def stop(force: bool = False) -> None:

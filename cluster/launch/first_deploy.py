@@ -15,9 +15,9 @@ from cluster.deploy.nodes import live_nodes
 from cluster.deploy.running import GATEWAY
 from cluster.deploy.update import Outcome, Update
 from cluster.deploy.wanted import checked_models
-from cluster.launch import arrival, head, records
+from cluster.launch import arrival, head, records, sent_files
 from cluster.launch.ray_file import FILES, HOME
-from cluster.launch.writing import API_KEY_FILE
+from cluster.private import write_private
 from configs.errors import UserError
 from configs.loading import load_fleet
 from serve.gateway import API_KEY_VARIABLE
@@ -54,7 +54,8 @@ def _serve(raylet: Raylet, source: str, options: listening.Options, keys_file: P
     fleet_digest = _digest(load_fleet(source).fleet.model_dump_json(), *astuple(options))
     keys_digest = _digest(*(path.read_bytes() for path in (key_file, keys_file) if path))
     fleet_mark, keys_mark = records.launched("fleet"), records.launched("keys")
-    if given and keys_mark.get(gcs) != keys_digest:
+    last_digest = keys_mark.get(gcs)
+    if (given or last_digest) and last_digest != keys_digest:  # Dropping the last key revokes it too.
         keys.publish(given)
         keys_mark.put(gcs, keys_digest)
     if fleet_mark.get(gcs) != fleet_digest or not (deployed := running.deployed()):
@@ -78,13 +79,12 @@ def _announce(outcome: Outcome) -> bool:
 
 
 def _api_key_file(generate: bool) -> Path | None:
-    if (sent := Path(FILES, API_KEY_FILE).expanduser()).exists():
-        return sent
-    if not generate:
-        return None
-    if not (own := Path(head.STATE, API_KEY_FILE).expanduser()).exists():
-        own.touch(mode=0o600)
-        own.write_text(f"sk-{secrets.token_urlsafe(32)}\n")
+    sent, own = Path(FILES, sent_files.API_KEY).expanduser(), Path(head.GENERATED_KEY).expanduser()
+    if sent.exists() or not generate:
+        own.unlink(missing_ok=True)  # Or a key that was replaced would come back one day.
+        return sent if sent.exists() else None
+    if not own.exists():
+        write_private(own, f"sk-{secrets.token_urlsafe(32)}\n".encode())
     return own
 
 

@@ -2,35 +2,37 @@
 
 import json
 import os
+import shlex
 import shutil
-import subprocess
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from cluster.console import err
 from cluster.deploy.connection import Raylet, answers, raylets
-from cluster.launch import autoscaler, daemons, records
-from cluster.launch.ray_file import BOOTSTRAP, HOME, listed_hosts
+from cluster.launch import autoscaler, daemons, leaving, public_addresses, records, sent_files, ssh_key
+from cluster.launch.ray_file import BOOTSTRAP, BOOTSTRAP_KEY, HOME, container_files, listed_hosts
 from configs.errors import UserError
 
 STATE = f"{HOME}/state"
-STOP_TIMEOUT_S = 60
+GENERATED_KEY = f"{STATE}/{sent_files.API_KEY}"
 
 
 def config() -> dict[str, Any]:
     try:
         return dict(json.loads(Path(BOOTSTRAP).expanduser().read_text()))
     except (OSError, ValueError):
-        raise UserError(f"`ray up` runs this on the head, and has left no {BOOTSTRAP} here") from None
+        raise UserError(
+            f"the head has no {BOOTSTRAP}; if the cluster was stopped here, run `ray down`, and then `ray up`"
+        ) from None
 
 
 def start(command: Sequence[str]) -> None:
     """A head that runs is left running. One that was lost takes up its state, and finds its workers."""
     file = config()
     hosts = listed_hosts(file)
+    _require_private_network(file)
     own = daemons.this_host(hosts[:1])
     daemons.set_environment()
     if not (raylet := _running(own.address)):
@@ -51,6 +53,17 @@ def start(command: Sequence[str]) -> None:
     err.print(f"The head runs at {raylet.head}.")
 
 
+def _require_private_network(file: dict[str, Any]) -> None:
+    """A file that does not mention the choice goes on working, with a warning."""
+    allowed = (file.get("metadata") or {}).get("allow_public_addresses")
+    if allowed is True or not (exposure := public_addresses.exposure(listed_hosts(file))):
+        return
+    problem = f"{exposure}, or set `allow_public_addresses: true` under `metadata`"
+    if allowed is not None:
+        raise UserError(problem)
+    err.print(f"warning: {problem}", style="bold red")
+
+
 def _running(address: str) -> Raylet | None:
     for raylet in raylets():
         if raylet.head.startswith(f"{address}:") and answers(raylet.head):
@@ -61,32 +74,35 @@ def _running(address: str) -> Raylet | None:
 
 
 def stop() -> None:
-    """On the head, end the whole cluster and forget its state. On a worker, stop only that."""
+    """On the head, end the whole cluster, and remove its state and secrets. On a worker, only stop Ray."""
     file = config() if Path(BOOTSTRAP).expanduser().exists() else None
-    is_head = bool(file and _ray_state(file).exists())
-    if file and is_head:
-        for raylet in raylets():
-            autoscaler.stop(raylet)
-        if not file.get("docker"):  # `ray down` goes on to stop every container.
-            with ThreadPoolExecutor(32) as threads:
-                list(threads.map(lambda address: _stop_worker(address, file), file["provider"]["worker_ips"]))
-    daemons.stop()
-    if file and is_head:
-        shutil.rmtree(_ray_state(file))
+    if not (file and daemons.has_address(file["provider"]["head_ip"])):
+        daemons.stop()
+        return
+    for raylet in raylets():
+        autoscaler.stop(raylet)
+    if file.get("docker"):  # `ray down` goes on to stop every container, which ends all that is inside.
+        daemons.stop()
+        removal = f"rm -rf {shlex.quote(container_files(file['cluster_name']))}"
+        _run_on([host.address for host in listed_hosts(file)], removal, file)
+    else:
+        _run_on(file["provider"]["worker_ips"], f"{HOME}/bin/specfleet cluster leave", file)
+        daemons.stop()
+        leaving.remove_secrets()
+    for state in Path(STATE).expanduser().glob(f"ray-*-{file['provider']['head_ip']}"):  # Older Rays' too.
+        shutil.rmtree(state)
+    for path in (GENERATED_KEY, BOOTSTRAP_KEY, BOOTSTRAP):
+        Path(path).expanduser().unlink(missing_ok=True)
 
 
-def _stop_worker(address: str, file: dict[str, Any]) -> None:
+def _run_on(addresses: Sequence[str], command: str, file: dict[str, Any]) -> None:
     from ray.autoscaler._private.command_runner import SSHOptions
 
     key = file["auth"].get("ssh_private_key")
     options = SSHOptions(key and str(Path(key).expanduser()), BatchMode="yes").to_ssh_options_list(timeout=10)
-    command = ["ssh", *options, f"{file['auth']['ssh_user']}@{address}", f"{HOME}/bin/ray stop"]
-    try:
-        subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=STOP_TIMEOUT_S, check=True
-        )
-    except subprocess.SubprocessError:
-        err.print(f"warning: {address} could not be stopped; run `ray stop` there", style="yellow")
+    for address, cause in ssh_key.run_on(file["auth"]["ssh_user"], addresses, command, options).items():
+        problem = f"{address} still has the cluster's secrets ({cause}); run `{command}` there"
+        err.print(f"warning: {problem}", style="yellow")
 
 
 def _ray_state(file: dict[str, Any]) -> Path:

@@ -1,7 +1,11 @@
-"""Reading a list of hosts: one a line, or as a spreadsheet, /etc/hosts, MPI, Slurm or Ansible has it."""
+"""Reading a list of hosts: one a line, or as a spreadsheet, /etc/hosts, MPI, Slurm or Ansible has it.
+
+A word that is not understood is refused by name.
+"""
 
 import difflib
 import ipaddress
+import itertools
 import re
 import socket
 from collections.abc import Callable, Iterator
@@ -17,10 +21,21 @@ MAX_GPUS = 64
 
 _KINDS = {name.lower(): name for name in ACCELERATORS}
 _ROLES = {"head": "head", "drafter": DRAFTERS, DRAFTERS: DRAFTERS, "worker": None, "workers": None}
-_HEADING = re.compile(r"(host|node|server)s?(_?name)?|ips?|(ip_?)?address(es)?|name", re.IGNORECASE)
+_FILLERS = ("amd", "instinct", "gpus", "x")
+_HOST_COLUMN = re.compile(r"(host|node|server)s?(_?name)?|ips?|(ip_?)?address(es)?|name", re.IGNORECASE)
+_OTHER_COLUMN = re.compile(r"((gpus?|accelerators?|count|num|number|of|slots|type|model|role)_?)+", re.I)
 _WORD = re.compile(r"(?:\[[^\]]*\]|[^\s,;|\"'])+")
 _RANGE = re.compile(r"\[([\d,:-]+)\]")
-_KEYS = {"slots", "gpus", "accelerator", "role", "ansible_host"}
+_COUNT = re.compile(r"^(\d{1,9})[x*]|:(\d{1,9})$")
+_GROUP = re.compile(r"\[([a-z][\w-]*)(?::(\w+))?\]", re.IGNORECASE)
+_LIKE_A_ROLE = re.compile(r"head|master|primary|leader|control|draft|pool", re.IGNORECASE)
+_LIKE_A_GPU = re.compile(r"(\d+x)?(mi|gfx|rtx|gb|[abhv])\d{3,4}[a-z]?", re.IGNORECASE)
+_TRAIT_KEYS = {"slots": "gpus", "gpus": "gpus", "accelerator": "accelerator", "role": "role"}
+_USER_KEYS = ("ansible_user", "ansible_ssh_user")
+_HOST_KEYS = ("ansible_host", "ansible_ssh_host")
+_FIXED_KEYS = {"ansible_port": "22", "ansible_ssh_port": "22", "ansible_connection": "ssh"}
+_IRRELEVANT_KEYS = ("ansible_python_interpreter", "max_slots")
+"""They say nothing of which host it is, what it has or how to log in."""
 
 
 @dataclass(frozen=True)
@@ -77,60 +92,146 @@ def parse(text: str, source: str, resolve: Callable[[str], str] = socket.gethost
 
 def _lines(text: str, source: str) -> Iterator[tuple[int, _Line]]:
     rows = [(number, row.partition("#")[0].strip()) for number, row in enumerate(text.splitlines(), 1)]
-    heading = next((number for number, row in rows if _is_heading(row)), 0)
-    if any(re.search(r"\d+\.\d+\.\d+\.\d+", row) for _, row in rows[:heading]):
-        heading = 0  # Only a title may stand above it.
-    group = ""
-    for number, row in rows[heading:]:
-        if re.fullmatch(r"\[[a-z][\w:-]*\]", row, re.IGNORECASE):
-            group = row[1:-1].lower()
-            continue
-        if ":" in group or _is_heading(row) or not re.search(r"\w", row) or row.lower().startswith("sep="):
-            continue
+    if any(_GROUP.fullmatch(row) for _, row in rows):  # Ansible's comments.
+        rows = [(number, row.partition(";")[0].strip()) for number, row in rows]
+    rows = [(number, row) for number, row in rows if re.search(r"\w", row) and row[:4].lower() != "sep="]
+    untitled = list(itertools.dropwhile(lambda each: _is_title(each[1]), rows))
+    heading = untitled[0][1] if untitled and _is_heading(untitled[0][1]) else None
+    group, section = "", ""
+    for number, row in untitled if heading else rows:
         line = _Line()
         try:
-            for word in _WORD.findall(re.sub(r"^[-*]\s+", "", row)):
-                _read(word, line)
-            if role := _ROLES.get(group):
-                line.set("role", role)
+            if row == heading:
+                _check_heading(row)
+            elif match := _GROUP.fullmatch(row):
+                group, section = match[1].lower(), (match[2] or "").lower()
+                _check_group(group, section)
+            elif section == "vars":
+                _read_variable(row, line)
+            elif not section:  # Under `children` stand only the names of groups.
+                _read_host_line(row, line, is_table=bool(heading))
+                if role := _ROLES.get(group):
+                    line.set("role", role)
         except ValueError as error:
             raise UserError(f"{source}:{number}: {error}") from None
         yield number, line
 
 
+def _is_title(row: str) -> bool:
+    """Several words, of which none could be part of a list. It counts only above a heading."""
+    words = _WORD.findall(row)
+    has_host = re.search(r"\w\.\w|[a-z-]\d|[=\[@]", row, re.IGNORECASE)
+    return len(words) > 1 and not (
+        has_host or _is_heading(row) or _trait(words[1]) in ("role", "accelerator")
+    )
+
+
 def _is_heading(row: str) -> bool:
     words = _WORD.findall(row)
-    return any(map(_HEADING.fullmatch, words)) and not re.search(r"[\d.\[]", row)
+    is_row = len(words) > 1 and words[1].lower() in _ROLES
+    has_columns = re.search(r"[,;|\t]\W*\w", row) or all(map(_is_column, words))
+    return bool(
+        any(map(_HOST_COLUMN.fullmatch, words)) and has_columns and not (is_row or re.search(r"[\d.\[]", row))
+    )
 
 
-def _read(word: str, line: _Line) -> None:
-    key, equals, value = word.partition("=")
-    if equals and key.lower() == "ansible_user":
+def _is_column(word: str) -> bool:
+    return bool(_HOST_COLUMN.fullmatch(word) or _OTHER_COLUMN.fullmatch(word))
+
+
+def _check_heading(row: str) -> None:
+    for word in _WORD.findall(row):
+        if not _is_column(word):
+            raise ValueError(f"the column {word!r:.60} is not understood; keep host, GPU, count and role")
+
+
+def _check_group(group: str, section: str) -> None:
+    if section not in ("", "vars", "children"):
+        raise ValueError(f"[{group}:{section}] is not understood; remove it")
+    if section == "children" and _ROLES.get(group):
+        raise ValueError(f"[{group}:children] is not read; list those hosts under [{group}]")
+    if group not in _ROLES and _LIKE_A_ROLE.search(group):
+        raise ValueError(f"the group [{group}] is not a role; name it [head], [drafters] or [workers]")
+
+
+def _read_variable(row: str, line: _Line) -> None:
+    key, _, value = (part.strip().strip("\"'") for part in row.partition("="))
+    if key.lower() in (*_TRAIT_KEYS, *_HOST_KEYS):
+        raise ValueError(f"`{key}` is not read for a whole group; put it on each host's line")
+    _read_setting(key, value, line)
+
+
+def _read_host_line(row: str, line: _Line, is_table: bool) -> None:
+    if row.startswith(";") and not is_table:
+        raise ValueError("it begins with `;`; begin a comment with `#`")
+    words = _WORD.findall(re.sub(r"\s*=\s*[\"']?", "=", re.sub(r"^[-*]\s+", "", row)))
+    if any(word.lower().partition("=")[0] in _HOST_KEYS for word in words[1:]) and "=" not in words[0]:
+        del words[0]  # Ansible's own name for the host.
+    for word in words:
+        key, equals, value = word.partition("=")
+        if equals:
+            _read_setting(key, value, line)
+        elif trait := _trait(word):
+            _read_trait(trait, word, line)
+        elif word.lower() not in _FILLERS:
+            _read_host(word, line)
+    if not (line.addresses or line.names):
+        raise ValueError("it names no host")
+
+
+def _read_setting(key: str, value: str, line: _Line) -> None:
+    """An error never quotes an unknown key's value, which may be a password."""
+    name = key.lower()
+    if name in _USER_KEYS and value:
         line.users.add(value)
-        return
-    if equals and key.lower() not in _KEYS:
-        return  # Another tool's setting.
-    word = value if equals else word
+    elif name in _HOST_KEYS:
+        _read_host(value, line)
+    elif name in _TRAIT_KEYS:
+        if _trait(value) != _TRAIT_KEYS[name]:
+            raise ValueError(
+                f"{value!r:.60} is not a value of `{key}`; write, say, gpus=8 accelerator=MI355X role=head"
+            )
+        _read_trait(_TRAIT_KEYS[name], value, line)
+    elif name in _FIXED_KEYS:
+        if value != _FIXED_KEYS[name]:
+            raise ValueError(f"`{key}` is {value!r:.60}, but Ray's launcher takes only SSH on port 22")
+    elif name not in _IRRELEVANT_KEYS:
+        advice = (
+            "remove it, and pass that key to `cluster authorize --identity`" if "key" in name else "remove it"
+        )
+        raise ValueError(f"the setting `{key:.60}` is not understood; {advice}")
+
+
+def _trait(word: str) -> str | None:
+    """Which one the word gives. `8xMI355X` counts as an accelerator."""
     bare = word.lower()
-    if counted := re.fullmatch(r"(\d+)[x*](\w+)|([a-z]\w+):(\d+)", bare):
-        count, kind = (counted[1], counted[2]) if counted[1] else (counted[4], counted[3])
-        if kind in _KINDS:
-            _read(count, line)
-            bare = kind
-    if bare in _KINDS:
-        line.set("accelerator", _KINDS[bare])
-    elif bare in _ROLES:
+    if bare in _ROLES:
+        return "role"
+    if re.fullmatch(r"\d{1,9}(\.0+|x)?", bare):
+        return "gpus"
+    return "accelerator" if _COUNT.sub("", bare, 1) in _KINDS else None
+
+
+def _read_trait(trait: str, word: str, line: _Line) -> None:
+    bare = word.lower()
+    if trait == "role":
         if role := _ROLES[bare]:
             line.set("role", role)
-    elif number := re.fullmatch(r"(\d{1,9})(\.0+|x)?", bare):
-        if int(number[1]) > MAX_GPUS:
-            raise ValueError(f"{word} is read as a number of GPUs, and the limit is {MAX_GPUS} on a host")
-        line.set("gpus", int(number[1]))
-    elif bare not in ("amd", "instinct", "gpus", "x"):
-        user, at, name = word.rpartition("@")
-        line.users |= {user} if at else set()
-        for each in _expanded(name.removesuffix(":22")):
-            (line.addresses if re.fullmatch(r"[\d.]+", each) else line.names).append(each)
+    elif trait == "accelerator":
+        line.set("accelerator", _KINDS[_COUNT.sub("", bare, 1)])
+        if count := _COUNT.search(bare):
+            _read_trait("gpus", count[1] or count[2], line)
+    elif (gpus := int(float(bare.removesuffix("x")))) > MAX_GPUS:
+        raise ValueError(f"{word} is read as a number of GPUs, and the limit is {MAX_GPUS} on a host")
+    else:
+        line.set("gpus", gpus)
+
+
+def _read_host(word: str, line: _Line) -> None:
+    user, at, name = word.rpartition("@")
+    line.users |= {user} if at else set()
+    for each in _expanded(name.removesuffix(":22")):
+        (line.addresses if re.fullmatch(r"[\d.]+", each) else line.names).append(each)
 
 
 def _expanded(name: str) -> list[str]:
@@ -153,15 +254,17 @@ def _hosts(line: _Line, resolve: Callable[[str], str]) -> Iterator[Host]:
         _require_name(name)
     if len(line.addresses) > 1 and line.names:
         raise ValueError(f"it has {len(line.addresses)} addresses; keep the one that the hosts reach it by")
-    if not (line.addresses or line.names):
-        raise ValueError("it names no host")
-    for each in line.addresses or line.names:  # Beside an address, a name is only a label.
+    for name in line.names if line.addresses else ():
+        _require_label(name, line.names)
+    for each in line.addresses or line.names:
         try:
             address = ipaddress.IPv4Address(each if line.addresses else resolve(each))
         except ipaddress.AddressValueError:
             raise ValueError(f"{each!r:.60} is not an IPv4 address") from None
         except (OSError, UnicodeError):
-            raise ValueError(f"no host is named {each!r:.60}; give its address") from None
+            raise ValueError(
+                f"no host is named {each!r:.60}; give its address, or put a note after `#`"
+            ) from None
         if address.is_loopback or address.is_unspecified or address.is_multicast:
             raise ValueError(f"{each} is {address}, which other hosts cannot reach; give its network address")
         yield Host(str(address), **line.traits)  # type: ignore[arg-type]
@@ -176,3 +279,16 @@ def _require_name(name: str) -> None:
         raise ValueError(f"{name!r} is not a known accelerator; use one of {', '.join(ACCELERATORS)}")
     if name.isalpha() and (close := difflib.get_close_matches(name.lower(), ["head", DRAFTERS], 1, 0.75)):
         raise ValueError(f"{name!r} is not a role; did you mean `{close[0]}`?")
+
+
+def _require_label(name: str, beside: list[str]) -> None:
+    """Beside an address may stand the host's name, as in /etc/hosts, if it cannot be meant otherwise."""
+    if _LIKE_A_GPU.fullmatch(name):
+        raise ValueError(f"{name!r} is not a known accelerator; use one of {', '.join(ACCELERATORS)}")
+    is_numbered_or_dotted = re.match(r"[a-z].*[\d.]", name, re.IGNORECASE)
+    is_short_form = any(other.startswith(f"{name}.") for other in beside)
+    if _LIKE_A_ROLE.search(name) or not (is_numbered_or_dotted or is_short_form):
+        raise ValueError(
+            f"{name!r:.60} is not understood; the roles are `head`, `drafters` and `worker`, "
+            "and a label or a note goes after `#`"
+        )

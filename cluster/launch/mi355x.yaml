@@ -1,5 +1,6 @@
 # MI355X hosts, with the ROCm image built on each.
-# Put in your own addresses, user and key. Then, from the root of a checkout:
+# Put in your own addresses and user. Then, from the root of a checkout:
+#   specfleet cluster authorize cluster/launch/mi355x.yaml
 #   ray up -y cluster/launch/mi355x.yaml
 # `specfleet cluster write` makes such a file from a list of hosts. See docs/cluster.md.
 # It has not run on hardware.
@@ -17,9 +18,10 @@ metadata:
     10.0.0.2:
       accelerator: MI355X
       gpus: 8
+  allow_public_addresses: false
 auth:
   ssh_user: ubuntu
-  ssh_private_key: ~/.ssh/id_ed25519
+  ssh_private_key: ~/.ssh/specfleet/mi355x
 auth_mode: token
 file_mounts:
   ~/.specfleet/source/autoscale: autoscale
@@ -33,6 +35,8 @@ file_mounts:
   ~/.specfleet/source/LICENSE: LICENSE
 rsync_exclude:
 - __pycache__
+- '*.files/'
+- '*.private/'
 docker:
   image: specfleet:rocm
   container_name: specfleet
@@ -48,6 +52,7 @@ docker:
   - -v ~/.cache/huggingface:/root/.cache/huggingface
 initialization_commands:
 - mkdir -p ~/.specfleet/state ~/.specfleet/cache ~/.cache/huggingface
+- chmod 700 ~/.specfleet /tmp/ray_tmp_mount/specfleet
 - docker build -t specfleet:rocm -f /tmp/ray_tmp_mount/specfleet/~/.specfleet/source/cluster/launch/Dockerfile /tmp/ray_tmp_mount/specfleet/~/.specfleet/source
 setup_commands:
 - specfleet cluster prepare

@@ -12,6 +12,9 @@ HOME = "~/.specfleet"
 SOURCE, FILES = f"{HOME}/source", f"{HOME}/files"
 BOOTSTRAP = "~/ray_bootstrap_config.yaml"
 """Where `ray up` leaves its file on the head."""
+BOOTSTRAP_KEY = "~/ray_bootstrap_key.pem"
+SHARED_RAY_FOLDER = "/tmp/ray"
+"""Ray's default, which it opens to every user."""
 RAY_PORT = 6379
 BUILT_IMAGE = "specfleet:rocm"
 SOURCE_PARTS = (
@@ -44,11 +47,14 @@ class Launch:
     venv: str | None = None
     files: str | None = None
     """A local folder that every host gets as FILES."""
+    sent: Sequence[str] = ()
+    """The names in it."""
     options: Sequence[str] = ()
     """For `specfleet deploy`."""
     model_cache: str | None = None
     folders: Sequence[str] = ()
     """Checkpoints that are on the hosts already."""
+    allow_public_addresses: bool = False
 
 
 def content(launch: Launch) -> dict[str, Any]:
@@ -60,11 +66,14 @@ def content(launch: Launch) -> dict[str, Any]:
     return {
         "cluster_name": launch.name,
         "provider": {"type": "local", "head_ip": head, "worker_ips": workers},
-        "metadata": {"hosts": {host.address: _traits(host) for host in launch.hosts if _traits(host)}},
+        "metadata": {
+            "hosts": {host.address: _traits(host) for host in launch.hosts if _traits(host)},
+            "allow_public_addresses": launch.allow_public_addresses,
+        },
         "auth": {"ssh_user": launch.user, "ssh_private_key": launch.ssh_key},
         "auth_mode": "token",
         "file_mounts": mounts,
-        "rsync_exclude": ["__pycache__"],
+        "rsync_exclude": ["__pycache__", "*.files/", "*.private/"],
         **(_docker(launch) if launch.in_docker else _bare(launch)),
         "head_start_ray_commands": [
             f"{start} --head --port={RAY_PORT} --autoscaling-config={BOOTSTRAP}",
@@ -82,6 +91,15 @@ def listed_hosts(config: Mapping[str, Any]) -> list[Host]:
     ]
 
 
+def container_files(cluster_name: str) -> str:
+    """Where Ray's launcher keeps, on the host, all that it sends to a container."""
+    return f"/tmp/ray_tmp_mount/{cluster_name}"
+
+
+def _prepare(launch: Launch) -> str:
+    return "specfleet cluster prepare" + (f" --sent={','.join(launch.sent)}" if launch.sent else "")
+
+
 def _traits(host: Host) -> dict[str, object]:
     return {key: value for key, value in asdict(host).items() if key != "address" and value is not None}
 
@@ -91,8 +109,9 @@ def _docker(launch: Launch) -> dict[str, Any]:
     volumes = [f"-v {cache}:/root/.cache/huggingface"]
     volumes += [f"-v {shlex.quote(f'{folder}:{folder}:ro')}" for folder in launch.folders]
     steps = [f"mkdir -p {HOME}/state {HOME}/cache {cache}"]  # Docker would make them root's.
+    steps.append(f"chmod 700 {HOME} {container_files(launch.name)}")
     if not launch.image:
-        copied = f"/tmp/ray_tmp_mount/{launch.name}/{SOURCE}"  # Where the launcher keeps a container's files.
+        copied = f"{container_files(launch.name)}/{SOURCE}"
         steps.append(f"docker build -t {BUILT_IMAGE} -f {copied}/cluster/launch/Dockerfile {copied}")
     return {
         "docker": {
@@ -104,7 +123,7 @@ def _docker(launch: Launch) -> dict[str, Any]:
             "run_options": [*_ROCM_OPTIONS, *volumes],
         },
         "initialization_commands": steps,
-        "setup_commands": ["specfleet cluster prepare"],
+        "setup_commands": [_prepare(launch)],
     }
 
 
@@ -112,7 +131,7 @@ def _bare(launch: Launch) -> dict[str, Any]:
     venv = _quoted(launch.venv or f"{HOME}/venv")
     install = [] if launch.venv else [f"make -C {SOURCE} install VENV={venv}"]
     cache = f" --model-cache {_quoted(launch.model_cache)}" if launch.model_cache else ""
-    return {"setup_commands": [*install, f"{venv}/bin/specfleet cluster prepare{cache}"]}
+    return {"setup_commands": [*install, f"{venv}/bin/{_prepare(launch)}{cache}"]}
 
 
 def _quoted(word: str) -> str:

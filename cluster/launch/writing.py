@@ -2,10 +2,9 @@
 
 import getpass
 import hashlib
-import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,20 +14,21 @@ from cluster.deploy.fit import Need, Room
 from cluster.deploy.nodes import Node
 from cluster.deploy.survey import ROOT
 from cluster.deploy.wanted import engines_of
-from cluster.launch import host_list
+from cluster.launch import host_list, public_addresses, sent_files, ssh_key
 from cluster.launch.host_list import Host, HostList
 from cluster.launch.ray_file import FILES, SOURCE_PARTS, Launch, content
+from cluster.launch.sent_files import SentFile
+from cluster.private import write_private
 from configs.errors import UserError
 from configs.fleet import Fleet
+from configs.keys import Key
 from configs.loading import load_fleet
 from configs.preflight import check_file
 from configs.text_file import decoded, read_text
-from serve.gateway import API_KEY_VARIABLE
 from serve.placement import DRAFTERS
 
-FLEET_FILE, API_KEY_FILE, HUB_TOKEN_FILE = "fleet.yaml", "api-key", "hf-token"
-
-_SSH_KEYS = ("~/.ssh/id_ed25519", "~/.ssh/id_ecdsa", "~/.ssh/id_rsa")
+_OPTION_FILES = (sent_files.KEYS, sent_files.TLS_CERT, sent_files.TLS_KEY)
+"""Each is named after its option of `deploy`."""
 _STAMP = "# Written by `specfleet cluster write` ({}).\n"
 
 
@@ -44,37 +44,35 @@ class Request:
     venv: str | None
     model_cache: str | None
     options: list[str]
-    option_files: Mapping[str, Path]
-    """Options of `deploy` that name a file, which is sent along."""
+    keys: Sequence[Key]
+    tls_cert: Path | None
+    tls_key: Path | None
+    send_hub_token: bool
+    allow_public_addresses: bool
     force: bool
 
 
-def write(request: Request) -> Launch:
+def write(request: Request) -> tuple[Launch, list[SentFile]]:
     listed = _read_hosts(request.hosts)
+    if not request.allow_public_addresses and (exposure := public_addresses.exposure(listed.hosts)):
+        raise UserError(f"{request.hosts}: {exposure}, or pass --allow-public-addresses")
     fleet = _checked_fleet(request.fleet)
     output = request.output.expanduser().absolute()
     folder = output.parent / f"{output.stem}.files"
-    launch = replace(_launch(request, listed, fleet), files=str(folder))
-    _require_fit(fleet.defaulting_to("gpu" if launch.in_docker else "cpu"), listed.hosts)
-    texts = {
-        output: yaml.safe_dump(content(launch), sort_keys=False, width=1000),
-        folder / FLEET_FILE: yaml.safe_dump(
-            fleet.model_dump(mode="json", exclude_unset=True), sort_keys=False
-        ),
-    }
     try:
-        for path in texts:
+        files = _sent_files(request, fleet)
+        launch = replace(_launch(request, listed, fleet, [file.name for file in files]), files=str(folder))
+        _require_fit(fleet.defaulting_to("gpu" if launch.in_docker else "cpu"), listed.hosts)
+        for path in (output, folder / sent_files.FLEET):
             if path.exists() and not request.force and not _is_as_written(path):
                 raise UserError(f"{path} has been edited, or is another file; pass --force to replace it")
-        secrets = _secrets(request)
-        folder.mkdir(mode=0o700, exist_ok=True)
-        for path, text in texts.items():
-            _write_private(path, _stamped(text).encode())
-        for name, data in secrets.items():
-            _write_private(folder / name, data)
+        if not request.ssh_key:
+            ssh_key.make_if_missing(Path(launch.ssh_key))
+        sent_files.store(folder, files)
+        write_private(output, _stamped(yaml.safe_dump(content(launch), sort_keys=False, width=1000)).encode())
     except OSError as error:
         raise UserError(f"{error.filename}: {error.strerror}") from None
-    return launch
+    return launch, files
 
 
 def _read_hosts(source: str) -> HostList:
@@ -96,7 +94,7 @@ def _folders(fleet: Fleet) -> list[str]:
     return sorted({name for model in fleet.models for name in model.checkpoints if Path(name).is_absolute()})
 
 
-def _launch(request: Request, listed: HostList, fleet: Fleet) -> Launch:
+def _launch(request: Request, listed: HostList, fleet: Fleet, sent: list[str]) -> Launch:
     if not re.fullmatch(r"[A-Za-z0-9][\w-]{0,39}", request.name, re.ASCII):
         raise UserError(f"--name takes up to 40 letters, digits, `_` and `-`; found {request.name!r:.60}")
     user = request.user or listed.user or getpass.getuser()
@@ -114,29 +112,33 @@ def _launch(request: Request, listed: HostList, fleet: Fleet) -> Launch:
     on_cpus = all(host.accelerator == "cpu" for host in listed.hosts) or all(
         engine.model.on_cpu for engine in engines_of(fleet.models)
     )
-    sent = [word for option in request.option_files for word in (option, f"{FILES}/{option.lstrip('-')}")]
+    naming_files = [
+        word for name in sent if name in _OPTION_FILES for word in (f"--{name}", f"{FILES}/{name}")
+    ]
     return Launch(
         request.name,
         listed.hosts,
         user,
-        _ssh_key(request.ssh_key),
-        f"{FILES}/{FLEET_FILE}",
+        _ssh_key(request, listed.hosts[0]),
+        f"{FILES}/{sent_files.FLEET}",
         in_docker=bool(request.image) or not (on_cpus or request.venv),
         checkout=None if request.image or request.venv else _checkout(),
         image=request.image,
         venv=request.venv,
-        options=[*request.options, *sent],
+        sent=sent,
+        options=[*request.options, *naming_files],
         model_cache=request.model_cache,
         folders=_folders(fleet),
+        allow_public_addresses=request.allow_public_addresses,
     )
 
 
-def _ssh_key(given: Path | None) -> str:
+def _ssh_key(request: Request, head: Host) -> str:
     """Ray copies it to the head, which starts the workers with it, so an agent's keys do not do."""
-    for path in [given] if given else map(Path, _SSH_KEYS):
-        if (key := path.expanduser()).is_file() and key.suffix != ".pub":
-            return str(key.absolute())
-    raise UserError(f"no private SSH key at {given or ', '.join(_SSH_KEYS)}; name one with --ssh-key")
+    key = (request.ssh_key or Path(ssh_key.own_path(request.name, head.address))).expanduser()
+    if request.ssh_key and (not key.is_file() or key.suffix == ".pub"):
+        raise UserError(f"--ssh-key: no private key at {key}; leave it out, and the cluster gets its own")
+    return str(key.absolute())
 
 
 def _checkout() -> str:
@@ -161,14 +163,17 @@ def _require_fit(fleet: Fleet, hosts: list[Host]) -> None:
     Room.of(nodes, dict.fromkeys((node.id for node in nodes), 0)).take_all(needs)
 
 
-def _secrets(request: Request) -> dict[str, bytes]:
-    from huggingface_hub import get_token
-
-    texts = {HUB_TOKEN_FILE: get_token(), API_KEY_FILE: os.environ.get(API_KEY_VARIABLE, "").strip()}
-    files = {
-        option.lstrip("-"): path.expanduser().read_bytes() for option, path in request.option_files.items()
-    }
-    return {name: text.encode() for name, text in texts.items() if text} | files
+def _sent_files(request: Request, fleet: Fleet) -> list[SentFile]:
+    text = yaml.safe_dump(fleet.model_dump(mode="json", exclude_unset=True), sort_keys=False)
+    files = [SentFile(sent_files.FLEET, "the fleet, with its `env`", _stamped(text).encode())]
+    if request.keys:
+        files.append(sent_files.keys_file(request.keys))
+    for name, path in ((sent_files.TLS_CERT, request.tls_cert), (sent_files.TLS_KEY, request.tls_key)):
+        if path:
+            files.append(SentFile(name, f"a copy of {path}", path.expanduser().read_bytes()))
+    if request.send_hub_token:
+        files.append(sent_files.hub_token())
+    return files
 
 
 def _stamped(text: str) -> str:
@@ -178,8 +183,3 @@ def _stamped(text: str) -> str:
 def _is_as_written(path: Path) -> bool:
     text = path.read_text(errors="replace")
     return text == _stamped(text.partition("\n")[2])
-
-
-def _write_private(path: Path, data: bytes) -> None:
-    path.touch(mode=0o600)
-    path.write_bytes(data)

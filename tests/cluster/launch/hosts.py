@@ -46,7 +46,7 @@ while :; do sleep 600 & wait; done
 """
 _SSHD_CONFIG = """\
 HostKey /run/own/key
-AuthorizedKeysFile /run/own/key.pub
+AuthorizedKeysFile /run/own/key.pub .ssh/authorized_keys
 PermitRootLogin yes
 StrictModes no
 UsePAM no
@@ -70,8 +70,9 @@ class Machine:
         (self.home / ".ssh").mkdir(parents=True)
         (self.home / ".bashrc").write_text(_BASHRC.format(path=shlex.quote(PYTHONPATH)))
         (folder / "sshd_config").write_text(_SSHD_CONFIG)
-        for copy in (folder / "key", self.home / ".ssh" / "id_ed25519"):
-            shutil.copy(key, copy)
+        shutil.copy(key, folder / "key")
+        if address == OPERATOR:
+            shutil.copy(key, self.home / ".ssh" / "id_ed25519")
         shutil.copy(f"{key}.pub", folder / "key.pub")
         needed = {ROOT, Path(sys.prefix), Path(sys.base_prefix), *shared}
         self._kept = sorted(str(path) for path in needed if path.parts[1] in ("tmp", "root"))

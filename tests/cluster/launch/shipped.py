@@ -4,13 +4,15 @@ from pathlib import Path
 
 import yaml
 
+from cluster.launch import ssh_key
 from cluster.launch.host_list import Host
 from cluster.launch.ray_file import SOURCE, Launch, content
 
 FOLDER = Path(__file__).parents[3] / "cluster" / "launch"
 
 _USE = """\
-# Put in your own addresses, user and key. Then, from the root of a checkout:
+# Put in your own addresses and user. Then, from the root of a checkout:
+#   specfleet cluster authorize cluster/launch/{name}.yaml
 #   ray up -y cluster/launch/{name}.yaml
 # `specfleet cluster write` makes such a file from a list of hosts. See docs/cluster.md.
 """
@@ -33,7 +35,9 @@ EXAMPLES = {
 
 def text(name):
     title, hosts, fleet = EXAMPLES[name]
-    launch = Launch("specfleet", hosts, "ubuntu", "~/.ssh/id_ed25519", fleet, name != "cpu", checkout=".")
+    launch = Launch(
+        "specfleet", hosts, "ubuntu", f"{ssh_key.FOLDER}/{name}", fleet, name != "cpu", checkout="."
+    )
     header = f"# {title}\n{_USE.format(name=name)}{_NOT_RUN if launch.in_docker else ''}"
     return header + yaml.safe_dump(content(launch), sort_keys=False, width=1000)
 

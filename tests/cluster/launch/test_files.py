@@ -1,25 +1,24 @@
 """`ray up` files, shipped and written, and the host lists that they come from."""
 
+import contextlib
 import json
 import re
 import shlex
 import socket
+import string
 import subprocess
 
 import pytest
 import yaml
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from typer.testing import CliRunner
 
-from cluster.cli import app
-from cluster.launch.host_list import Host, parse
+from cluster.launch.host_list import Host, HostList, parse
 from cluster.launch.ray_file import SOURCE, SOURCE_PARTS, listed_hosts
 from configs.errors import UserError
 from configs.loading import load_fleet
 from serve.launch import VLLM_VERSION
 from tests.cluster.launch import shipped
-from tests.configs.checking import write
 
 ROOT = shipped.FOLDER.parents[1]
 NAMES = {"gpu01": "10.0.0.1", "gpu02": "10.0.0.2", "me": "127.0.1.1"}
@@ -67,7 +66,11 @@ def test_the_image_is_of_the_tested_vllm_and_copies_only_what_hosts_are_sent():
         "gpu[01-02] MI355X 8",
         "- gpu01:22, MI355X, 8\n- gpu02, MI355X, 8",
         "[workers]\nb ansible_host=10.0.0.2 MI355X 8\n"
-        "[head]\na ansible_host=10.0.0.1 MI355X 8\n[all:vars]\nx=1",
+        "[head]\na ansible_host=10.0.0.1 MI355X 8\n[all:vars]\nansible_port = 22",
+        "; 10.0.0.7\n[rack]\nbig ansible_host=gpu01 accelerator=MI355X gpus=8\n"
+        "gpu02 8xMI355X ansible_python_interpreter=/bin/python3\n[all:children]\nrack",
+        "Our hosts\nIP address | GPU type | Number of GPUs\n10.0.0.1|MI355X|8\n10.0.0.2|MI355X|8",
+        "10.0.0.1 alpha.lan alpha 8xMI355X\n10.0.0.2 ip-10-0-0-2 8xMI355X",
         "10.0.0.1,10.0.0.2 MI355X 8",
     ],
 )
@@ -90,11 +93,53 @@ def test_a_host_list_is_read_however_it_was_kept(text):
         ("10.0.0.1 8\n10.0.0.1 4", "listed earlier"),
         ("node1 203.0.113.1 10.0.0.1", "2 addresses"),
         ("gpu[1-99999999]", "range of 1 to 1024"),
+        ("10.0.0.1\n10.0.0.9 pool", "hosts:2: 'pool' is not understood; the roles are .*drafters"),
+        ("10.0.0.9 pool2", "'pool2' is not understood"),
+        ("10.0.0.9 spare", "'spare' is not understood"),
+        ("10.0.0.9 192GB", "'192GB' is not understood"),
+        ("10.0.0.9 8xH100", "'8xH100' is not a known accelerator"),
+        ("10.0.0.9 role=pool", "'pool' is not a value of `role`"),
+        ("10.0.0.9 gpus=eight", "'eight' is not a value of `gpus`"),
+        ("10.0.0.9 gpu=8", "the setting `gpu` is not understood"),
+        ("10.0.0.9 ansible_port=2222", "`ansible_port` is '2222'"),
+        ("10.0.0.9 ansible_ssh_private_key_file=k", "`ansible_ssh_private_key_file`.*--identity"),
+        (
+            "10.0.0.9\n[all:vars]\nansible_password=sesame",
+            "^(?!.*sesame).*:3: the setting `ansible_password`",
+        ),
+        ("10.0.0.9\n[all:vars]\ngpus=8", "`gpus` is not read for a whole group"),
+        ("a@10.0.0.9\n[all:vars]\nansible_user=b", "one SSH user, not a and b"),
+        ("[pool]\n10.0.0.9", r"the group \[pool\] is not a role"),
+        ("[a]\n10.0.0.9\n[drafters:children]\na", r"\[drafters:children\] is not read"),
+        ("host,cpus\n10.0.0.9,32", "the column 'cpus' is not understood"),
+        ("gpu01\nhost\ngpu02", "no host is named 'host'"),
+        ("10.0.0.1\n; 10.0.0.2", "begin a comment with `#`"),
     ],
 )
 def test_a_doubtful_host_list_is_refused_with_the_cause(text, cause):
     with pytest.raises(UserError, match=cause):
         parse(text, "hosts", resolve)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[gpus]\n10.0.0.1\n[all:vars]\nansible_user=ops",
+        "[gpus:vars]\r\nansible_ssh_user = 'ops'\r\n[gpus]\r\n10.0.0.1",
+        '10.0.0.1 ansible_user="ops"',
+        "ops@10.0.0.1",
+    ],
+)
+def test_the_lists_ssh_user_is_honoured_wherever_it_stands(text):
+    assert parse(text, "hosts", resolve) == HostList([Host("10.0.0.1")], "ops")
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.text(string.ascii_letters, min_size=2, max_size=9), st.sampled_from(["{}", "{}=1", "gpus={}"]))
+def test_a_word_beside_an_address_changes_the_host_or_is_refused(word, form):
+    assume(word.lower() not in ("amd", "instinct", "gpus", "worker", "workers", "head"))
+    with contextlib.suppress(UserError):
+        assert parse(f"10.0.0.1 {form.format(word)}", "hosts", resolve) != HostList([Host("10.0.0.1")])
 
 
 @settings(derandomize=True, max_examples=300, deadline=None)
@@ -112,30 +157,12 @@ def test_any_text_gives_distinct_hosts_or_one_clear_error(pieces):
     assert len(addresses) == len(set(addresses)) > 0
 
 
-@pytest.fixture
-def written(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("HF_TOKEN", "hf_sesame")
-    monkeypatch.setenv("SPECFLEET_API_KEY", "key-sesame-0123456789")
-    (tmp_path / "key").touch()
-
-    def run(hosts, *flags, folder=tmp_path, **model):
-        (tmp_path / "hosts").write_text(hosts, encoding="utf-16")
-        words = ["cluster", "write", "hosts", write(folder, **model), "--ssh-key", "key", "--json", *flags]
-        result = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
-        return yaml.safe_load((tmp_path / json.loads(result.stdout)["file"]).read_text())
-
-    return run
-
-
-def test_a_written_file_is_valid_and_its_secrets_are_beside_it_in_private(written, tmp_path):
+def test_a_written_file_is_valid_and_holds_no_secret(written, tmp_path):
     config = written("amd@10.0.0.1 MI355X 8\n10.0.0.2 MI300X 8 drafters", env={"MY_TOKEN": "sesame"})
     hosts = listed_hosts(as_ray_reads(config))
     assert hosts == [PAIR[0], Host("10.0.0.2", "MI300X", 8, "drafters")]
     assert config["auth"]["ssh_user"] == "amd"
     assert "sesame" not in json.dumps(config)
-    sent = list((tmp_path / "cluster.files").iterdir())
-    assert [("sesame" in path.read_text(), path.stat().st_mode & 0o077) for path in sent] == [(True, 0)] * 3
     assert (
         load_fleet(tmp_path / "cluster.files/fleet.yaml").fleet == load_fleet(tmp_path / "fleet.yaml").fleet
     )

@@ -47,20 +47,28 @@ class Cluster:
         self.operator, self.head, self.worker = operator, head, worker
         self.hosts, self.printed = (head, worker), ""
 
-    def up(self, *hosts):
+    def up(self, *hosts, key=API_KEY):
         (self.operator.home / "hosts").write_text("\n".join(hosts))
         venv = '"$(dirname "$(dirname "$(type -P python)")")"'
         self.operator.run(
-            f"specfleet cluster write hosts fleet.yaml --venv {venv} --force && "
+            f"specfleet cluster write hosts fleet.yaml --venv {venv} --send-hf-token --force && "
             f"sed -i {shlex.quote(_LIGHTER)} cluster.yaml",
             HF_TOKEN=hub.TOKEN,
-            SPECFLEET_API_KEY=API_KEY,
+            SPECFLEET_API_KEY=key,
         )
+        authorized = self.note(self.operator.run("specfleet cluster authorize cluster.yaml", check=False))
+        assert authorized.stdout.startswith(f"2 of {len(hosts)} "), authorized.stderr
         return self.note(self.operator.run("ray up -y cluster.yaml")).stdout
 
     def deploy(self, text):
         (self.head.home / "next.yaml").write_text(text)
         return self.note(self.head.run("specfleet deploy next.yaml --json", check=False))
+
+    def holders(self, *secrets):
+        """The files in the hosts' homes and in Ray's folders that hold any of these."""
+        patterns = shlex.join(f"--regexp={secret}" for secret in secrets)
+        finding = f"grep -rlF {patterns} ~ /tmp/ray /tmp/specfleet-*"
+        return [path for host in self.hosts for path in host.run(finding, check=False).stdout.split()]
 
     def note(self, done):
         self.printed += done.stdout + done.stderr
@@ -187,8 +195,33 @@ def test_no_secret_is_printed_logged_or_shown_by_ray(cluster):
         assert [secret in output for output in (shown, cluster.printed, *logs)] == [False] * 4
 
 
-def test_ray_down_leaves_no_process_and_no_state(cluster):
+def test_another_user_of_a_host_cannot_read_rays_folder(cluster):
+    for host in cluster.hosts:
+        reading = "cat /tmp/ray/session_latest/logs/raylet.out"
+        assert host.run(reading).stdout
+        assert "Permission denied" in host.run(f"runuser -u nobody -- {reading}", check=False).stderr
+
+
+def test_no_host_gets_the_operators_ssh_key_or_an_api_key_as_text(cluster):
+    personal = (cluster.operator.home / ".ssh/id_ed25519").read_text().splitlines()[3]
+    assert cluster.holders(personal, API_KEY) == []
+
+
+def test_a_key_that_is_dropped_from_the_files_is_revoked(cluster):
+    cluster.up(f"{HEAD} drafters", WORKER, key="")
+    made = (cluster.head.home / ".specfleet/state/api-key").read_text().strip()
+    for host in (HEAD, WORKER):
+        eventually(lambda host=host: "error" in cluster.get(host, "/v1/models"))
+        assert "data" in cluster.get(host, "/v1/models", key=made)
+    eventually(lambda: not any((host.home / ".specfleet/files/keys").exists() for host in cluster.hosts))
+
+
+def test_ray_down_leaves_no_process_no_state_and_no_secret(cluster):
     assert all(host.processes() for host in cluster.hosts)
+    kept = [cluster.head.home / name for name in (".ray/auth_token", ".specfleet/state/api-key")]
+    secrets = [*(path.read_text().strip() for path in kept), "PRIVATE KEY", hub.TOKEN, ENGINE_SECRET]
+    assert all(map(cluster.holders, secrets))
     cluster.operator.run("ray down -y cluster.yaml")
     eventually(lambda: not any(host.processes() for host in cluster.hosts))
     assert not list(cluster.head.home.glob(".specfleet/state/ray-*"))
+    assert cluster.holders(*secrets) == []

@@ -1,5 +1,6 @@
 """The commands that read or write fleet files, and start nothing."""
 
+import shlex
 import sys
 from enum import StrEnum
 from typing import Annotated
@@ -53,19 +54,19 @@ def convert(
 ) -> None:
     """Turn a `vllm serve` command line into a fleet file."""
     from cluster.convert.conversion import converted
-    from cluster.convert.shell import MAX_BYTES, split_arguments, split_script
+    from cluster.convert.shell import MAX_BYTES
     from configs.text_file import decoded
     from configs.yaml_file import dump_yaml
 
     if words and words[1:] == ["--json"]:
         words, as_json = words[:1], True
     if words and words != ["-"]:
-        commands = split_script(words[0]) if len(words) == 1 else [split_arguments(words)]
+        text = words[0] if len(words) == 1 else shlex.join(["env", *words])
     else:
         if sys.stdin.isatty():
             err.print("Paste the command, then press Ctrl-D.")
-        commands = split_script(decoded(sys.stdin.buffer.read(MAX_BYTES + 1), "standard input", MAX_BYTES))
-    conversion = converted(commands)
+        text = decoded(sys.stdin.buffer.read(MAX_BYTES + 1), "standard input", MAX_BYTES)
+    conversion = converted(text)
     for note in conversion.notes:
         err.print(f"note: {note}", style="yellow")
     if as_json:

@@ -2,12 +2,16 @@
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from cluster.convert.flags import Flags, read_flags
-from cluster.convert.shell import UNKNOWN, Command
+from cluster.convert.script import Script
+from cluster.convert.shell import UNKNOWN
+from configs.checks import options
+from configs.checks.setup import Setup
 from configs.credentials import hidden, is_secret
 from configs.errors import UserError
 from configs.fleet import Fleet
@@ -15,21 +19,35 @@ from configs.loading import validated
 from configs.methods import METHODS
 from configs.yaml_file import dump_yaml, parse_yaml, spelt
 
+_KEY_CURE = "the fleet asks for no key until you set SPECFLEET_API_KEY where you serve"
+_NEEDS_SHELL = "a shell variable or command, a `~` or a wildcard; write its value"
+_DEVICES_CURE = "Ray gives each replica its devices"
 _DROPPED = {
     "host": "pass it to `specfleet serve --host`",
     "port": "pass it to `specfleet serve --port`",
-    "api_key": "set SPECFLEET_API_KEY where you serve",
+    "uds": "the fleet listens on a port, which any user of the host can reach, so set SPECFLEET_API_KEY",
+    "api_key": _KEY_CURE,
     "hf_token": "set HF_TOKEN where you serve",
+    "device_ids": _DEVICES_CURE,
     **dict.fromkeys(("scheduler_cls", "worker_cls"), "specfleet supplies its own"),
-    **dict.fromkeys(("uds", "api_server_count", "headless"), "specfleet's gateway does the listening"),
     **dict.fromkeys(
-        (
-            *("ssl_keyfile", "ssl_certfile", "ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers"),
-            *("allowed_origins", "allowed_methods", "allowed_headers", "allow_credentials"),
-        ),
-        "TLS and CORS belong to a proxy in front of the endpoint",
+        ("api_server_count", "headless", "h11_max_header_count", "h11_max_incomplete_event_size"),
+        "specfleet's gateway does the listening, within its own limits",
+    ),
+    **dict.fromkeys(
+        ("ssl_keyfile", "ssl_certfile", "enable_ssl_refresh"),
+        "the fleet speaks plain HTTP until you pass `specfleet serve --tls-cert --tls-key`",
+    ),
+    **dict.fromkeys(
+        ("ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers"),
+        "the fleet checks no client's certificate, and chooses its own ciphers; put a proxy in front",
+    ),
+    **dict.fromkeys(
+        ("allowed_origins", "allowed_methods", "allowed_headers", "allow_credentials"),
+        "CORS belongs to a proxy in front of the endpoint",
     ),
 }
+_DROPPED_SWITCHES = ("headless", "enable_ssl_refresh", "allow_credentials")
 _SPECULATIVE_FLAGS = {
     "spec_method": "method",
     "spec_model": "model",
@@ -41,7 +59,8 @@ _SPECULATIVE_FLAGS = {
     "ngram_prompt_lookup_max": "prompt_lookup_max",
     "ngram_prompt_lookup_min": "prompt_lookup_min",
 }
-_SERVER_MODULE = re.compile(r"vllm\.entrypoints\..*api_server(\.\w+)?")
+_OF_THE_DRAFTER = ("revision", "code_revision", "quantization")
+_HOST_FOLDER = re.compile(r"\w*(PATH|HOME|DIR|CACHE|ROOT)")
 
 
 @dataclass(frozen=True)
@@ -51,56 +70,47 @@ class Conversion:
     """What was dropped, moved or changed in meaning. They hold no secret."""
 
 
-def converted(commands: list[Command]) -> Conversion:
-    """One model for each `vllm serve` among the commands."""
-    notes: list[str] = []
-    exported: dict[str, str] = {}
+def converted(text: str) -> Conversion:
+    """One model for each `vllm serve` in the script."""
+    script = Script.read(text)
+    if not script.servers:
+        raise UserError(
+            "found no `vllm serve MODEL ...` or `python -m vllm.entrypoints.openai.api_server`; "
+            "to read a script, use `specfleet convert < FILE`"
+        )
+    notes = script.notes
+    given = [(read_flags(server, notes), server.env) for server in script.servers]
+    secrets = {word for flags, env in given for word in _secrets(flags | env)}
     models = []
-    for command in commands:
-        start = _options_start(command.words)
-        if start is not None:
-            if start > 3:
-                notes.append(f"what `{command.words[0]}` is told before vLLM's options is dropped")
-            model = _model(read_flags(command.words[start:], notes), notes)
-            env = _env(exported | command.env, notes)
-            models.append(model | ({"env": env} if env else {}))
-        elif command.exports:
-            exported |= command.env
-        elif not command.words:
-            notes += [f"{name} is not exported, so it is left out of `env`" for name in command.env]
-        elif command.words[0].startswith("-"):
-            flag = command.words[0].partition("=")[0]
-            raise UserError(f"{flag} begins a command; put `vllm serve` or a backslash and newline before it")
-        else:
-            notes.append(f"the command `{command.words[0]:.40}` is ignored")
-    if not models:
-        raise UserError("found no `vllm serve MODEL ...` or `python -m vllm.entrypoints.openai.api_server`")
+    for flags, variables in given:
+        model, env = _model(flags, notes), _env(variables, secrets, notes)
+        models.append(model | ({"env": env} if env else {}))
     fleet = {"version": 1, "models": models}
     try:
-        validated(Fleet, parse_yaml(dump_yaml(fleet), Path("converted")))
+        valid = validated(Fleet, parse_yaml(dump_yaml(fleet), Path("converted")))
     except UserError as error:
         raise UserError(*(re.sub(r"^converted:\d+: ", "", line) for line in error.problems)) from None
-    return Conversion(fleet, notes)
+    if unknown := [finding.text for model in valid.models for finding in options.names(Setup(model))]:
+        raise UserError(*unknown)
+    return Conversion(fleet, list(dict.fromkeys(notes)))
 
 
-def _options_start(words: list[str]) -> int | None:
-    for index, word in enumerate(words):
-        if _SERVER_MODULE.fullmatch(word):
-            return index + 1
-        if Path(word).name in ("vllm", "vllm.entrypoints.cli.main") and words[index + 1 :][:1] == ["serve"]:
-            return index + 2
-    return None
+def _secrets(given: dict[str, Any]) -> Iterator[str]:
+    for name, value in given.items():
+        if is_secret(name, value):
+            yield from map(str, value if isinstance(value, list) else [value])
 
 
 def _model(flags: Flags, notes: list[str]) -> dict[str, Any]:
     for name, value in list(flags.items()):
         flag = f"--{name.replace('_', '-')}"
-        if name in _DROPPED or is_secret(name, value):
+        is_dropped = name in _DROPPED and (name not in _DROPPED_SWITCHES or isinstance(value, bool))
+        if is_dropped or is_secret(name, value):
             shown = f" {value}" if name in ("host", "port") and UNKNOWN not in str(value) else ""
             notes.append(f"{flag}{shown} is dropped; {_DROPPED.get(name, 'it looks like a secret')}")
             del flags[name]
         elif json.dumps(UNKNOWN).strip('"') in json.dumps(value, default=str):
-            raise UserError(f"{flag} holds a shell variable or command, which is not run; write its value")
+            raise UserError(f"{flag} holds {_NEEDS_SHELL}")
         elif hidden(value) != value:
             notes.append(f"a secret inside {flag} is hidden; write it in yourself")
             flags[name] = hidden(value)
@@ -111,7 +121,7 @@ def _model(flags: Flags, notes: list[str]) -> dict[str, Any]:
     name, *others = names if isinstance(names, list) else [names]
     if others:
         notes.append(f"a model has one name, so {', '.join(map(str, others))} is dropped")
-    if names != target and names == target.lstrip("./~"):
+    if names != target and name == target.lstrip("./~"):
         notes.append(f"the model is named {name}, as a name begins with a letter or digit")
     speculation = _speculation(flags, target, notes)
     for path in (target, (speculation or {}).get("drafter")):
@@ -137,9 +147,15 @@ def _speculation(flags: Flags, target: str, notes: list[str]) -> dict[str, Any] 
     if drafter in ("ngram", "[ngram]"):
         config["method"], drafter = "ngram", None
     if str(config.get("method")).endswith("mtp"):  # vLLM has a name for each family's, and they are one.
-        config["method"], drafter = "mtp", None if drafter == target else drafter
+        is_gemma = re.search(r"gemma|assistant/?$", f"{config['method']} {target} {drafter}", re.IGNORECASE)
+        if drafter not in (None, target) and not is_gemma:
+            notes.append(f"the drafter {drafter} is dropped; `mtp` uses the target's own MTP layers")
+            config = {key: value for key, value in config.items() if key not in _OF_THE_DRAFTER}
+        config["method"], drafter = "mtp", drafter if is_gemma and drafter != target else None
+    if given_bound := config.get("prompt_lookup_min") or config.get("prompt_lookup_max"):  # As vLLM does.
+        config = {"prompt_lookup_min": given_bound, "prompt_lookup_max": given_bound} | config
     speculation = {"method": _method(config, bool(drafter)), "drafter": drafter}
-    if k := config.pop("num_speculative_tokens", None):
+    if (k := config.pop("num_speculative_tokens", None)) is not None:
         speculation["max_k"] = k
         notes.append(f"num_speculative_tokens becomes `max_k`, and K adapts up to it; add `k: {k}` to pin it")
     if config.pop("num_speculative_tokens_per_batch_size", None):
@@ -168,17 +184,27 @@ def _method(config: dict[str, Any], has_drafter: bool) -> Any:
     return name
 
 
-def _env(variables: dict[str, str], notes: list[str]) -> dict[str, str]:
+def _env(variables: dict[str, str], secrets: set[str], notes: list[str]) -> dict[str, str]:
     kept = {}
     for name, value in variables.items():
-        if name == "VLLM_API_KEY":
-            notes.append(f"{name} is dropped; {_DROPPED['api_key']}")
-        elif is_secret(name, value):
+        if name in ("VLLM_API_KEY", "SPECFLEET_API_KEY"):
+            notes.append(f"{name} is dropped; {_KEY_CURE}")
+        elif is_secret(name, value) or any(_gives_away(value, secret) for secret in secrets):
             notes.append(f"{name} is dropped, as it looks like a secret; set it where you serve")
         elif name.endswith("_VISIBLE_DEVICES"):
-            notes.append(f"{name} is dropped; Ray gives each replica its devices")
-        elif UNKNOWN in value:
-            notes.append(f"{name} is dropped, as only a shell could expand it; set it where you serve")
-        else:
+            notes.append(f"{name} is dropped; {_DEVICES_CURE}")
+        elif UNKNOWN not in value:
             kept[name] = value
+        elif _HOST_FOLDER.fullmatch(name):
+            notes.append(f"{name} is dropped, as its folders depend on the host; set it where you serve")
+        else:
+            raise UserError(f"{name} holds {_NEEDS_SHELL}")
     return kept
+
+
+def _gives_away(value: str, secret: str) -> bool:
+    """As after `export K=...; vllm serve --api-key $K`. Short texts meet by chance."""
+    shorter, longer = sorted((value, secret), key=len)
+    return (len(shorter) >= 8 and shorter in longer) or (
+        len(secret) >= 4 and secret in re.split("[ =]", value)
+    )

@@ -1,89 +1,113 @@
-"""Reading pasted shell text into commands. Nothing is run, and this process's variables are not read."""
+"""Splitting shell text into simple commands, and expanding their words. All other syntax is refused."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 from configs.errors import UserError
 
 MAX_BYTES = 256 * 1024
 UNKNOWN = "\0"
-"""Stands in a word for what only a shell could fill in."""
+"""Stands in a word for what only a shell could fill in. Before a `~`, it is the home folder."""
+PLAIN_COMMAND = "give the `vllm serve` command alone, with its values written out"
 
+_SPLIT, _QUOTED = "\1", "\2"
+_NESTED = r"""(?:[^(){}'"`\\]|'[^']*'|"[^"()`\\]*")*"""
+# Not `${A:=1}` or `$((A=1))`, which assign.
+_EXPANSION = rf"\$(?:\w+\b(?!\\\n\w)|[@*#?!$]|\{{\w+(?::?[-+?%/#]{_NESTED})?\}}|\({_NESTED}\))|`[^`\\]*`"
+_IN_DOUBLE_QUOTES = re.compile(rf"""\\([\\"$`\n])|({_EXPANSION})""", re.ASCII)
 _PIECE = re.compile(
-    r"""(?P<joint>\\[ \t]*\n) | (?P<space>[ \t]+) | (?P<redirect>(?:(?<!\S)\d|&)?>>?&?|<)
-      | (?P<end>[\n;|&]) | '(?P<single>[^']*)' | "(?P<double>(?:[^"\\]|\\.)*)" | \\(?P<escaped>.)
-      | (?P<expansion>\$\{[^}]*\}|\$\([^)]*\)|`[^`]*`|\$[\w@*]+) | (?P<plain>[^'"])""",
-    re.VERBOSE | re.DOTALL,
+    rf"""'(?P<single>[^']*)' | "(?P<double>(?:[^"\\$`]|\\.|{_EXPANSION}|\$(?![\w@*#?!${{(\[]|\\\n))*)"
+      | \\(?![ \t]+[\n#])(?P<escaped>.) | (?P<expansion>{_EXPANSION})
+      | (?P<plain>[^ \t\n'"\\$`;&|<>(){{}}]+)""",
+    re.VERBOSE | re.DOTALL | re.ASCII,
 )
-_IN_DOUBLE_QUOTES = re.compile(r"""\\([\\"$`\n])|(\$\{[^}]*\}|\$\([^)]*\)|`[^`]*`|\$[\w@*]+)""")
-_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
-_PREFIXES = ("$", "env", "export", "exec", "nohup", "sudo", "time")
+_BETWEEN_WORDS = re.compile(
+    r"""[ \t]+ | \\[ \t]*\n | \#.* | <[ \t]*/dev/null
+      | \|\|[ \t]*(?:true|exit(?:[ ]\d+)?)(?=[ \t]*[\n;\#])
+      | (?P<redirect>[\d&]?>>?&?[ \t]*(?![ \t]*--?\w)) | (?P<end>&&|\|(?!\|)&?|[\n;&])""",
+    re.VERBOSE,
+)
+_WILDCARD = re.compile(r"[*?]|/\S*\[")
+_NOT_READ = {
+    "'": "the quote on line {line} is never closed",
+    '"': "the quote on line {line} is never closed, or holds a `$` that only a shell can read",
+    "{": "line {line}: `{{` is not read; if this is JSON that has lost its quotes, put it in single ones",
+    "\\": "line {line}: a backslash must end its line; move the comment above the command",
+}
+
+Word = list[re.Match[str]]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Command:
-    words: list[str] = field(default_factory=list)
-    env: dict[str, str] = field(default_factory=dict)
-    exports: bool = False
-
-    def add(self, word: str) -> None:
-        if not self.words and (assignment := _ASSIGNMENT.fullmatch(word)):
-            self.env[assignment[1]] = assignment[2]
-        elif not self.words and word in _PREFIXES:
-            self.exports |= word == "export"
-        else:
-            self.words.append(word)
+    line: int
+    words: list[Word]
+    end: str
+    """A newline, `;`, `&`, `&&` or `|`."""
 
 
-def split_arguments(words: list[str]) -> Command:
-    """Words that the user's shell has already split."""
-    command = Command()
-    for word in words:
-        command.add(word)
-    return command
-
-
-def split_script(text: str) -> list[Command]:
-    text = re.sub(r"\r\n?", "\n", text).replace("\xa0", " ")
-    text = re.sub(r"(?m)^```.*$", "", text) + "\n"
-    commands, variables = [Command()], dict[str, str]()
-    for word in _words(text, variables):
-        if word is not None:
-            commands[-1].add(word)
-        else:
-            variables |= {} if commands[-1].words else commands[-1].env
-            commands.append(Command())
-    return [command for command in commands if command.words or command.env]
-
-
-def _words(text: str, variables: dict[str, str]) -> Iterator[str | None]:
-    """None ends a command. `variables` grows as the text assigns them."""
-
-    def expanded(expansion: str) -> str:
-        return variables.get(expansion.lstrip("$").strip("{}"), UNKNOWN)
-
-    at, word, redirected = 0, list[str](), False
+def commands_in(text: str) -> Iterator[Command]:
+    """A pasted prompt, a code fence, a no-break space and a space after a backslash are forgiven."""
+    if re.search(f"[{UNKNOWN}{_SPLIT}{_QUOTED}]", text):
+        raise UserError(f"this is not the text of a script; {PLAIN_COMMAND}")
+    text = re.sub(r"\r\n?", "\n", text).replace("\xa0", " ").lstrip("\ufeff")
+    text = re.sub(r"(?m)^[ \t]*(```\w*[ \t]*$|\$ )", "", text) + "\n\n"
+    at, line, words = 0, 1, list[Word]()
     while at < len(text):
-        if text[at] == "#" and not word:
-            at = text.index("\n", at)
-        if not (piece := _PIECE.match(text, at)):
-            raise UserError(f"the quote on line {text.count(chr(10), 0, at) + 1} is never closed")
-        at, kind = piece.end(), str(piece.lastgroup)
+        start, between = at, _BETWEEN_WORDS.match(text, at)
+        at, word = between.end() if between else at, []
+        if not between or between["redirect"]:
+            while piece := _PIECE.match(text, at):
+                word.append(piece)
+                at = piece.end()
+            if not word or text[at] in "({$`":
+                raise _refusal(text[at if word else start :], line)
+            words += [] if between else [word]
+        elif between["end"] and words:
+            yield Command(line, words, "|" if between["end"] == "|&" else between["end"])
+            words = []
+        elif between["end"] not in (None, "\n"):
+            raise _refusal(text[start:], line)
+        line += text.count("\n", start, at)
+
+
+def _refusal(rest: str, line: int) -> UserError:
+    if rest[0] in _NOT_READ:
+        return UserError(_NOT_READ[rest[0]].format(line=line))
+    syntax = re.split(r"[\w\s'\"-]", rest, maxsplit=1)[0][:3] or rest[0]
+    return UserError(f"line {line}: `{syntax}` is shell syntax that is not read; {PLAIN_COMMAND}")
+
+
+def assigned_name(word: Word) -> str | None:
+    found = re.match(r"([A-Za-z_]\w*)=", word[0]["plain"] or "", re.ASCII)
+    return found[1] if found else None
+
+
+def expanded(word: Word, variables: Mapping[str, str], splits: bool = True) -> list[str]:
+    """The arguments that it becomes. In an assignment nothing `splits`, and there are no wildcards."""
+    size = 0
+
+    def value_of(expansion: str) -> str:
+        nonlocal size
+        value = variables.get(expansion.removeprefix("$").strip("{}"), UNKNOWN)
+        if (size := size + len(value)) > MAX_BYTES:
+            raise UserError(f"a word is longer than {MAX_BYTES:,} characters once it is expanded")
+        return value if expansion[0] == "$" else UNKNOWN
+
+    text = ""
+    for piece in word:
+        kind = str(piece.lastgroup)
+        part = piece[kind]
         if kind == "double":
-            word.append(
-                _IN_DOUBLE_QUOTES.sub(lambda m: m[1].strip("\n") if m[1] else expanded(m[2]), piece[kind])
-            )
+            part = _IN_DOUBLE_QUOTES.sub(lambda m: m[1].strip("\n") if m[1] else value_of(m[2]), part)
         elif kind == "expansion":
-            word.append(expanded(piece[kind]))
-        elif kind in ("single", "escaped", "plain"):
-            word.append(piece[kind])
-        elif kind != "joint":
-            if word and not redirected:
-                yield "".join(word)
-            if sum(map(len, word)) > MAX_BYTES:
-                raise UserError(f"a word is longer than {MAX_BYTES:,} characters once it is expanded")
-            word, redirected = [], kind == "redirect" or (redirected and not word)
-            if kind == "end":
-                yield None
-    yield "".join(word) or None
+            part = re.sub(r"[ \t\n]", _SPLIT, value_of(part)) if splits else value_of(part)
+        elif kind == "plain":
+            before = "(?:(?<=[=:])" + ("|^)" if piece is word[0] else ")")
+            part = re.sub(f"{before}~", f"{UNKNOWN}~", part)
+        if kind in ("plain", "expansion"):
+            text += _WILDCARD.sub(UNKNOWN, part) if splits else part
+        elif piece[0] != "\\\n":
+            text += _QUOTED + part
+    return [field.replace(_QUOTED, "") for field in text.split(_SPLIT) if field]

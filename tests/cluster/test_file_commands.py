@@ -7,6 +7,7 @@ import yaml
 from typer.testing import CliRunner
 
 from cluster.cli import app
+from cluster.convert.flags import LIST_FLAGS
 from cluster.resolve import launches, shell_command
 from configs.errors import UserError
 from configs.loading import load_fleet, recipe_names
@@ -142,6 +143,14 @@ def test_lists_switches_and_nested_options_keep_their_meaning(tmp_path):
     }
 
 
+def test_the_options_that_take_lists_are_vllm_s():
+    from vllm.entrypoints.launchers.cli_args import make_arg_parser
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    actions = make_arg_parser(FlexibleArgumentParser())._actions
+    assert {action.dest for action in actions if action.nargs in ("+", "*")} == set(LIST_FLAGS)
+
+
 def test_whatever_is_dropped_is_named_and_no_key_is_written():
     result = run(
         "convert",
@@ -176,3 +185,92 @@ def test_what_cannot_be_converted_is_refused_and_never_run(text, message, tmp_pa
     with pytest.raises(UserError, match=message):
         run("convert", text)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("target", "method", "drafter", "expected"),
+    [
+        ("/models/GLM-4.7-FP8", "mtp", "zai-org/GLM-4.7", {"method": "mtp"}),
+        ("zai-org/GLM-4.7", "glm4_moe_mtp", "zai-org/GLM-4.7", {"method": "mtp"}),
+        ("google/gemma-4-31B-it", "mtp", "a/head", {"method": "gemma4_mtp", "drafter": "a/head"}),
+        ("a/tuned", "mtp", "a/tuned-assistant", {"method": "gemma4_mtp", "drafter": "a/tuned-assistant"}),
+    ],
+)
+def test_mtp_with_a_model_is_gemma_s_only_for_a_gemma(target, method, drafter, expected):
+    model, notes = converted("vllm", "serve", target, "-sc", json.dumps({"method": method, "model": drafter}))
+    assert model["speculation"] == expected
+    assert (f"the drafter {drafter} is dropped" in notes) == (drafter not in (target, *expected.values()))
+
+
+@pytest.mark.parametrize(
+    ("options", "key", "expected"),
+    [
+        ("--tensor-parallel 4", "tensor_parallel", 4),
+        ("--hf-overrides '{\"a\": 1}' --hf-overrides '{\"b\": 2}'", "engine", {"hf_overrides": {"b": 2}}),
+        ("--code-revision 1.10", "engine", {"code_revision": "1.10"}),
+        ("--hf-overrides.a 2K", "engine", {"hf_overrides": {"a": 2048}}),
+        ("--spec-model ~/head", "speculation", {"drafter": "~/head"}),
+        (
+            "-sc.method ngram -sc.prompt_lookup_max 1",
+            "speculation",
+            {"method": "ngram", "engine": {"prompt_lookup_min": 1, "prompt_lookup_max": 1}},
+        ),
+    ],
+)
+def test_an_option_means_what_it_means_to_vllm(options, key, expected):
+    assert converted(f"vllm serve a/b {options}")[0][key] == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--max-model-length 8", "no option `max_model_length`; did you mean `max_model_len`"),
+        ('-sc \'{"method": "ngram"}\' -sc.num_speculative_tokens 3', "given whole and by dotted keys"),
+        ("--middleware a.Guard --middleware a.Log", "--middleware is given more than once"),
+        ("--spec-method ngram --spec-tokens 0", "max_k"),
+    ],
+)
+def test_an_option_that_would_change_its_meaning_is_refused(options, message):
+    with pytest.raises(UserError, match=message):
+        run("convert", f"vllm serve a/b {options}")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "export K1=sesame; vllm serve a/b --api-key other $K1",
+        "export MORE='--api-key sesame'; vllm serve a/b $MORE",
+        "export TAIL=sesame-77; vllm serve a/b --api-key=sk-$TAIL",
+        "export A=sesame; vllm serve a/b &\nvllm serve a/c --hf-token $A",
+        "vllm serve a/b --api-k sesame --hf-tok sesame",
+        "vllm serve a/b --api sesame",
+        "vllm serve a/b --hf-token 1 sesame",
+        "vllm serve --config keys.yaml",
+        "DB_PWD=sesame https_proxy=http://me:sesame@proxy vllm serve a/b",
+        'vllm serve a/b --model-loader-extra-config \'{"s3": {"secret_key": "sesame"}}\'',
+        "KEY+=sesame; vllm serve a/b",
+        "docker run -e HF_TOKEN=sesame image vllm serve a/b",
+    ],
+)
+def test_no_secret_is_written_or_shown_however_it_was_given(text, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "keys.yaml").write_text("model: a/b\napi-key: [sesame]\nhf_token: sesame\n")
+    result = CliRunner().invoke(app, ["convert", text])
+    assert result.exit_code == 0 or isinstance(result.exception, UserError)
+    assert "sesame" not in f"{result.output} {result.exception}"
+
+
+@pytest.mark.parametrize(
+    ("text", "note"),
+    [
+        ("vllm serve a/b --api-key k", "asks for no key until you set SPECFLEET_API_KEY"),
+        ("VLLM_API_KEY=$KEY vllm serve a/b", "asks for no key until you set SPECFLEET_API_KEY"),
+        ("vllm serve a/b --ssl-certfile c.pem", "plain HTTP until you pass `specfleet serve --tls-cert"),
+        ("vllm serve a/b --ssl-cert-reqs 2", "checks no client's certificate"),
+        ("vllm serve a/b --uds /run/v.sock", "any user of the host can reach"),
+        ("vllm serve a/b --h11-max-header-count 9", "within its own limits"),
+    ],
+)
+def test_a_dropped_protection_is_named_with_what_its_loss_means(text, note):
+    model, notes = converted(text)
+    assert (model, note in notes) == ({"name": "a/b", "model": "a/b"}, True)

@@ -5,13 +5,16 @@ import io
 import math
 import re
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
+from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from autoscale.simulation.traces import MONDAY, TICK_S, Trace
+from autoscale.simulation.traces import TICK_S, Trace
+from cluster.console import err
+from cluster.scaling.trace_cells import Notation, refuse_other_units
 from configs.errors import UserError
 from configs.fleet import suggestion
 from configs.text_file import read_text
@@ -21,12 +24,24 @@ MAX_DAYS = 31
 MAX_RATE = 1e7
 
 TIME, RATE, ACCEPTANCE, MODEL = COLUMNS = ("time", "requests_per_s", "acceptance", "model")
-_OTHER_NAMES = {"time_s": TIME, "timestamp": TIME, "seconds": TIME, "rate": RATE, "rps": RATE}
-_UNIX_TIME_S = 1e9  # No trace is this long, so a larger number is a date.
+_IN_SECONDS = ("time_s", "seconds")
+_OTHER_NAMES = {**dict.fromkeys((*_IN_SECONDS, "timestamp"), TIME), "rate": RATE, "rps": RATE}
+_BEARS_ON_THE_LOAD = re.compile(
+    r"tokens$|length|model|accept|(^|_)(date|day|weekday|units?|(time_?)?zone|tz|duration|end)(_|$)"
+)
+
+
+class _Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
+    in_seconds: bool
+    """Whether the time's heading says so."""
 
 
 class _Row(NamedTuple):
     line: int
+    written_time: str
     time: datetime
     requests_per_s: float
     acceptance: float | None
@@ -34,19 +49,26 @@ class _Row(NamedTuple):
 
 def load_traces(path: Path, models: Sequence[str]) -> list[Trace]:
     """One for each model. Without a `model` column they are all the same."""
+    lines = io.StringIO(read_text(path, MAX_BYTES), newline=None).readlines()
+    header = _header(path, lines)
+    records = list(_records(path, header, lines))
+    notation = _notation(header, [cells for _, cells in records])
     rows: dict[str | None, list[_Row]] = {}
-    for line, cells, delimiter in _records(path):
-        try:
+    try:
+        for line, cells in records:
             model = cells.get(MODEL)
             if model is not None and model not in models:
-                raise ValueError(f"the fleet has no model {model!r:.60}; {suggestion(model, models)}")
-            _append(rows.setdefault(model, []), line, cells, delimiter, next(iter(rows.values())))
-        except (ValueError, OverflowError, OSError) as error:
-            raise UserError(f"{path}:{line}: {error}") from None
-    by_model = [rows.get(None) or rows.get(model, []) for model in models]
-    for model, own in zip(models, by_model, strict=True):
-        if len(own) < 2:
-            raise UserError(f"{path}: {model} needs two rows or more, to tell how long they last")
+                raise ValueError(f"no model {model!r:.60} is simulated; {suggestion(model, models)}")
+            _append(rows.setdefault(model, []), line, cells, notation, next(iter(rows.values())))
+        by_model = [rows.get(None) or rows.get(model, []) for model in models]
+        for model, own in zip(models, by_model, strict=True):
+            if len(own) < 2:
+                raise UserError(f"{path}: {model} needs two rows or more, to tell how long they last")
+            if not header.in_seconds:
+                line = own[0].line
+                refuse_other_units(own[0].written_time, [row.time for row in own])
+    except (ValueError, OverflowError, OSError) as error:
+        raise UserError(f"{path}:{line}: {error}") from None
     start = min(own[0].time for own in by_model)
     span = max(own[-1].time - start + (own[-1].time - own[-2].time) for own in by_model)
     if span > timedelta(MAX_DAYS):
@@ -56,85 +78,87 @@ def load_traces(path: Path, models: Sequence[str]) -> list[Trace]:
     return [_resampled(own, start, span.total_seconds()) for own in by_model]
 
 
-def _records(path: Path) -> Iterator[tuple[int, dict[str, str], str]]:
-    """Each row's line, cells and delimiter. The header may stand below a title, and tells the delimiter."""
-    lines = io.StringIO(read_text(path, MAX_BYTES), newline=None).readlines()
-    headers = (
-        (number, delimiter, names)
-        for number, line in enumerate(lines[:20], 1)
-        for delimiter in ",;\t|"
-        if {TIME, RATE} <= set(names := list(map(_column, line.split(delimiter))))
-    )
-    if (header := next(headers, None)) is None:
-        raise UserError(f"{path}: found no header with the columns `{TIME}` and `{RATE}`")
-    header_line, delimiter, names = header
+def _header(path: Path, lines: list[str]) -> _Header:
+    """It may stand below a title, and tells the delimiter."""
+    for number, line in enumerate(lines[:20], 1):
+        for delimiter in ",;\t|":
+            cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
+            given = [re.sub(r"\W+", "_", cell.lower().replace("/", " per ")).strip("_") for cell in cells]
+            names = [_OTHER_NAMES.get(name, name) for name in given]
+            if {TIME, RATE} <= set(names):
+                header = _Header(number, delimiter, names, given[names.index(TIME)] in _IN_SECONDS)
+                _check_header(path, header, lines[: number - 1])
+                return header
+    raise UserError(f"{path}: found no header with the columns `{TIME}` and `{RATE}`; no other unit is read")
+
+
+def _check_header(path: Path, header: _Header, title: list[str]) -> None:
+    names, place = header.names, f"{path}:{header.line}"
+    for number, line in enumerate(title, 1):
+        cells = dict(zip(names, line.split(header.delimiter), strict=False))
+        if all(re.fullmatch(r"\W*\d[\d\WTZ]*", cells.get(name, "")) for name in (TIME, RATE)):
+            raise UserError(f"{path}:{number}: a row stands above the header; move the header to the top")
     for name in filter(None, names):
         if name in COLUMNS and names.count(name) > 1:
-            raise UserError(f"{path}:{header_line}: two columns mean `{name}`; keep one")
-        if name not in COLUMNS and (hint := suggestion(name, set(COLUMNS) - set(names), "-")) != "-":
-            raise UserError(f"{path}:{header_line}: unknown column `{name}`; {hint}")
-    reader = csv.reader(lines[header_line:], delimiter=delimiter, skipinitialspace=True, strict=True)
+            raise UserError(f"{place}: two columns mean `{name}`; keep one")
+        if name in COLUMNS:
+            continue
+        if (hint := suggestion(name, set(COLUMNS) - set(names), "-")) != "-":
+            raise UserError(f"{place}: unknown column `{name}`; {hint}")
+        if _BEARS_ON_THE_LOAD.search(name):
+            raise UserError(
+                f"{place}: the column `{name}` is not read, and may change the load; delete it, or name it "
+                f"`note`. Dates belong in `{TIME}`, and lengths in --prompt-tokens and --answer-tokens"
+            )
+        err.print(f"note: {place}: the column `{name}` is not read", style="yellow")
+
+
+def _records(path: Path, header: _Header, lines: list[str]) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row's line and cells."""
+    names, delimiter = header.names, header.delimiter
+    reader = csv.reader(lines[header.line :], delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         for row in reader:
-            cells, line = [cell.strip() for cell in row], header_line + reader.line_num
-            if not any(cells) or cells[0].startswith("#"):
+            cells, line = [cell.strip() for cell in row], header.line + reader.line_num
+            if not any(cells) or _is_comment(cells, names[0]):
                 continue
-            if any(cells[len(names) :]):
-                raise UserError(f"{path}:{line}: more cells than the header has")
-            yield line, dict(zip(names, [*cells, *[""] * len(names)], strict=False)), delimiter
+            # A first column without a heading numbers the rows.
+            if any(cell and not name for name, cell in zip_longest(names[1:], cells[1:])):
+                raise UserError(f"{path}:{line}: more cells than the header has names; write 1,5 as 1.5")
+            if any(re.search(rf"\n.*\d[{delimiter}]", cell) for cell in cells if "\n" in cell):
+                raise UserError(f"{path}:{line}: a quote that ends here has taken in other rows; remove it")
+            yield line, dict(zip_longest(names, cells[: len(names)], fillvalue=""))
     except csv.Error as error:
-        raise UserError(f"{path}:{header_line + reader.line_num}: not valid CSV: {error}") from None
+        raise UserError(f"{path}:{header.line + reader.line_num}: not valid CSV: {error}") from None
 
 
-def _column(cell: str) -> str:
-    name = re.sub(r"\W+", "_", cell.lower().replace("/", " per ")).strip("_")
-    return _OTHER_NAMES.get(name, name)
+def _is_comment(cells: list[str], first_column: str) -> bool:
+    """Not a row that begins with a spreadsheet's `#N/A` or `####`, or with a note such as `#1`."""
+    if not any(cells[1:]):
+        return cells[0].startswith("#")
+    return bool(re.match(r"#+[ \d]", cells[0])) and first_column in (TIME, RATE, ACCEPTANCE)
 
 
-def _append(own: list[_Row], line: int, cells: dict[str, str], delimiter: str, first: list[_Row]) -> None:
-    time, rate = _time(cells[TIME], delimiter), _number(RATE, cells[RATE], delimiter, MAX_RATE)
-    acceptance = _number(ACCEPTANCE, cells[ACCEPTANCE], delimiter, 1) if cells.get(ACCEPTANCE) else None
+def _notation(header: _Header, records: list[dict[str, str]]) -> Notation:
+    """Where semicolons divide the cells, a comma is the decimal mark, unless the file uses a point too."""
+    usual, other = (",", ".") if header.delimiter == ";" else (".", ",")
+    is_mixed = any(other in cells.get(name, "") for cells in records for name in (RATE, ACCEPTANCE))
+    return Notation(None if is_mixed else usual)
+
+
+def _append(own: list[_Row], line: int, cells: dict[str, str], notation: Notation, first: list[_Row]) -> None:
+    time, rate = notation.time(cells[TIME]), notation.number(RATE, cells[RATE], MAX_RATE)
+    acceptance = notation.number(ACCEPTANCE, cells[ACCEPTANCE], 1) if cells.get(ACCEPTANCE) else None
     if first and (time.tzinfo is None) != (first[0].time.tzinfo is None):
         raise ValueError(f"write {cells[TIME]!r} in the same form as the time on line {first[0].line}")
     if own and time <= own[-1].time:
-        raise ValueError(f"{cells[TIME]!r} is not after the time on line {own[-1].line}; sort the rows")
+        raise ValueError(
+            f"{cells[TIME]!r} is not after the time on line {own[-1].line}; sort the rows, "
+            "or give dates if they pass midnight"
+        )
     if own and (acceptance is None) != (own[0].acceptance is None):
         raise ValueError(f"give `{ACCEPTANCE}` in all of a model's rows, or in none")
-    own.append(_Row(line, time, rate, acceptance))
-
-
-def _time(text: str, delimiter: str) -> datetime:
-    if clock := re.fullmatch(r"(\d{1,3}):([0-5]\d)(?::([0-5]\d))?", text):
-        hours, minutes, seconds = map(int, clock.groups("0"))
-        return MONDAY + timedelta(hours=hours, minutes=minutes, seconds=seconds)
-    if re.match(r"\d{4}-", text):
-        return datetime.fromisoformat(text)
-    if re.search(r"[/:]|\..*\.", text):
-        raise ValueError(f"write the time {text!r:.60} as seconds, 13:30 or 2026-01-31 13:30")
-    elapsed_s = _number(TIME, text, delimiter, 10 * _UNIX_TIME_S)
-    return (
-        datetime.fromtimestamp(elapsed_s, UTC)
-        if elapsed_s > _UNIX_TIME_S
-        else MONDAY + timedelta(0, elapsed_s)
-    )
-
-
-def _number(column: str, text: str, delimiter: str, most: float) -> float:
-    """Where semicolons divide the cells, a comma is the decimal mark, and a point may divide thousands."""
-    text = re.sub(r"(?<=\d)\s(?=\d{3}\b)", "", text)
-    doubtful = "." if delimiter == ";" else ","
-    if re.fullmatch(rf"[1-9]\d{{0,2}}[{doubtful}]\d{{3}}", text):
-        raise ValueError(
-            f"`{column}` is {text}, which could be thousands or decimals; write it as 1250 or 1.25"
-        )
-    percent = column == ACCEPTANCE and text.endswith("%")
-    try:
-        value = float(text.replace(",", ".").removesuffix("%" * percent)) / (100 if percent else 1)
-    except ValueError:
-        value = math.nan
-    if not 0 <= value <= most:
-        raise ValueError(f"`{column}` should be a number from 0 to {most:,.0f}; found {text!r:.60}")
-    return value
+    own.append(_Row(line, cells[TIME], time, rate, acceptance))
 
 
 def _resampled(rows: list[_Row], start: datetime, span_s: float) -> Trace:

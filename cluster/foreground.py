@@ -17,6 +17,7 @@ from cluster.embedded import EmbeddedCluster, embedded_cluster
 from cluster.listening import certificate, require_guard
 from cluster.processes import interrupt_on_stop_signals
 from configs.checkpoints import checkpoints_of, fetched
+from configs.credentials import scrubbed
 from configs.errors import UserError
 from configs.fleet import Fleet, Model
 from configs.keys import Key, digest
@@ -107,15 +108,21 @@ def download(model: Model) -> Model:
 
 
 def _deploy(cluster: EmbeddedCluster, fleet: Fleet, on_disk: list[Model], listener: Listener) -> FleetClient:
-    from serve import applications  # Imports Ray, which must first find the embedded cluster's settings.
+    # These import Ray, which must first find the embedded cluster's settings.
+    from serve import applications, pins, replica_config
 
     host.require_gpus(fleet, cluster.resources())
     listener = dataclasses.replace(listener, gateways=listener.gateways or applications.gateways_for(fleet))
     local = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(listener.host, listener.host)
     url = f"{listener.scheme}://{f'[{local}]' if ':' in local else local}:{listener.port}"
     client = FleetClient(url, is_own=True)
+    replica_config.store(applications.replica_models(fleet.models, on_disk))
+    pins.follow(fleet.models)
     with progress(f"Loading {', '.join(model.name for model in fleet.models)}") as tick:
-        cluster.run(applications.fleet_applications(fleet.models, on_disk, listener), tick)
+        try:
+            cluster.run(applications.fleet_applications(fleet.models, on_disk, listener), tick)
+        except UserError as error:
+            raise UserError(*(scrubbed(problem, fleet.models) for problem in error.problems)) from None
         while not client.is_healthy():
             tick()
             time.sleep(0.1)

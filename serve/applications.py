@@ -1,6 +1,7 @@
 """A fleet as Ray Serve applications: one for each model, so that changing one restarts no other.
 
 A deployment's replicas are replaced only when its version changes. All else travels in `user_config`.
+Neither holds a secret: see `replica_config`.
 """
 
 import dataclasses
@@ -11,17 +12,16 @@ from typing import Any
 
 from ray import serve
 
-from configs.credentials import is_secret
 from configs.fleet import QUEUE_LIMIT, Fleet, Model
 from configs.pool import pool_model, pool_name, pool_policy, pool_replicas
 from configs.snapshots import portable
-from serve import placement, target
+from serve import placement, replica_config, target
 from serve.gateway import GATEWAY_APPLICATION as GATEWAY_APPLICATION
 from serve.gateway import GATEWAY_DEPLOYMENT, Listener
 from serve.gateway import deployment as gateway
 from serve.gateway.targets import TARGET_DEPLOYMENT, application_name
 from serve.pool.deployment import POOL_DEPLOYMENT, Pool
-from serve.scaling.settings import by_policy, held_without_policy, on_every_node
+from serve.scaling.settings import by_policy, exactly, held_without_policy, on_every_node
 
 MAX_ONGOING_REQUESTS = 4 * QUEUE_LIMIT  # A replica bounds its own queue, so Serve holds nothing back.
 DRAIN_S = 600
@@ -48,9 +48,20 @@ def gateways_for(fleet: Fleet) -> int:
 def fleet_applications(
     models: Sequence[Model], on_disk: Sequence[Model], listener: Listener
 ) -> list[serve.RunTarget]:
+    """Before Serve runs them, `replica_config.store` must have been given `replica_models`."""
     fixed = held_without_policy(models)
     targets = [model_application(*pair, fixed) for pair in zip(models, on_disk, strict=True)]
     return [*pool_applications(models, on_disk), *targets, _gateway_application(models, listener)]
+
+
+def replica_models(models: Sequence[Model], on_disk: Sequence[Model]) -> dict[str, Model]:
+    """What the replicas of each target and pool load, by the version of its deployment."""
+    found = {}
+    for model, fetched in zip(models, on_disk, strict=True):
+        found[_target_version(model, fetched)] = fetched
+        if (name := pool_name(model)) and (pool := pool_model(fetched)):
+            found[_pool_version(name, pool)] = pool
+    return found
 
 
 def gateway_application(models: Sequence[Model], host: str, port: int, replicas: int) -> serve.RunTarget:
@@ -61,14 +72,12 @@ def model_application(
     model: Model, on_disk: Model, fixed: Mapping[str, int] | None = None
 ) -> serve.RunTarget:
     """`fixed` is from `held_without_policy`."""
-    speculation, pool = model.speculation, pool_name(model)
-    settled = speculation and (speculation.method, speculation.max_k)
-    version = _version(portable(on_disk).model_dump(mode="json", exclude=_LIVE), settled, pool)
-    count = by_policy(model.autoscale, model, False, version, fixed or {}) if model.autoscale else {}
+    version, policy = _target_version(model, on_disk), model.autoscale
+    count = by_policy(policy, model, False, version, fixed or {}) if policy else exactly(1)
     deployment = _engine_deployment(
-        model, target.Target, TARGET_DEPLOYMENT, user_config=target.live_settings(model), **count
+        model, target.Target, TARGET_DEPLOYMENT, version, user_config=target.live_settings(model), **count
     )
-    arguments = on_disk, speculation and speculation.drafter, pool, version
+    arguments = version, model.speculation and model.speculation.drafter, pool_name(model)
     return _application(application_name(model.name), deployment, version, *arguments)
 
 
@@ -77,21 +86,17 @@ def pool_applications(models: Sequence[Model], on_disk: Sequence[Model]) -> list
     applications, fixed = {}, held_without_policy(models)
     for model, fetched in zip(models, on_disk, strict=True):
         if (name := pool_name(model)) and name not in applications and (pool := pool_model(fetched)):
-            version, policy = _version(portable(pool).model_dump(mode="json")), pool_policy(model)
-            count = (
-                by_policy(policy, pool, True, version, fixed)
-                if policy
-                else {"num_replicas": pool_replicas(model)}
-            )
+            version, policy = _pool_version(name, pool), pool_policy(model)
+            count = by_policy(policy, pool, True, version, fixed) if policy else exactly(pool_replicas(model))
             deployment = _engine_deployment(
-                pool, Pool, POOL_DEPLOYMENT, graceful_shutdown_timeout_s=5, **count
+                pool, Pool, POOL_DEPLOYMENT, version, graceful_shutdown_timeout_s=5, **count
             )
-            applications[name] = _application(name, deployment, version, pool, name)
+            applications[name] = _application(name, deployment, version, version, name)
     return list(applications.values())
 
 
 def target_application(model: Model, target: Callable[..., object], *arguments: object) -> serve.RunTarget:
-    deployment = _engine_deployment(model, target, TARGET_DEPLOYMENT)
+    deployment = _engine_deployment(model, target, TARGET_DEPLOYMENT, None)
     return _application(application_name(model.name), deployment, None, *arguments)
 
 
@@ -118,17 +123,26 @@ def _application(
     return serve.RunTarget(versioned.bind(*arguments), name, route_prefix=None)
 
 
+def _target_version(model: Model, on_disk: Model) -> str:
+    settled = model.speculation and (model.speculation.method, model.speculation.max_k)
+    described = portable(on_disk).model_dump(mode="json", exclude=_LIVE)
+    return _version(application_name(model.name), described, settled, pool_name(model))
+
+
+def _pool_version(name: str, pool: Model) -> str:
+    return _version(name, portable(pool).model_dump(mode="json"))
+
+
 def _version(*described: object) -> str:
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def _engine_deployment(
-    model: Model, replica: Callable[..., object], name: str, **options: Any
+    model: Model, replica: Callable[..., object], name: str, version: str | None, **options: Any
 ) -> serve.Deployment:
-    # Ray's dashboard shows this environment. The replica sets the secrets itself.
-    shown = {variable: value for variable, value in model.env.items() if not is_secret(variable, value)}
+    startup = replica_config.startup_variables(version) if version else {}
     masking = placement.MASKED_BY_RAY if model.gpus else {}
-    resources = placement.actor_options(model) | {"runtime_env": {"env_vars": _SERVE_ENV | shown | masking}}
+    resources = placement.actor_options(model) | {"runtime_env": {"env_vars": _SERVE_ENV | startup | masking}}
     defaults = {
         "max_ongoing_requests": MAX_ONGOING_REQUESTS,
         "graceful_shutdown_timeout_s": DRAIN_S,

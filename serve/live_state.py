@@ -45,14 +45,14 @@ class Entry(Generic[T]):
     def write(self, value: T) -> None:
         internal_kv._internal_kv_put(self.key, msgspec.json.encode(value), namespace=_NAMESPACE)
 
+    def erase(self) -> None:
+        internal_kv._internal_kv_del(self.key, namespace=_NAMESPACE)
+
     async def get(self) -> T | None:
         return await _in_thread(self.read)
 
     async def put(self, value: T) -> None:
         await _in_thread(lambda: self.write(value))
-
-    async def delete(self) -> None:
-        await _in_thread(lambda: internal_kv._internal_kv_del(self.key, namespace=_NAMESPACE))
 
     async def last_known(self) -> T | None:
         """If the head does not answer at once, what this process last read."""
@@ -75,10 +75,12 @@ class Entry(Generic[T]):
 keys = Entry("keys", msgspec.json.Decoder(list[Key]))
 has_started = Entry("started", msgspec.json.Decoder(bool))
 """Set once every model has been seen to run."""
+file_ks = Entry("file-ks", msgspec.json.Decoder(dict[str, K]))
+"""Each model's `k` in the fleet file that was last deployed."""
 
 
 def operators_k(model: str) -> Entry[K]:
-    """The last K that an operator set. It overrides the fleet file's."""
+    """The last K that an operator set. It overrides the fleet file's, until that changes: see `pins`."""
     return Entry(f"k/{model}", msgspec.json.Decoder(K))
 
 

@@ -18,8 +18,9 @@ from ray import serve
 from configs.errors import UserError
 from configs.fleet import K, Model
 from configs.snapshots import on_this_host
-from serve import live_state
+from serve import live_state, replica_config
 from serve.admission import Door
+from serve.boundary import boundary
 from serve.crashes import TOO_MANY, Crashes
 from serve.exchange import EngineLost, Exchange
 from serve.frames import Call
@@ -51,12 +52,12 @@ def live_settings(model: Model) -> dict[str, Any]:
     return steering | {"max_queue": model.max_queue, "frozen_after_s": model.frozen_after_s}
 
 
+@boundary
 class Target:
-    async def __init__(  # type: ignore[misc]
-        self, model: Model, drafter_name: str | None, pool: str | None = None, version: str = ""
-    ) -> None:
-        """`drafter_name` is as the operator wrote it; `model` may name the folder it was fetched to."""
+    async def __init__(self, version: str, drafter_name: str | None, pool: str | None) -> None:  # type: ignore[misc]
+        """`drafter_name` is as the operator wrote it; the model may name the folder it was fetched to."""
         bind_to_node_address()
+        model = self._model = await asyncio.to_thread(replica_config.load, version)
         self._settings, self._version = live_settings(model), version
         crashes = await live_state.crashes(model.name).get() or Crashes()
         self._drafter_disabled = bool(model.speculation) and crashes.are_too_many(time.time(), version)
@@ -92,8 +93,6 @@ class Target:
             logger.warning(warning)
 
     async def reconfigure(self, settings: Mapping[str, Any]) -> None:
-        if settings.get("k") != self._settings.get("k"):  # The fleet file's new K is later than any pin.
-            await live_state.operators_k(self._model.name).delete()
         self._settings, self._door.max_queue = dict(settings), settings["max_queue"]
         await self.report()
 

@@ -27,6 +27,9 @@ Anonymous = Annotated[
     bool | None,
     typer.Option("--allow-anonymous/--no-anonymous", help="Listen beyond loopback without a key."),
 ]
+Yes = Annotated[
+    bool, typer.Option("--yes", "-y", help="Accept downtime, and the removal of models, without being asked.")
+]
 Timeout = Annotated[int, typer.Option(min=1, help="Seconds that one replica may take to start or to drain.")]
 
 _VERBS = {
@@ -50,7 +53,7 @@ def deploy(
     tls_key: TlsKey = None,
     allow_anonymous: Anonymous = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check, and say what would change.")] = False,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Accept downtime without being asked.")] = False,
+    yes: Yes = False,
     print_config: Annotated[
         bool, typer.Option("--print-config", help="Only print a config for plain `serve deploy`.")
     ] = False,
@@ -80,8 +83,7 @@ def deploy(
 
     def confirm(outcome: "Outcome") -> bool:
         show(outcome)
-        asks = outcome.downtime and not (dry_run or yes) and sys.stdin.isatty()
-        return typer.confirm("Go on?", err=True) if asks else not dry_run
+        return not dry_run and (yes or is_accepted(outcome))
 
     with connection.alone(raylet), connection.connected(raylet):
         from cluster.deploy.update import Update
@@ -98,8 +100,18 @@ def deploy(
         raise typer.Exit(1)
 
 
+def is_accepted(outcome: "Outcome") -> bool:
+    if not outcome.downtime:
+        return True
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise UserError("nothing was changed, as there is no terminal to ask on; to accept this, add --yes")
+    return typer.confirm("Go on?", err=True)
+
+
 def show(outcome: "Outcome") -> None:
     for name, action in outcome.actions.items():
         err.print(f"{name}: {_VERBS[action]}")
+    for name, k in outcome.pinned.items():
+        err.print(f"{name}: K stays pinned at {k}, as its `k` is unchanged; `specfleet k` sets another")
     for warning in outcome.downtime:
         err.print(f"warning: {warning}", style="yellow")

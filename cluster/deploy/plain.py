@@ -5,13 +5,13 @@ from dataclasses import asdict
 from typing import Any
 
 import yaml
+from pydantic import ValidationError
 
 from cluster.console import err, print_json
-from cluster.deploy import listening
+from cluster.deploy import listening, references
 from cluster.deploy.running import GATEWAY
 from cluster.deploy.wanted import engines_of
 from configs import snapshots
-from configs.credentials import is_secret
 from configs.errors import UserError
 from configs.fleet import Model
 from configs.pool import pool_name
@@ -29,47 +29,45 @@ def print_config(models: Sequence[Model], options: listening.Options, as_json: b
 
 def config(models: Sequence[Model], listener: Listener) -> dict[str, Any]:
     """Serve restarts an application whose arguments change, so each is given only its own model."""
-    written = {model.name: _written(model) for model in models}
-    public = [Model.model_validate(each) for each in written.values()]
+    written, variables = references.written(models)
+    for variable, place in variables.items():
+        err.print(f"Start Ray on every host with {variable} set to {place}.", style="yellow")
     applications = []
-    for engine in engines_of(public):
-        owner = next(m for m in public if engine.name == (pool_name(m) if engine.is_pool else m.name))
-        applications.append(_application(engine.application, {"models": [written[owner.name]]}))
-    gateway = {"models": [_written(model, warns=False) for model in models], "listener": asdict(listener)}
+    for engine in engines_of(models):
+        names = [pool_name(model) if engine.is_pool else model.name for model in models]
+        applications.append(_application(engine.application, {"models": [written[names.index(engine.name)]]}))
+    gateway = {"models": written, "listener": asdict(listener)}
     return serve_settings() | {"applications": [*applications, _application(GATEWAY, gateway)]}
 
 
 def build(arguments: dict[str, Any]) -> Any:
     """Serve calls this on the cluster. Each replica then downloads the weights that its host lacks."""
-    from serve.applications import fleet_applications
+    from serve import applications, pins, replica_config
 
-    models = [Model.model_validate(each) for each in arguments["models"]]
+    models = [_model(references.filled(each)) for each in arguments["models"]]
+    on_disk, name = list(map(snapshots.pinned, models)), arguments["application"]
     listener = Listener(**arguments.get("listener", {"host": "127.0.0.1", "port": 0}))
-    targets = fleet_applications(models, list(map(snapshots.pinned, models)), listener)
-    return next(target.target for target in targets if target.name == arguments["application"])
+    targets = {each.name: each.target for each in applications.fleet_applications(models, on_disk, listener)}
+    if name not in targets:
+        raise UserError(
+            f"the variables of {models[0].name}'s pool differ from the fleet file that this config was "
+            "printed from; make them agree, and print it again"
+        )
+    if name == GATEWAY:  # Only this one is given the whole fleet.
+        pins.follow(models)
+    else:
+        replica_config.store(applications.replica_models(models, on_disk))
+    return targets[name]
+
+
+def _model(data: dict[str, Any]) -> Model:
+    try:
+        return Model.model_validate(data)
+    except ValidationError as error:  # Its own text quotes the input, and Serve would show that.
+        problems = [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()]
+        raise UserError(*problems) from None
 
 
 def _application(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
     arguments = {"application": name, **arguments}
     return {"name": name, "route_prefix": None, "import_path": f"{__name__}:build", "args": arguments}
-
-
-def _written(model: Model, warns: bool = True) -> dict[str, Any]:
-    """Without secrets, since Ray's dashboard shows the config."""
-
-    def public(data: Any, section: str) -> Any:
-        if not isinstance(data, dict):
-            return data
-        secret = [key for key, value in data.items() if section and is_secret(key, value)]
-        if secret and section != "env":
-            raise UserError(
-                f"{model.name}: `{secret[0]}` would show in Ray's dashboard; use `specfleet deploy`"
-            )
-        for key in secret if warns else ():
-            err.print(
-                f"warning: {key} is left out of {model.name}; start Ray with it on every host", style="yellow"
-            )
-        inner = {key: section or (key if key in ("env", "engine") else "") for key in data}
-        return {key: public(value, inner[key]) for key, value in data.items() if key not in secret}
-
-    return dict(public(model.model_dump(mode="json", exclude_unset=True), ""))

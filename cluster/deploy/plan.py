@@ -40,6 +40,9 @@ def plan_for(changes: Sequence[Change], running: Mapping[str, Deployed], room: R
     plan = Plan({change.application: change.action for change in changes})
     leaving = [each for name, each in running.items() if name not in plan.actions and name != GATEWAY]
     plan.actions |= dict.fromkeys((each.name for each in leaving), "remove")
+    plan.downtime += [
+        f"{each.name} is not in the file, so it will be removed" for each in leaving if not each.need.is_pool
+    ]
     if not _fits(changes, running, room, surging=[]):
         plan.removes_first = True
         room = copy.deepcopy(room)

@@ -1,6 +1,7 @@
 """Handing applications to Serve, which replaces one replica at a time, and seeing how that ends."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from cluster.deploy.running import Deployed
 from configs.errors import UserError
 
 POLL_S = 1
+SYNC_TIMEOUT_S = 10
 
 _PACE = ("max_surge_percent", "rolling_update_percentage")
 
@@ -37,8 +39,7 @@ def _settings(deployment: Any) -> dict[str, Any]:
     config = deployment._deployment_config
     as_stored = type(config).from_proto_bytes(config.to_proto_bytes())
     ignored = {"version", "user_configured_option_names", "num_replicas", *_PACE}
-    count = None if as_stored.autoscaling_config else as_stored.num_replicas
-    return {**as_stored.model_dump(exclude=ignored), "num_replicas": count}
+    return dict(as_stored.model_dump(exclude=ignored))
 
 
 def submit(targets: Sequence[Any], surging: Collection[str] = ()) -> None:
@@ -91,9 +92,25 @@ def remove(names: Collection[str], timeout_s: float) -> None:
         serve.delete(name, _blocking=False)
     deadline = time.monotonic() + timeout_s
     with progress(f"Removing {', '.join(names)}") as tick:
-        while serve.status().applications.keys() & set(names) and time.monotonic() < deadline:
+        while left := sorted(serve.status().applications.keys() & set(names)):
+            if time.monotonic() > deadline:
+                raise UserError(
+                    f"{', '.join(left)} has not gone in {timeout_s:.0f} s: a replica is still draining; "
+                    "see `specfleet cluster verify`"
+                )
             tick()
             time.sleep(POLL_S)
+
+
+def sync_k(names: Collection[str]) -> None:
+    """Have these models' replicas read their K now. One that does not answer will in a few seconds."""
+    from ray import serve
+
+    for each in running.deployed().values():
+        if each.name in names and each.running:
+            with contextlib.suppress(Exception):
+                handle = serve.get_deployment_handle(each.deployment, each.name)
+                handle.broadcast("sync").results(timeout_s=SYNC_TIMEOUT_S)
 
 
 def _wake(application: str) -> None:

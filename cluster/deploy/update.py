@@ -17,12 +17,12 @@ from cluster.launch import records
 from cluster.listening import require_guard
 from configs import snapshots
 from configs.checkpoints import checkpoints_of
-from configs.credentials import HIDDEN, is_secret
+from configs.credentials import scrubbed
 from configs.errors import UserError
-from configs.fleet import Model
+from configs.fleet import K, Model
 from configs.keys import Key
 from configs.memory import cpu_bytes
-from serve import applications, hooks
+from serve import applications, hooks, live_state, pins, replica_config
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,9 @@ class Outcome:
     url: str
     actions: dict[str, Action]
     downtime: list[str]
+    """What clients will lose, for a while or for good."""
+    pinned: dict[str, K]
+    """The models whose K stays pinned at another value than the file's."""
     applied: bool
 
 
@@ -50,6 +53,9 @@ class Update:
         gateways = max(1, min(gpus, max((node.gpus for node in self._nodes), default=0)))
         self._listener = listening.merged(options, self._old_listener, gateways)
         self._targets = self._applications(models)
+        self._added = [
+            each.name for each in self._engines if not each.is_pool and each.application not in self._running
+        ]
 
     def run(self, new_keys: Sequence[Key], confirm: Callable[[Outcome], bool]) -> Outcome:
         self._require_guarded(new_keys)
@@ -68,7 +74,7 @@ class Update:
                 )
             caches = staging.caches(visit, wanted)
             url = listening.url(self._listener, self._nodes[0].address)
-            outcome = Outcome(url, plan.actions, plan.downtime, applied=False)
+            outcome = Outcome(url, plan.actions, plan.downtime, self._pinned(), applied=False)
             if not confirm(outcome):
                 return outcome
             staging.stage(visit, wanted, caches)
@@ -78,11 +84,19 @@ class Update:
         if new_keys:
             keys.publish(new_keys)
         records.STAGED.put(records.store(self._raylet.head), needs)
+        try:
+            self._finish(plan)
+        except (UserError, KeyboardInterrupt) as error:
+            raise UserError(*self._problems(error), "the file's changes stay in force") from None
         return replace(outcome, applied=True)
 
     def _applications(self, models: Sequence[Model]) -> dict[str, Any]:
         on_disk = [self._on_disk[self._models.index(model)] for model in models]
         return {each.name: each for each in applications.fleet_applications(models, on_disk, self._listener)}
+
+    def _pinned(self) -> dict[str, K]:
+        in_file = {model.name: model.speculation.k for model in self._models if model.speculation}
+        return {name: k for name, k in pins.lasting(self._models, self._added).items() if k != in_file[name]}
 
     def _require_guarded(self, new_keys: Sequence[Key]) -> None:
         listener, old = self._listener, self._old_listener
@@ -135,15 +149,29 @@ class Update:
 
         if not self._running:
             serve.start(**hooks.serve_settings())
+        replica_config.store(applications.replica_models(self._models, self._on_disk))
+        for name in self._added:  # Or crashes from before it was removed would cost it its drafter.
+            live_state.crashes(name).erase()
         touched: list[str] = []
         try:
             self._forward(plan, touched)
         except (UserError, KeyboardInterrupt) as error:
-            problems = map(
-                self._scrubbed, error.problems if isinstance(error, UserError) else ["interrupted"]
-            )
-            raise UserError(*problems, self._back(plan, touched)) from None
+            raise UserError(*self._problems(error), self._back(plan, touched)) from None
+
+    def _finish(self, plan: Plan) -> None:
+        """The steps that are never rolled back. After them, the whole fleet serves as the file says."""
+        unpinned = pins.follow(self._models, self._added)
+        rollout.sync_k([engine.application for engine in self._engines if engine.name in unpinned])
+        replica_config.keep_only(applications.replica_models(self._models, self._on_disk))
         rollout.remove([] if plan.removes_first else plan.to("remove"), self._timeout_s)
+        # What has not changed may still be down, or halfway through an update whose command was killed.
+        kept = [each for name, each in running.deployed().items() if name in plan.to("keep")]
+        if unready := [each.name for each in kept if each.is_updating or (each.wanted and not each.running)]:
+            rollout.wait("Waiting for the rest", dict.fromkeys(unready, 1), self._timeout_s)
+
+    def _problems(self, error: UserError | KeyboardInterrupt) -> list[str]:
+        problems = error.problems if isinstance(error, UserError) else ["interrupted"]
+        return [scrubbed(problem, self._models) for problem in problems]
 
     def _forward(self, plan: Plan, touched: list[str]) -> None:
         if plan.removes_first:
@@ -179,16 +207,9 @@ class Update:
             if well := [self._running[name] for name in changed if not self._running[name].has_failed]:
                 rollout.wait("Rolling back", {each.name: each.running for each in well}, self._timeout_s)
         except UserError as error:
-            return f"rolling back failed too: {self._scrubbed(str(error))}"
+            return f"rolling back failed too: {'; '.join(self._problems(error))}"
         except KeyboardInterrupt:
             return "interrupted while rolling back; see `specfleet cluster verify`"
         return (
             "rolled back: the cluster runs what it ran before" if self._before else "nothing was left running"
         )
-
-    def _scrubbed(self, text: str) -> str:
-        for engine in self._engines:
-            for name, value in (*engine.model.env.items(), *engine.model.engine.items()):
-                if isinstance(value, str) and len(value) > 3 and is_secret(name, value):
-                    text = text.replace(value, HIDDEN)
-        return text

@@ -8,9 +8,9 @@ import ray
 from ray import serve
 
 from autoscale.replicas import PoolUse
-from configs.fleet import Model
 from configs.snapshots import on_this_host
-from serve import live_state
+from serve import live_state, replica_config
+from serve.boundary import boundary
 from serve.launch import pool_environment, pool_options
 from serve.pool.process import PoolProcess
 from serve.replica_port import bind_to_node_address
@@ -20,11 +20,13 @@ from serve.scaling.meters import Rates
 POOL_DEPLOYMENT = "pool"
 
 
+@boundary
 class Pool:
-    async def __init__(self, model: Model, name: str) -> None:  # type: ignore[misc]
-        """`model` is the pool's own, from `configs.pool.pool_model`."""
+    async def __init__(self, version: str, name: str) -> None:  # type: ignore[misc]
+        """Its model is the pool's own, from `configs.pool.pool_model`."""
         bind_to_node_address()
-        model = await asyncio.to_thread(on_this_host, model)
+        self._model = await asyncio.to_thread(replica_config.load, version)
+        model = await asyncio.to_thread(on_this_host, self._model)
         os.environ.update(pool_environment(model))
         self._id = serve.get_replica_context().replica_tag
         self._rates = Rates()

@@ -27,6 +27,11 @@ def by_policy(policy: Policy, model: Model, is_pool: bool, version: str, fixed: 
     return _following("FollowPolicy", terms.model_dump(mode="json"), policy.min_replicas, policy.max_replicas)
 
 
+def exactly(replicas: int) -> Options:
+    """Not `num_replicas`: a replica that starts under that never reports its load, even to a later policy."""
+    return {"autoscaling_config": _between(replicas, replicas)}
+
+
 def on_every_node(each: int) -> Options:
     return _following("OnEveryNode", {"each": each}, each, MAX_REPLICAS) | {"max_replicas_per_node": each}
 
@@ -53,12 +58,15 @@ def _units(model: Model) -> int:
 
 
 def _following(policy: str, arguments: Options, least: int, most: int) -> Options:
-    config = {
+    named = {"policy_function": f"serve.scaling.policies:{policy}", "policy_kwargs": arguments}
+    return {"autoscaling_config": _between(least, most) | {"policy": named}}
+
+
+def _between(least: int, most: int) -> Options:
+    return {
         "min_replicas": least,
         "max_replicas": most,
         "upscale_delay_s": 0,  # The policy has delays of its own.
         "downscale_delay_s": 0,
         "look_back_period_s": 1.5 * WINDOW_S,
-        "policy": {"policy_function": f"serve.scaling.policies:{policy}", "policy_kwargs": arguments},
     }
-    return {"autoscaling_config": config}

@@ -82,6 +82,13 @@ def test_a_model_that_left_the_file_goes_last_unless_its_gpus_are_needed(free, r
     assert (plan.to("remove"), plan.removes_first) == (["old"], removes_first)
 
 
+@pytest.mark.parametrize(("is_pool", "losses"), [(False, 1), (True, 0)])
+def test_removing_a_model_counts_as_downtime_and_removing_a_pool_does_not(is_pool, losses):
+    old = running("old", 4, "n0")["old"]
+    plan = plan_for([], {"old": replace(old, need=replace(old.need, is_pool=is_pool))}, room(4))
+    assert plan.downtime == ["old is not in the file, so it will be removed"] * losses
+
+
 @pytest.mark.parametrize(
     ("env", "is_amd", "named"),
     [

@@ -4,24 +4,26 @@ import json
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import constants as hub_constants
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub.errors import CachedRepoTreeNotFoundError, HFValidationError
 
+from configs.checkpoint_files import SIDE_FILES, TOKENIZER, matching, missing_side_files, missing_weights
 from configs.errors import UserError
-from configs.fleet import Model
+from configs.fleet import Model, is_true
 from configs.model_config import ModelConfig
+from configs.pool import PoolModel
 
 HUB_TIMEOUT_S = 20
 
-_SIDE_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 _LARGEST_CONFIG = 32 << 20
 _WEIGHT_PATTERNS = ("*.safetensors", "*.bin")
+_USUAL_LOAD_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "mistral", "pt", "runai_streamer")
 
 
 class HubUnreachable(UserError):
@@ -35,13 +37,42 @@ class Checkpoint:
     revision: str | None = None
     has_tokenizer: bool = True
     """A drafter uses its target's, so it may come without one."""
+    runs_code: bool = False
+    """Whether its own Python files are trusted, and so are needed."""
+    has_usual_weights: bool = True
+    """With a `load_format` such as `dummy`, its index does not say which files vLLM reads."""
 
     def on_disk(self) -> Path | None:
-        """The folder that holds all of the checkpoint, if there is one."""
+        """Its own folder, or else its download if that is whole."""
         config = self._config_on_disk()
         if config is None:
             return None
-        return config.parent if self._is_folder or _is_whole(config.parent, self.has_tokenizer) else None
+        return config.parent if self.is_folder or not self.missing_files() else None
+
+    def missing_files(self) -> list[str]:
+        """What its folder or its download still lacks."""
+        config = self._config_on_disk()
+        if config is None:
+            return ["config.json"]
+        folder, begun = config.parent, _begun(config.parent)
+        published = begun or _published(folder)
+        missing = [file for file in begun if not (folder / file).is_file()]
+        if self.has_usual_weights or not self.is_folder:
+            missing += missing_weights(folder, published, is_download=not self.is_folder)
+        missing += missing_side_files(folder, published, self.has_tokenizer, self.runs_code)
+        return list(dict.fromkeys(missing))
+
+    def require_whole(self) -> None:
+        missing = self.missing_files()
+        listed = ", ".join(missing[:3]) + (f" and {len(missing) - 3} more" if missing[3:] else "")
+        if missing == [TOKENIZER]:
+            raise UserError(
+                f"{self.name} holds no tokenizer; add its files, or set `tokenizer` under `engine`"
+            )
+        if missing and self.is_folder:
+            raise UserError(f"the folder {self.name} lacks all or part of {listed}; finish copying it")
+        if missing:
+            raise UserError(f"{self.name} lacks {listed} on the hub; name another `revision`, or a folder")
 
     def config(self) -> dict[str, Any]:
         """`config.json`, with a multimodal model's text settings brought to the top."""
@@ -60,16 +91,32 @@ class Checkpoint:
 
     def fetch(self) -> Path:
         """The checkpoint's folder, after downloading (or resuming) whatever it lacks."""
-        if folder := self.on_disk():
-            return folder
         folder = self.pin()
-        files = self._files_on_hub(folder.name)
-        # Weights last, so that a snapshot which holds them is whole; in this thread, so that Ctrl-C is heard.
-        wanted = [*_matching(files, *_SIDE_FILES), *self._weights_among(files)]
-        with self._asking_hub():
-            for file in wanted:
-                hub.hf_hub_download(self.name, file, revision=folder.name)
+        if not self.is_folder and self.missing_files():
+            files = self._files_on_hub(folder.name)
+            wanted = [*matching(files, *SIDE_FILES), *self._weights_among(files)]
+            with self._asking_hub():
+                listing = _listing(folder)
+                listing.parent.mkdir(exist_ok=True)
+                listing.write_text("\n".join(wanted), encoding="utf-8")
+                for file in wanted:  # In this thread, so that Ctrl-C is heard.
+                    hub.hf_hub_download(self.name, file, revision=folder.name)
+        self.require_whole()
         return folder
+
+    def without_weights(self, scratch: Path) -> Path:
+        """Its folder, or else its side files in `scratch`: in the cache, they would pin its commit."""
+        if config := self._config_on_disk():
+            return config.parent
+        with self._asking_hub():
+            folder = hub.snapshot_download(
+                self.name,
+                revision=self.revision,
+                cache_dir=scratch,
+                allow_patterns=[*SIDE_FILES],
+                ignore_patterns=["*/*", "*.index.json"],
+            )
+        return Path(folder)
 
     def pin(self) -> Path:
         """Its folder, with at least config.json. The cache keeps the commit, so later calls stay at it."""
@@ -80,6 +127,8 @@ class Checkpoint:
 
     def missing_bytes(self) -> int:
         """What `fetch` would download. It fails as `fetch` would on a gated model or a dead hub."""
+        if self.is_folder:
+            self.require_whole()
         if self.on_disk():
             return 0
         folder = self.pin()
@@ -87,14 +136,14 @@ class Checkpoint:
         return max(1, sum(size for file, size in weights.items() if not (folder / file).exists()))
 
     def is_whole_folder(self) -> bool:
-        return self._is_folder and _is_whole(Path(self.name), self.has_tokenizer)
+        return self.is_folder and Path(self.name, "config.json").is_file() and not self.missing_files()
 
     @property
-    def _is_folder(self) -> bool:
+    def is_folder(self) -> bool:
         return Path(self.name).is_absolute()
 
     def _config_on_disk(self) -> Path | None:
-        if self._is_folder:
+        if self.is_folder:
             if not Path(self.name).is_dir():
                 raise UserError(f"the folder {self.name} does not exist")
             if not Path(self.name, "config.json").is_file():
@@ -128,8 +177,8 @@ class Checkpoint:
 
     def _weights_among(self, files: dict[str, int]) -> dict[str, int]:
         for pattern in _WEIGHT_PATTERNS:
-            if weights := _matching(files, pattern):
-                return weights
+            if weights := matching(files, pattern):
+                return {file: files[file] for file in weights}
         raise UserError(f"{self.name} holds no weights in safetensors or PyTorch format")
 
     @contextmanager
@@ -204,10 +253,20 @@ def _parsed(content: bytes, place: str, name: str) -> ModelConfig:
 
 def checkpoints_of(model: Model) -> list[Checkpoint]:
     """The target, then its drafter if it has one, each at the revision that its `engine` names."""
-    options = (model.engine, model.speculation.engine if model.speculation else {})
+    engine = model.engine
+    options = (engine, model.speculation.engine if model.speculation else {})
+    tokenizes = not (
+        isinstance(model, PoolModel) or engine.get("tokenizer") or is_true(engine.get("skip_tokenizer_init"))
+    )
     return [
-        Checkpoint(name, str(engine["revision"]) if engine.get("revision") else None, is_target)
-        for name, engine, is_target in zip(model.checkpoints, options, (True, False), strict=False)
+        Checkpoint(
+            name,
+            revision=str(own["revision"]) if own.get("revision") else None,
+            has_tokenizer=has_tokenizer,
+            runs_code=is_true(engine.get("trust_remote_code")),
+            has_usual_weights=(engine.get("load_format") or "auto") in _USUAL_LOAD_FORMATS,
+        )
+        for name, own, has_tokenizer in zip(model.checkpoints, options, (tokenizes, False), strict=False)
     ]
 
 
@@ -224,19 +283,32 @@ def renamed(model: Model, name: Callable[[Checkpoint], str]) -> Model:
     return model.model_copy(update={"model": target, "speculation": speculation})
 
 
-def _matching(files: dict[str, int], *patterns: str) -> dict[str, int]:
-    return {file: size for file, size in files.items() if any(map(Path(file).match, patterns))}
-
-
 def _weights_in(folder: Path) -> list[Path]:
     return next((found for pattern in _WEIGHT_PATTERNS if (found := sorted(folder.glob(pattern)))), [])
 
 
-def _is_whole(snapshot: Path, has_tokenizer: bool) -> bool:
-    """Whether a cached download was finished: every shard is there, and so is its tokenizer."""
-    weights = _weights_in(snapshot)
-    tokenizer = any(any(snapshot.glob(name)) for name in ("tokenizer.*", "vocab.*", "*.model"))
-    if not weights or (has_tokenizer and not tokenizer):
-        return False
-    shards = weights[-1].stem.rpartition("-of-")[2]
-    return not shards.isdecimal() or len(weights) >= int(shards)
+def _listing(snapshot: Path) -> Path:
+    """Where `fetch` notes the files that it is about to download."""
+    return snapshot.parent.parent / "specfleet" / snapshot.name
+
+
+def _begun(folder: Path) -> list[str]:
+    try:
+        return _listing(folder).read_text(encoding="utf-8").splitlines() if _is_snapshot(folder) else []
+    except OSError:
+        return []
+
+
+def _published(folder: Path) -> list[str]:
+    """The repository's files, if the hub's client listed them as it downloaded for another program."""
+    if _is_snapshot(folder):
+        repository = folder.parent.parent
+        name = repository.name.removeprefix("models--").replace("--", "/")
+        with suppress(CachedRepoTreeNotFoundError, HFValidationError):
+            files = hub.get_cached_repo_tree(name, revision=folder.name, cache_dir=repository.parent)
+            return [file.path for file in files]
+    return []
+
+
+def _is_snapshot(folder: Path) -> bool:
+    return folder.match("models--*/snapshots/*")

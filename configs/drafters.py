@@ -2,6 +2,7 @@
 
 from pathlib import PurePath
 
+from configs.checks.vllm_names import HEADS, MTP_TARGETS
 from configs.methods import METHODS, OTHER_HEADS, WHOLE_MODEL
 from configs.model_config import ModelConfig
 
@@ -42,10 +43,28 @@ def unsupported(drafter: ModelConfig, method: str) -> str:
     return f"{drafter.name} is a drafter for {method}, which is not supported; use one for {known}"
 
 
-def without_mtp(target: ModelConfig) -> str:
+def unknown_architecture(drafter: ModelConfig, method: str) -> str | None:
+    """A head's architecture, if vLLM has no class for it. Speculators' own format is read by its type."""
+    architecture = next(iter(drafter.words("architectures")), "")
+    is_head = METHODS[method].taps_layers or architecture.endswith("DraftModel")
+    if not (is_head and architecture) or drafter.get("speculators_model_type"):
+        return None
+    if method == "dspark" and drafter.text("model_type").startswith("deepseek_v4"):
+        return None
+    prefix = {"eagle3": "Eagle3", "peagle": "Eagle3", "dflash": "DFlash"}.get(method, "")
+    return None if {architecture, prefix + architecture} & HEADS else architecture
+
+
+def why_no_mtp(target: ModelConfig) -> str | None:
+    """None if the target has MTP layers that vLLM can run."""
     own = [name for name, m in METHODS.items() if m.target_family and m.target_family in target.label]
-    kind = f" (its own is for {own[0]})" if own else ""
-    return f"{target.name} has no MTP layers; name a `drafter`{kind}, or use `method: ngram`"
+    cure = f"name a `drafter`{f' (its own is for {own[0]})' if own else ''}, or use `method: ngram`"
+    if not target.mtp_layers:
+        return f"{target.name} has no MTP layers; {cure}"
+    kinds = [target.text("model_type"), *target.words("architectures")[:1]]
+    if MTP_TARGETS.isdisjoint(kinds):
+        return f"vLLM cannot run the MTP layers of {target.name} ({kinds[0] or kinds[-1]:.60}); {cure}"
+    return None
 
 
 def tapped_layers(drafter: ModelConfig) -> tuple[list[int], int]:

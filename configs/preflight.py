@@ -1,7 +1,8 @@
 """Mistakes that can be seen in a fleet file and its `config.json` files, before any weights are loaded."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from configs.catalogue import find
 from configs.checkpoints import HUB_TIMEOUT_S, Checkpoint, HubUnreachable, checkpoints_of, read_configs
 from configs.checks import (
     capacity,
+    files,
     identity,
     lengths,
     masks,
@@ -27,10 +29,14 @@ from configs.model_config import ModelConfig
 from configs.salvage import Salvage, salvaged
 from configs.yaml_file import YamlFile
 
-QUICK_HUB_TIMEOUT_S = 0.8  # With Python's start, `check` then ends within 2 s.
+QUICK_HUB_TIMEOUT_S = 0.8  # With Python's start, `check --quick` then ends within 2 s.
+SLOW_CHECKS_AT_ONCE = 4  # Each may hold a gigabyte.
 
-_CHECKS: tuple[Callable[[Setup], Iterator[Finding]], ...] = (
-    *(options.names, options.values),
+Check = Callable[[Setup], Iterable[Finding]]
+
+_CHECKS: tuple[Check, ...] = (
+    *(options.names, options.listener, options.values),
+    *(files.checkpoints, files.adapters),
     *(identity.sizes, identity.target, identity.method, identity.misleading_name, identity.trained_for),
     *(shapes.vocabulary, shapes.hidden_size, shapes.layers),
     *(lengths.draft, lengths.context),
@@ -59,11 +65,18 @@ def preflight(file: FleetFile) -> Findings:
     return _examine(file.source, dict(enumerate(map(Salvage, file.fleet.models))), Findings())
 
 
-def check_file(file_or_recipe: str | Path, serving_on: str | None = None) -> Findings:
+def findings_of(setup: Setup) -> Iterator[Finding]:
+    return (finding for check in _CHECKS for finding in check(setup))
+
+
+def check_file(
+    file_or_recipe: str | Path, serving_on: str | None = None, slow_check: Check | None = None
+) -> Findings:
     """Everything that is wrong with a file, however much of it the schema refuses.
 
     A host that is about to serve it passes its accelerator, which stands in where a model names none.
     It needs every checkpoint, so it waits for a slow hub, and one that it cannot reach is a problem.
+    `slow_check` is put to each model, once nothing else is wrong with the file.
     """
     findings = Findings()
     try:
@@ -75,7 +88,7 @@ def check_file(file_or_recipe: str | Path, serving_on: str | None = None) -> Fin
     except UserError as error:
         findings.problems += error.problems
         models = _salvage(source, findings)
-    return _examine(source, models, findings, serving_on)
+    return _examine(source, models, findings, serving_on, slow_check)
 
 
 def _salvage(source: YamlFile, findings: Findings) -> dict[int, Salvage]:
@@ -88,8 +101,17 @@ def _salvage(source: YamlFile, findings: Findings) -> dict[int, Salvage]:
 
 
 def _examine(
-    source: YamlFile, models: Mapping[int, Salvage], findings: Findings, serving_on: str | None = None
+    source: YamlFile,
+    models: Mapping[int, Salvage],
+    findings: Findings,
+    serving_on: str | None = None,
+    slow_check: Check | None = None,
 ) -> Findings:
+    def note(index: int, found: Iterable[Finding]) -> None:
+        for finding in found:
+            findings.add(finding.kind, f"{source.where(('models', index, *finding.key))}: {finding.text}")
+
+    setups: dict[int, Setup] = {}
     wanted = {index: _checkpoints(each) for index, each in models.items()}
     timeout_s = HUB_TIMEOUT_S if serving_on else _quick_timeout_s()
     read = read_configs({each for by_key in wanted.values() for each in by_key.values()}, timeout_s)
@@ -111,9 +133,13 @@ def _examine(
         if target:
             overrides = ModelConfig.of(nested(model.engine).section("hf_overrides").values)
             target = replace(target, values={**target.values, **overrides.values})
-        setup = Setup(model, target, configs.get(DRAFTER), each.set_aside)
-        for finding in (*found, *(finding for check in _CHECKS for finding in check(setup))):
-            findings.add(finding.kind, f"{source.where(('models', index, *finding.key))}: {finding.text}")
+        setups[index] = Setup(model, target, configs.get(DRAFTER), each.set_aside)
+        note(index, (*found, *findings_of(setups[index])))
+    if slow_check and not findings.problems:
+        with ThreadPoolExecutor(SLOW_CHECKS_AT_ONCE) as threads:
+            answers = threads.map(lambda setup: list(slow_check(setup)), setups.values())
+            for index, answer in zip(setups, answers, strict=True):
+                note(index, answer)
     return findings
 
 

@@ -1,7 +1,7 @@
 """Filling in what a fleet file leaves to its checkpoints: the method, and the longest draft."""
 
 from configs.checkpoints import HUB_TIMEOUT_S, HubUnreachable, checkpoints_of
-from configs.drafters import longest_draft, method_of, unsupported, without_mtp
+from configs.drafters import longest_draft, method_of, unsupported, why_no_mtp
 from configs.errors import UserError
 from configs.fleet import K_LIMIT, Model, Speculation
 from configs.methods import METHODS
@@ -45,8 +45,8 @@ def _bounds_k(speculation: Speculation) -> bool:
 
 def _method_told_by(source: ModelConfig, speculation: Speculation) -> str:
     if speculation.drafter is None:
-        if not source.mtp_layers:
-            raise UserError(without_mtp(source))
+        if reason := why_no_mtp(source):
+            raise UserError(reason)
         return speculation.method
     method = method_of(source)
     if method not in METHODS:

@@ -1,1 +1,1 @@
-"""The preflight's checks. Each is a pure function from a `Setup` to what it finds."""
+"""The preflight's checks. Each is a function from a `Setup` to what it finds."""

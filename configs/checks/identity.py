@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import PurePath
 
 from configs.checks.setup import DRAFTER, METHOD, SPECULATION, TARGET, Finding, Setup
-from configs.drafters import method_of, unsupported, without_mtp
+from configs.drafters import method_of, unknown_architecture, unsupported, why_no_mtp
 from configs.methods import METHODS, WHOLE_MODEL
 from configs.model_config import ModelConfig
 
@@ -40,8 +40,8 @@ def target(setup: Setup) -> Iterator[Finding]:
         yield Finding(
             TARGET, f"this is a drafter for {made_for}; name it as `drafter`, and {its_target} as `model`"
         )
-    if setup.method and setup.method.in_target and not config.mtp_layers:
-        yield Finding(METHOD, without_mtp(config))
+    if setup.method and setup.method.in_target and (reason := why_no_mtp(config)):
+        yield Finding(METHOD, reason)
 
 
 def method(setup: Setup) -> Iterator[Finding]:
@@ -50,6 +50,9 @@ def method(setup: Setup) -> Iterator[Finding]:
         return
     if made_for not in METHODS:
         yield Finding(DRAFTER, unsupported(setup.drafter, made_for))
+    elif (unknown := unknown_architecture(setup.drafter, made_for)) and "VLLM_PLUGINS" not in setup.model.env:
+        cure = "use another drafter, or name the plugin that adds it in VLLM_PLUGINS under `env`"
+        yield Finding(DRAFTER, f"vLLM has no head of the architecture {unknown:.80}; {cure}")
     elif METHOD in setup.set_aside:
         yield Finding(METHOD, f"the drafter's config.json is for {made_for}; write `method: {made_for}`")
     elif speculation.names_method and speculation.method != made_for:

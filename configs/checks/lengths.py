@@ -6,6 +6,9 @@ from configs.checks.setup import DRAFTER, DRAFTER_ENGINE, SPECULATION, Finding, 
 from configs.drafters import block_size, longest_draft
 from configs.model_config import ModelConfig
 
+_ALREADY_SCALED = ("su", "longrope", "llama3", "yarn", "deepseek_yarn", "deepseek_llama_scaling")
+"""The kinds of RoPE whose `factor` vLLM takes to be part of `max_position_embeddings`."""
+
 
 def draft(setup: Setup) -> Iterator[Finding]:
     speculation, method = setup.model.speculation, setup.method
@@ -36,6 +39,8 @@ def context(setup: Setup) -> Iterator[Finding]:
         reach = _reach(setup.target)
         if 0 < reach < wanted:
             text = f"{wanted} is beyond the target's context of {reach} tokens; lower it"
+            if "rope_" in str(setup.engine.get("hf_overrides")):
+                text += ", or raise max_position_embeddings in `hf_overrides` too"
             yield Finding(("engine", "max_model_len"), text)
     reach = _reach(setup.drafter) if setup.drafter else 0
     limit = min(filter(None, (reach, wanted)), default=0)
@@ -56,7 +61,8 @@ def _reach(config: ModelConfig) -> int:
     """The longest context that vLLM might allow it, or 0 if that is not known."""
     ropes = [config.section(key) for key in ("rope_scaling", "rope_parameters")]
     ropes += [rope.section(kind) for rope in ropes for kind in rope.values]
-    factors = [rope.get("factor") for rope in ropes]
+    scaling = [rope for rope in ropes if rope.text("rope_type", "type") not in _ALREADY_SCALED]
+    factors = [] if "gemma3" in config.text("model_type") else [rope.get("factor") for rope in scaling]
     factor = max((f for f in factors if type(f) in (int, float) and 1 < f < 1e6), default=1)
     positions = config.count("max_position_embeddings")
     return max(int(positions * factor), config.count("model_max_length")) if positions else 0

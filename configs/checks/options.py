@@ -3,28 +3,83 @@
 from collections.abc import Iterator
 
 from configs.checks.setup import DRAFTER_ENGINE, Finding, Setup
-from configs.checks.vllm_names import OPTIONS, SPECULATIVE_KEYS
+from configs.checks.vllm_names import OPTIONS, REMOVED_OPTIONS, REMOVED_SPECULATIVE_KEYS, SPECULATIVE_KEYS
 from configs.errors import UserError
 from configs.fleet import Model, suggestion
 from configs.memory import cpu_kv_bytes, parse_size
 
 _COUNTS = ("max_num_seqs", "pipeline_parallel_size", "data_parallel_size")
+_IN_A_PROXY = "delete it, and set that in a proxy in front of the endpoint"
+_IGNORED_PROTECTIONS = {
+    **dict.fromkeys(("ssl_ca_certs", "ssl_cert_reqs"), f"no client certificate is asked for; {_IN_A_PROXY}"),
+    "ssl_ciphers": f"Python's default ciphers are used; {_IN_A_PROXY}",
+    "enable_ssl_refresh": "the certificate is read only at the start; delete it, and restart to renew",
+    "allow_credentials": f"CORS is not answered; {_IN_A_PROXY}",
+    **dict.fromkeys(
+        ("h11_max_header_count", "h11_max_incomplete_event_size"),
+        f"the gateway's own limit on headers holds; {_IN_A_PROXY}",
+    ),
+    **dict.fromkeys(
+        ("uds", "headless", "grpc", "grpc_port"),
+        "the fleet listens for HTTP on a TCP port; delete it, and use `specfleet serve --host`",
+    ),
+    "config": "that file is not read; write its options under `engine`, as `specfleet convert` does",
+}
+"""Options of vLLM's own listener. With them, an operator would count on a protection that is not there."""
+_WITHOUT_EFFECT = (
+    "api_server_count",
+    "disable_access_log_for_endpoints",
+    "disable_uvicorn_access_log",
+    "uvicorn_log_level",
+)
+_KEY_VARIABLES = ("SPECFLEET_API_KEY", "VLLM_API_KEY")
 
 
 def names(setup: Setup) -> Iterator[Finding]:
     for key in setup.model.engine:
         name = key.partition(".")[0]
-        if name not in OPTIONS and name.removeprefix("no_") not in OPTIONS:
-            cure = suggestion(name.lower(), sorted(OPTIONS), "see `vllm serve --help`")
-            if name in Model.model_fields:
-                cure = "move it out of `engine`"
-            yield Finding(("engine", key), f"vLLM has no option `{name}`; {cure}")
+        option = name.removeprefix("no_")
+        if option in REMOVED_OPTIONS:
+            successor = REMOVED_OPTIONS[option] and f", and use {REMOVED_OPTIONS[option]}"
+            yield Finding(("engine", key), f"vLLM's `{option}` was removed: delete it{successor}")
+        elif option not in OPTIONS:
+            yield Finding(("engine", key), f"vLLM has no option `{name}`; {_in_place_of(name)}")
     for key in setup.model.speculation.engine if setup.model.speculation else ():
-        if key not in SPECULATIVE_KEYS:
+        if key in REMOVED_SPECULATIVE_KEYS:
+            yield Finding((*DRAFTER_ENGINE, key), f"vLLM's speculative `{key}` was removed: delete it")
+        elif key not in SPECULATIVE_KEYS:
             cure = suggestion(key.lower(), sorted(SPECULATIVE_KEYS), "remove it")
             if key in OPTIONS:
                 cure = "move it to the model's own `engine`"
             yield Finding((*DRAFTER_ENGINE, key), f"vLLM's speculative config has no key `{key}`; {cure}")
+
+
+def _in_place_of(name: str) -> str:
+    if name in Model.model_fields:
+        return "move it out of `engine`"
+    prefix = "no_" if name.lower().startswith("no_") else ""
+    return suggestion(name.lower(), sorted(prefix + each for each in OPTIONS), "see `vllm serve --help`")
+
+
+def listener(setup: Setup) -> Iterator[Finding]:
+    """Clients reach the gateway, and never vLLM's own server."""
+    for key in setup.model.engine:
+        name = key.partition(".")[0]
+        if not setup.engine.get(name):
+            continue
+        if name in _IGNORED_PROTECTIONS:
+            yield Finding(("engine", key), f"`{name}` would be ignored: {_IGNORED_PROTECTIONS[name]}")
+        elif name in _WITHOUT_EFFECT:
+            yield Finding(("engine", key), f"`{name}` has no effect on the gateway; delete it", "warnings")
+        elif name == "middleware":
+            text = (
+                "it runs in replicas, behind the gateway, so it cannot guard the endpoint; use keys for that"
+            )
+            yield Finding(("engine", key), text, "warnings")
+    for variable in _KEY_VARIABLES:
+        if setup.model.env.get(variable):
+            cure = "delete it, and export SPECFLEET_API_KEY where you run specfleet"
+            yield Finding(("env", variable), f"a key here would not guard the endpoint; {cure}")
 
 
 def values(setup: Setup) -> Iterator[Finding]:

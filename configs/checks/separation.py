@@ -43,8 +43,8 @@ def pool(setup: Setup) -> Iterator[Finding]:
     if model is None or setup.method is None or setup.method.stays_colocated or POOL in setup.set_aside:
         return
     alone = Setup(model.model_copy(update={"speculation": None}), setup.drafter, name="drafter")
-    findings = [*options.names(alone), *options.values(alone), *parallelism.heads(alone)]
-    findings += [*runtime.backends(alone), *capacity.memory(alone)]
+    findings = [*options.names(alone), *options.listener(alone), *options.values(alone)]
+    findings += [*parallelism.heads(alone), *runtime.backends(alone), *capacity.memory(alone)]
     for degree in ("pipeline_parallel_size", "data_parallel_size"):
         if model.degree(degree) > 1:
             findings.append(

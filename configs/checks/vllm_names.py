@@ -93,6 +93,72 @@ SPECULATIVE_KEYS = _names("""
 """)
 """Of `--speculative-config`."""
 
+REMOVED_OPTIONS = {
+    **dict.fromkeys(
+        _names("""
+            calculate_kv_scales device disable_async_output_proc disable_frontend_multiprocessing
+            disable_log_requests disable_logprobs_during_spec_decoding enable_prompt_adapter
+            enable_reasoning engine_use_ray logits_processor_pattern long_lora_scaling_factors
+            lora_extra_vocab_size max_context_len_to_capture max_long_partial_prefills
+            max_num_partial_prefills max_prompt_adapter_token max_prompt_adapters max_seq_len_to_capture
+            multi_step_stream_outputs num_lookahead_slots num_scheduler_steps override_neuron_config
+            preemption_mode prompt_adapters qlora_adapter_name_or_path quantization_param_path
+            scheduler_delay_factor spec_decoding_acceptance_method speculative_disable_by_batch_size
+            speculative_disable_mqa_scorer swap_space tokenizer_pool_extra_config tokenizer_pool_size
+            tokenizer_pool_type use_v2_block_manager worker_use_ray
+        """),
+        "",
+    ),
+    **dict.fromkeys(
+        _names("""
+            ngram_prompt_lookup_max ngram_prompt_lookup_min num_speculative_tokens
+            speculative_draft_tensor_parallel_size speculative_max_model_len speculative_model
+            speculative_model_quantization
+        """),
+        "the model's `speculation`",
+    ),
+    **dict.fromkeys(
+        _names("""
+            guided_decoding_backend guided_decoding_disable_additional_properties
+            guided_decoding_disable_any_whitespace guided_decoding_disable_fallback
+        """),
+        "`structured_outputs_config`",
+    ),
+    **dict.fromkeys(("rope_scaling", "rope_theta"), "`hf_overrides`"),
+    "cuda_graph_sizes": "`cudagraph_capture_sizes`",
+    "disable_mm_preprocessor_cache": "`mm_processor_cache_gb: 0`",
+    "override_pooler_config": "`pooler_config`",
+    "task": "`runner` or `convert`",
+}
+"""Of earlier versions, each with what has taken its place, if anything has."""
+
+REMOVED_SPECULATIVE_KEYS = _names("""
+    acceptance_method disable_by_batch_size disable_log_stats disable_logprobs disable_mqa_scorer
+    posterior_alpha posterior_threshold speculative_token_tree
+""")
+
+HEADS = _names("""
+    DFlash2DraftModel DFlashDraftModel DFlashLagunaForCausalLM DFlashMuseGlimmerAssistantModel
+    DSparkDraftModel DSparkV41DraftModel Eagle3DeepseekV2ForCausalLM Eagle3DeepseekV3ForCausalLM
+    Eagle3LlamaForCausalLM Eagle3MiniMaxM2ForCausalLM Eagle3Qwen2_5vlForCausalLM Eagle3Qwen3ForCausalLM
+    Eagle3Qwen3vlForCausalLM Gemma4DSparkModel K3DSparkModel LiLiCorrDraftModel LlamaForCausalLMEagle3
+    PEagleDraftModel PeagleLlamaForCausalLM PeagleQwen3ForCausalLM Qwen3DSparkModel Qwen3OmniDSparkModel
+""")
+"""The architectures of EAGLE-3, P-EAGLE, DFlash and DSpark heads."""
+
+MTP_TARGETS = _names("""
+    BailingMoeV2_5ForCausalLM BailingMoeV3ForCausalLM BailingMoeV3VLForConditionalGeneration
+    Glm4MoeForCausalLM Glm4MoeLiteForCausalLM GlmOcrForConditionalGeneration MiMoForCausalLM
+    MiMoV2FlashForCausalLM MiMoV2ForCausalLM MiMoV2OmniForCausalLM MiniMaxM3SparseForConditionalGeneration
+    NemotronH_Omni_Reasoning_V3 NemotronH_Super_Omni_Reasoning_V3 Step3p5ForCausalLM
+    Step3p7ForConditionalGeneration bailing_hybrid deepseek_v3 deepseek_v32 deepseek_v4 dots3_note
+    ernie4_5_moe exaone4_5 exaone4_5_text exaone_moe glm5_next glm_moe_dsa hy_v3 hy_v4 inkling_mm_model
+    inkling_model intern_s2_preview interns2_mobius kimi_k3 longcat_flash minimax_m3_vl nemotron_h
+    nemotron_h_puzzle pangu_ultra_moe qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_next qwen4_exp
+    qwen4_exp_text step3p5 step3p7
+""")
+"""The architectures and model types whose MTP layers it can run."""
+
 ATTENTION_BACKENDS = _names("""
     AMX_MLA B12X CPU_ATTN CPU_MLA CUSTOM CUTLASS_MLA CUTLASS_MSA FLASHINFER FLASHINFER_MLA
     FLASHINFER_MLA_SPARSE FLASHINFER_MLA_SPARSE_DSV4 FLASHINFER_MLA_SPARSE_DSV41

@@ -107,6 +107,8 @@ QWEN = decoder("Qwen3ForCausalLM", "qwen3", 151936, 4096, 36, 32, 8, 12288, 4096
 SMALL_QWEN = decoder("Qwen3ForCausalLM", "qwen3", 151936, 1024, 28, 16, 8, 3072, 40960)
 QWEN_MOE = decoder("Qwen3MoeForCausalLM", "qwen3_moe", 151936, 2048, 48, 32, 4, 6144, 40960)
 QWEN_MOE |= {"num_experts": 128, "moe_intermediate_size": 768}
+THREE_MTP_LAYERS = decoder("Glm4MoeForCausalLM", "glm4_moe", 151552, 4096, 46, 96, 8, 10944, 131072)
+THREE_MTP_LAYERS |= {"num_nextn_predict_layers": 3}
 QWEN_27B = qwen35(5120, 64, 24, 4, 17408)
 QWEN_35B = qwen35(2048, 40, 16, 2, None, num_experts=256, moe_intermediate_size=512)
 QWEN_122B = qwen35(3072, 48, 32, 2, None, num_experts=256, moe_intermediate_size=1024)

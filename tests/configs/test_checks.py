@@ -20,6 +20,7 @@ from tests.configs.published import (
     QWEN_27B,
     QWEN_MOE,
     SMALL_QWEN,
+    THREE_MTP_LAYERS,
     assistant,
     dflash,
     dspark,
@@ -47,6 +48,10 @@ STAGES = {"engine": {"pipeline_parallel_size": 2}}
 def case(method, **keys):
     target, drafter = PAIRS[method]
     return {"target": target, "drafter": drafter, "speculation": {}} | keys
+
+
+def scaled(kind, key="rope_type"):
+    return QWEN | {"max_position_embeddings": 131072, "rope_scaling": {key: kind, "factor": 8.0}}
 
 
 def drafting(**engine):
@@ -116,10 +121,39 @@ def test_a_method_that_contradicts_the_drafter_is_refused_with_the_right_one(tmp
         ),
         (case("mtp", target=GEMMA), "no MTP layers; name a `drafter` .its own is for gemma4_mtp"),
         ({"target": eagle3(QWEN)}, r"\.model: this is a drafter for eagle3"),
+        (
+            case("mtp", target=QWEN | {"model_type": "minimax_m2", "num_mtp_modules": 3}, **GPU),
+            "cannot run the MTP layers of .*minimax_m2.*; name a `drafter`",
+        ),
+        *(
+            (
+                case("dflash", drafter=drafter, **GPU),
+                f"no head of the architecture {drafter['architectures'][0]}",
+            )
+            for drafter in (
+                dflash(QWEN, architectures=["DominoDraftModel"]),
+                head(QWEN, "DominoDraftModel", 5),
+                eagle3(QWEN, architectures=["Eagle3GptOssForCausalLM"]),
+                dspark(QWEN, architectures=["LlamaDSparkModel"]),
+            )
+        ),
         # Lengths.
+        *(
+            ({"target": target, "engine": {"max_model_len": 200000}, **GPU}, "context of 131072 tokens")
+            for target in (scaled("llama3"), scaled("yarn"), scaled("yarn", "type"), scaled("longrope"))
+        ),
+        (
+            {
+                "engine": {
+                    "max_model_len": 65536,
+                    "hf_overrides": {"rope_scaling": {"type": "yarn", "factor": 4}},
+                }
+            },
+            "raise max_position_embeddings in `hf_overrides` too",
+        ),
         (case("dflash", speculation={"k": 16}), r"\.k: k is 16, .*block size of 16 holds at most 15"),
         (case("dspark", speculation={"max_k": 8}), r"\.max_k: max_k is 8, .*at most 7"),
-        (case("mtp", target=QWEN | {"num_nextn_predict_layers": 3}, speculation={"max_k": 4}), "use 3"),
+        (case("mtp", target=THREE_MTP_LAYERS, speculation={"max_k": 4}), "use 3"),
         ({"engine": {"max_model_len": "64K"}}, "65536 is beyond the target's context of 40960"),
         (case("eagle3", speculation=drafting(max_model_len=50000)), "beyond the drafter's context"),
         # Parallelism.
@@ -172,6 +206,33 @@ def test_a_method_that_contradicts_the_drafter_is_refused_with_the_right_one(tmp
         ({"engine": {"gpu_memory_utilization": 90}}, "such as 0.9"),
         ({"engine": {"max_num_seqs": "many"}}, "use a whole number"),
         (case("eagle3", speculation=drafting(atention_backend="x")), "did you mean `attention_backend`"),
+        ({"engine": {"disable-log-requests": True}}, "`disable_log_requests` was removed: delete it$"),
+        ({"engine": {"rope_theta": 1e6}}, "removed: delete it, and use `hf_overrides`"),
+        (case("eagle3", speculation=drafting(disable_by_batch_size=8)), "removed: delete it"),
+        ({"engine": {"disable_prefix_caching": True}}, "see `vllm serve --help`"),
+        ({"engine": {"no_enable_prefix_cachng": True}}, "did you mean `no_enable_prefix_caching`"),
+        # Protections that would not be there.
+        ({"engine": {"ssl_cert_reqs": 2}}, "would be ignored: no client certificate .* in a proxy"),
+        ({"engine": {"ssl-ca-certs": "ca.pem"}}, "would be ignored: no client certificate"),
+        ({"engine": {"ssl_ciphers": "AES256"}}, "would be ignored"),
+        ({"engine": {"uds": "/run/vllm.sock"}}, "listens for HTTP on a TCP port"),
+        ({"engine": {"config": "with-a-key.yaml"}}, "that file is not read"),
+        ({"engine": {"api_key": "k"}}, "set SPECFLEET_API_KEY"),
+        ({"engine": {"allowed_origins": ["https://a.example"]}}, "CORS belongs to a proxy"),
+        ({"env": {"VLLM_API_KEY": "k"}}, "would not guard the endpoint"),
+        ({"env": {"SPECFLEET_API_KEY": "k"}}, "would not guard the endpoint"),
+        # Adapters.
+        *(
+            ({"engine": {"enable_lora": True, "lora_modules": given}, **GPU}, "/gone/sql does not exist")
+            for given in (
+                "sql=/gone/sql",
+                ["sql=./gone/sql"],
+                [{"name": "sql", "path": "/gone/sql"}],
+                ['{"name": "sql", "path": "~/gone/sql"}'],
+            )
+        ),
+        ({"engine": {"enable_lora": True, "lora_modules": "sql=/"}}, "holds no adapter"),
+        ({"engine": {"lora_modules": "sql=org/sql"}}, "only with `enable_lora: true`"),
         # Damaged files.
         ({"target": b"\xef\xbb\xbf" + json.dumps(QWEN).encode()}, "without a byte-order mark"),
         ({"target": b"{"}, "not a model's configuration"),
@@ -206,6 +267,11 @@ def test_a_mistake_is_refused_once_with_its_line(tmp_path, setup, message):
         {"target": QWEN_MOE, "tensor_parallel": 8},
         {"target": KIMI, "tensor_parallel": 2, "engine": {"pipeline_parallel_size": 2}, **GPU},
         {"engine": {"max_model_len": 131072, "hf_overrides": {"rope_scaling": {"factor": 4.0}}}},
+        {"target": scaled("linear"), "engine": {"max_model_len": 200000}},
+        case(
+            "dflash", drafter=dflash(QWEN, architectures=["DominoDraftModel"]), env={"VLLM_PLUGINS": "domino"}
+        ),
+        {"engine": {"ssl_cert_reqs": 0, "headless": False}},
         {"engine": {"max_model_len": 131072}, "env": {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": 1}},
         {"engine": {"max_model_len": "auto", "no-enable-prefix-caching": True, "compilation_config.mode": 0}},
     ],
@@ -219,6 +285,8 @@ def test_an_unusual_setup_that_runs_is_not_refused(tmp_path, setup):
     [
         (case("eagle3", drafter=eagle3(QWEN, max_position_embeddings=2048)), "warnings", "2048 tokens"),
         (case("eagle3", speculation=drafting(rejection_sample_method="synthetic")), "warnings", "by chance"),
+        ({"engine": {"middleware": ["auth.Guard"]}}, "warnings", "cannot guard the endpoint"),
+        ({"engine": {"enable_lora": True, "lora_modules": "a=org/sql"}}, "unchecked", "ask the hub"),
         (CPU, "warnings", "raise kv_cache_memory_bytes"),
         ({"accelerator": "gpu"}, "unchecked", "GPU memory"),
         ({"target": QWEN | {"hybrid_override_pattern": "M*E"}, **GPU}, "unchecked", "GPU memory"),
@@ -297,6 +365,7 @@ ENGINE = {
     "gpu_memory_utilization": 0.9,
     "kv_cache_memory_bytes": "9G",
     "kv_cache_dtype": "fp8",
+    "lora_modules": {"name": "a", "path": "org/a"},
     "attention_config": {"backend": "TRITON_ATTN"},
     "hf_overrides": {"rope_scaling": {"factor": 2}},
 }

@@ -71,9 +71,9 @@ def test_an_unreachable_hub_gets_one_line(fleet_file):
 
 
 @pytest.mark.parametrize(("drafter", "status"), [({}, 0), ({"vocab_size": 1}, 2)])
-def test_check_answers_without_importing_an_engine(fleet_file, drafter, status):
+def test_a_quick_check_answers_without_importing_an_engine(fleet_file, drafter, status):
     command = [sys.executable, "-X", "importtime", "-m", "cluster", "check", fleet_file(drafter), "--json"]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run([*command, "--quick"], capture_output=True, text=True)
     assert (done.returncode, json.loads(done.stdout)["ok"]) == (status, status == 0)
     assert not {"ray", "torch", "vllm"} & set(done.stderr.split())
 

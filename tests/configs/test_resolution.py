@@ -12,6 +12,7 @@ from tests.configs.published import (
     QWEN,
     QWEN_27B,
     SMALL_QWEN,
+    THREE_MTP_LAYERS,
     assistant,
     dflash,
     dspark,
@@ -20,7 +21,6 @@ from tests.configs.published import (
     speculator,
 )
 
-THREE_MTP_LAYERS = QWEN | {"num_nextn_predict_layers": 3}
 NESTED_BLOCK = {"block_size": 8, "target_layer_ids": [1, 9]}
 
 

@@ -26,6 +26,7 @@ _HOST_COLUMN = re.compile(r"(host|node|server)s?(_?name)?|ips?|(ip_?)?address(es
 _OTHER_COLUMN = re.compile(r"((gpus?|accelerators?|count|num|number|of|slots|type|model|role)_?)+", re.I)
 _WORD = re.compile(r"(?:\[[^\]]*\]|[^\s,;|\"'])+")
 _RANGE = re.compile(r"\[([\d,:-]+)\]")
+_COMMENT = re.compile(r"(^|\s)#(?!N/A|[A-Z/0]+[!?]).*")  # Not a spreadsheet's `#N/A` in a cell.
 _COUNT = re.compile(r"^(\d{1,9})[x*]|:(\d{1,9})$")
 _GROUP = re.compile(r"\[([a-z][\w-]*)(?::(\w+))?\]", re.IGNORECASE)
 _LIKE_A_ROLE = re.compile(r"head|master|primary|leader|control|draft|pool", re.IGNORECASE)
@@ -91,7 +92,7 @@ def parse(text: str, source: str, resolve: Callable[[str], str] = socket.gethost
 
 
 def _lines(text: str, source: str) -> Iterator[tuple[int, _Line]]:
-    rows = [(number, row.partition("#")[0].strip()) for number, row in enumerate(text.splitlines(), 1)]
+    rows = [(number, _COMMENT.sub("", row).strip()) for number, row in enumerate(text.splitlines(), 1)]
     if any(_GROUP.fullmatch(row) for _, row in rows):  # Ansible's comments.
         rows = [(number, row.partition(";")[0].strip()) for number, row in rows]
     rows = [(number, row) for number, row in rows if re.search(r"\w", row) and row[:4].lower() != "sep="]

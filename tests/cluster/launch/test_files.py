@@ -96,6 +96,7 @@ def test_a_host_list_is_read_however_it_was_kept(text):
         ("10.0.0.1\n10.0.0.9 pool", "hosts:2: 'pool' is not understood; the roles are .*drafters"),
         ("10.0.0.9 pool2", "'pool2' is not understood"),
         ("10.0.0.9 spare", "'spare' is not understood"),
+        ("10.0.0.9,#N/A,drafters", "'#N/A' is not a host"),
         ("10.0.0.9 192GB", "'192GB' is not understood"),
         ("10.0.0.9 8xH100", "'8xH100' is not a known accelerator"),
         ("10.0.0.9 role=pool", "'pool' is not a value of `role`"),

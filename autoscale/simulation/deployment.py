@@ -26,6 +26,15 @@ class Service:
     trace: Trace
     pool_busy: Callable[[float, float], float] | None = None
     """If the drafter is separate: the pool replicas that one target keeps busy, by its batch and K."""
+    pool_policy: Policy | None = None
+    """If left out, the pool follows its load within the model's own bounds."""
+    places: float = math.inf
+    """How many requests a replica holds, running or waiting. Further ones are refused."""
+
+    @property
+    def pool_rules(self) -> Policy:
+        least = min(self.policy.min_replicas, 1)
+        return self.pool_policy or self.policy.model_copy(update={"min_replicas": least, "schedule": ()})
 
 
 class Tick(NamedTuple):
@@ -33,6 +42,7 @@ class Tick(NamedTuple):
     waiting: float
     batch: float
     ready: int
+    refused: float
 
 
 class Deployment:
@@ -42,7 +52,7 @@ class Deployment:
         self.paces: list[Pace] = []
         self.ongoing = 0.0
         self.roster = Roster(replicas, service.policy.replica_start_s)
-        self.pool = Pool(service.policy, pool_replicas) if service.pool_busy else None
+        self.pool = Pool(service.pool_rules, pool_replicas) if service.pool_busy else None
         self._batch = 0.0
         rates, acceptance = service.trace.requests_per_s, service.trace.acceptance
         random = np.random.default_rng(seed)
@@ -80,12 +90,14 @@ class Deployment:
         if self.pool and self.service.pool_busy:
             pace = pace.drafted_for(self.pool.advance(ready * self.service.pool_busy(self._batch, pace.k)))
         self.ongoing += arrived
-        self._batch, waiting = 0.0, self.ongoing
+        self._batch, waiting, refused = 0.0, self.ongoing, 0.0
         if ready:
             each = _left_after_tick(engine, pace, self.ongoing / ready)
+            refused = min(max(each - self.service.places, 0) * ready, arrived)
+            each -= refused / ready
             self._batch = min(each, engine.max_batch)
             self.ongoing, waiting = each * ready, (each - self._batch) * ready
-        self.ticks.append(Tick(arrived, waiting, self._batch, ready))
+        self.ticks.append(Tick(arrived, waiting, self._batch, ready, refused))
         self.paces.append(pace)
 
 

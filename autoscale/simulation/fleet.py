@@ -75,6 +75,6 @@ def _opening_claims(service: Service) -> Iterator[tuple[str, Claim]]:
     yield service.name, Claim(policy.priority, service.gpus_each, 0, wanted, policy.min_replicas, False)
     if service.pool_busy:
         busy = wanted * service.pool_busy(sizing.batch, sizing.pace.k) if sizing else 0
-        least = min(policy.min_replicas, 1)
-        wanted = min(max(pool_for(busy), least), policy.max_replicas)
-        yield service.name + _POOL, Claim(policy.priority, 1, 0, wanted, least, False)
+        pool = service.pool_rules
+        wanted = min(max(pool_for(busy), pool.min_replicas), pool.max_replicas)
+        yield service.name + _POOL, Claim(pool.priority, 1, 0, wanted, pool.min_replicas, False)

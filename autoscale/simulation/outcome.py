@@ -17,24 +17,25 @@ class Outcome:
 
     service: Service
     arrived: Floats
+    refused: Floats
     ready: Floats
     held: Floats
     pool_held: Floats
     k: Floats
     latencies: Latencies
     met: Floats
-    """The share of the arrivals that met both latency targets."""
+    """The share of the arrivals that were served within both latency targets."""
 
     @classmethod
     def of(cls, deployment: Deployment) -> "Outcome":
         service = deployment.service
-        arrived, waiting, batches, ready = np.array(list(zip(*deployment.ticks, strict=True)))
-        latencies = Latencies.of(deployment.paces, batches.tolist(), _queue_s(arrived, waiting))
+        arrived, waiting, batches, ready, refused = np.array(list(zip(*deployment.ticks, strict=True)))
+        latencies = Latencies.of(deployment.paces, batches.tolist(), _queue_s(arrived - refused, waiting))
         held = np.array(deployment.roster.held, float)
         pool_held = np.array(deployment.pool.roster.held, float) if deployment.pool else 0 * held
         k = np.array([pace.k for pace in deployment.paces])
-        met = latencies.attainment(service.policy)
-        return cls(service, arrived, ready, held, pool_held, k, latencies, met)
+        met = latencies.attainment(service.policy) * (1 - refused / np.where(refused, arrived, 1))
+        return cls(service, arrived, refused, ready, held, pool_held, k, latencies, met)
 
     @property
     def attainment(self) -> float:

@@ -1,4 +1,4 @@
-"""A simulated drafter pool: replicas of one GPU, scaled on their own load within their model's bounds."""
+"""A simulated drafter pool: replicas of one GPU, scaled on their own load."""
 
 from autoscale.replicas import Claim, Memory, PoolUse, Replicas, decide_pool
 from autoscale.simulation.roster import Roster
@@ -8,7 +8,7 @@ from configs.policy import Policy
 class Pool:
     def __init__(self, policy: Policy, replicas: int) -> None:
         self.roster = Roster(replicas, policy.replica_start_s)
-        self._policy = policy.model_copy(update={"min_replicas": min(policy.min_replicas, 1), "schedule": ()})
+        self._policy = policy
         self._memory = Memory()
         self._demand = 0.0
 

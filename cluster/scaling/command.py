@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from cluster.arguments import Json, Source
-from cluster.console import print_json
+from cluster.console import err, print_json
 from configs.policy import MAX_REPLICAS
 
 MAX_TOKENS = 10_000_000
@@ -28,7 +28,7 @@ def _finite(value: float | None) -> float | None:
 
 
 ModelName = Annotated[str | None, typer.Option("--model", help="Only this one of the fleet's.")]
-PromptTokens = Annotated[int, typer.Option(min=1, max=MAX_TOKENS, help="In a mean request.")]
+Tokens = Annotated[int, typer.Option(min=1, max=MAX_TOKENS, help="In a mean request.")]
 Target = Annotated[float | None, typer.Option(callback=_positive, help="In place of the policy's target.")]
 Acceptance = Annotated[
     float | None,
@@ -58,7 +58,10 @@ def simulate(
     ] = None,
     first_token_ms: Target = None,
     per_token_ms: Target = None,
-    prompt_tokens: PromptTokens = 1000,
+    prompt_tokens: Annotated[
+        int | None,
+        typer.Option(min=1, max=MAX_TOKENS, help="By default 1000. --calibrate keeps the benchmark's."),
+    ] = None,
     answer_tokens: Annotated[
         int | None, typer.Option(min=1, max=MAX_TOKENS, help="By default 300, or 64 with --calibrate.")
     ] = None,
@@ -73,7 +76,7 @@ def simulate(
 ) -> None:
     """Predict latency and GPU-hours for a fleet, a policy and a traffic trace."""
     from cluster.scaling import simulation, tables
-    from cluster.scaling.subjects import chosen_models, policies_for
+    from cluster.scaling.subjects import DEFAULT_POLICY, chosen_models, policies_for
 
     models = chosen_models(source, model)
     changes = {"max_replicas": max_replicas, "first_token_ms": first_token_ms, "per_token_ms": per_token_ms}
@@ -91,7 +94,13 @@ def simulate(
         seed=seed,
         plot=plot,
     )
-    (print_json if as_json else tables.show_simulation)(simulation.answer(question))
+    found = simulation.answer(question)
+    if calibrate and prompt_tokens:
+        _note("a calibrated engine keeps the benchmark's prompts, whatever --prompt-tokens says")
+    for each in models:
+        if not (policy or each.autoscale):
+            _note(f"this is {each.name} with `autoscale: {DEFAULT_POLICY}`; without it, it keeps one replica")
+    (print_json if as_json else tables.show_simulation)(found)
 
 
 @app.command()
@@ -104,8 +113,8 @@ def plan(
     model: ModelName = None,
     first_token_ms: Target = None,
     per_token_ms: Target = None,
-    prompt_tokens: PromptTokens = 1000,
-    answer_tokens: Annotated[int, typer.Option(min=1, max=MAX_TOKENS, help="In a mean request.")] = 300,
+    prompt_tokens: Tokens = 1000,
+    answer_tokens: Tokens = 300,
     acceptance: Acceptance = None,
     runners_up: Annotated[int, typer.Option(min=0, help="How many to show.")] = 5,
     as_json: Json = False,
@@ -120,4 +129,10 @@ def plan(
         [subject], [policy], {"first_token_ms": first_token_ms, "per_token_ms": per_token_ms}
     )
     found = planning.plan(subject, rules, rate, Lengths(prompt_tokens, answer_tokens), acceptance, runners_up)
+    if (policy or subject.autoscale) and (count := found.best.replicas) > rules.max_replicas:
+        _note(f"the plan needs {count} replicas; raise the policy's max_replicas of {rules.max_replicas}")
     (print_json if as_json else tables.show_plan)(found)
+
+
+def _note(text: str) -> None:
+    err.print(f"note: {text}", style="yellow")

@@ -1,21 +1,24 @@
 """From a fleet file's model to an estimated engine, and to the other ways in which it could be served."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from autoscale.simulation.engine import Lengths
 from autoscale.simulation.estimated import DEVICES, Drafter, EstimatedEngine, Size
-from autoscale.simulation.planner import Candidate
-from cluster.scaling.sizes import facts_of
-from configs.checkpoints import checkpoints_of
+from cluster.scaling.sizes import RANKS, facts_of, known_context
+from configs.checkpoints import Checkpoint, checkpoints_of
+from configs.checks.setup import nested
 from configs.errors import UserError
 from configs.fleet import Model, Speculation
 from configs.loading import load_fleet, recipe_names
-from configs.memory import cpu_kv_bytes, parse_size
+from configs.memory import GIB, cpu_kv_bytes, parse_size
 from configs.methods import METHODS, WHOLE_MODEL
+from configs.pool import pool_model
 from configs.resolution import resolved
 
 DEFAULT_DEVICE = "MI355X"
 MEMORY_SHARE = 0.92  # vLLM's default.
+BLOCK_TOKENS = 16  # Likewise.
 
 # Assumptions, where nothing is published: chances of acceptance, and a head's size beside its target's.
 ACCEPTANCE, LOOKUP_ACCEPTANCE = 0.75, 0.3
@@ -27,29 +30,48 @@ def device_name(model: Model) -> str:
 
 
 def estimated(model: Model, lengths: Lengths) -> EstimatedEngine:
+    model = resolved(model)
+    target, drafter = _size(model, 0, lengths), _drafter(model, lengths)
+    request_bytes = (lengths.prompt + lengths.answer) * _token_bytes(model, lengths)
+    max_batch = min(batch_limit(model), _cache_bytes(model, lengths) // max(request_bytes, 1))
+    device = DEVICES[device_name(model)]
+    return EstimatedEngine(device, model.tensor_parallel, target, drafter, lengths, max_batch)
+
+
+def memory_problems(model: Model, lengths: Lengths, context_tokens: int) -> Iterator[str]:
+    """vLLM does not start unless its KV cache holds one request of `context_tokens`."""
     if model.gpus > model.tensor_parallel:
         raise UserError(f"{model.name}: pipeline and data parallelism cannot be estimated; use --calibrate")
-    engine = _engine(resolved(model), lengths)
+    model, ranks = resolved(model), model.tensor_parallel
+    if ranks not in (allowed := _ranks(model, lengths)):
+        yield f"it cannot be split {ranks} ways; use a tensor_parallel among {', '.join(map(str, allowed))}"
+        return
+    engine, cache_bytes = estimated(model, lengths), _cache_bytes(model, lengths)
+    room = f"{ranks} x {device_name(model)}, where {cache_bytes / GIB:.1f} GiB each is left for the KV cache"
+    cure = "raise tensor_parallel or the cache's size"
     if engine.max_batch < 1:
-        raise UserError(
-            f"{model.name}: the weights and a request of {lengths.prompt + lengths.answer:,} tokens "
-            f"do not fit in {model.tensor_parallel} x {device_name(model)}; raise tensor_parallel"
+        tokens = lengths.prompt + lengths.answer
+        yield f"the weights and a request of {tokens:,} tokens do not fit in {room}; {cure}"
+    elif context_tokens * _token_bytes(model, lengths, is_long=True) > cache_bytes:
+        yield (
+            f"vLLM starts only with room for its longest request, and {context_tokens:,} tokens "
+            f"do not fit in {room}; lower max_model_len, or {cure}"
         )
-    return engine
-
-
-def candidates(model: Model, lengths: Lengths) -> Iterator[Candidate]:
-    """No drafter, the model's own and its recipes', in each placement and at each TP that fits."""
-    for speculation in (None, *_speculations(resolved(model))):
-        method, drafter = (speculation.method, speculation.drafter) if speculation else (None, None)
-        drafted = model.model_copy(update={"speculation": speculation})
-        whole = checkpoints_of(drafted)[: 2 if method == WHOLE_MODEL else 1]
-        for ranks in sorted(
-            set.intersection(*(set(facts_of(each, lengths.context).ranks) for each in whole))
+    if engine.drafter and engine.drafter.separate and not model.on_cpu:
+        pool = pool_model(model) or model
+        if (
+            engine.drafter.size.weight_bytes
+            > MEMORY_SHARE * engine.device.memory_bytes * pool.tensor_parallel
         ):
-            engine = _engine(drafted.model_copy(update={"tensor_parallel": ranks}), lengths)
-            if engine.max_batch >= 1:
-                yield Candidate(method, drafter, engine)
+            yield "the drafter does not fit a replica of its pool; raise the pool's tensor_parallel"
+
+
+def layouts_of(model: Model, lengths: Lengths) -> Iterator[Model]:
+    """No drafter, the model's own and its recipes', in each placement and at each TP that they allow."""
+    for speculation in (None, *_speculations(resolved(model))):
+        drafted = model.model_copy(update={"speculation": speculation})
+        for ranks in sorted({*RANKS} & {*_ranks(drafted, lengths)}):
+            yield drafted.model_copy(update={"tensor_parallel": ranks})
 
 
 def batch_limit(model: Model) -> int:
@@ -70,25 +92,60 @@ def _may_serve(recipe: str, model: Model) -> bool:
     return not recipe.endswith("mi300x") and recipe.partition("-")[0] in model.model.lower()
 
 
-def _engine(model: Model, lengths: Lengths) -> EstimatedEngine:
-    target, drafter = facts_of(checkpoints_of(model)[0], lengths.context).size, _drafter(model, lengths)
-    sizes = [target, *([drafter.size] if drafter and not drafter.separate else [])]
-    ranks = model.tensor_parallel
-    request_bytes = (lengths.prompt + lengths.answer) * sum(
-        s.kv_bytes / min(ranks, s.kv_shards) for s in sizes
+def _on_devices(model: Model) -> list[Checkpoint]:
+    """The target, and a whole model that drafts beside it."""
+    speculation = model.speculation
+    is_beside = speculation and speculation.method == WHOLE_MODEL and not speculation.is_separate
+    return checkpoints_of(model)[: 2 if is_beside else 1]
+
+
+def _ranks(model: Model, lengths: Lengths) -> list[int]:
+    return sorted(
+        set.intersection(*({*facts_of(each, lengths.context).ranks} for each in _on_devices(model)))
     )
-    cache_bytes = _cache_bytes(model, sum(size.weight_bytes for size in sizes) / ranks)
-    max_batch = min(batch_limit(model), cache_bytes // max(request_bytes, 1))
-    return EstimatedEngine(DEVICES[device_name(model)], ranks, target, drafter, lengths, max_batch)
 
 
-def _cache_bytes(model: Model, weight_bytes: float) -> float:
+def _size(model: Model, index: int, lengths: Lengths) -> Size:
+    """Of its target or its drafter, at the widths that it runs in."""
+    size = facts_of(checkpoints_of(model)[index], lengths.context).size
+    weight_bytes = size.weight_bytes * _width(model)
+    return replace(size, weight_bytes=weight_bytes, kv_bytes=size.kv_bytes * _kv_width(model))
+
+
+def _width(model: Model) -> float:
+    """As a share of 16 bits."""
+    return 2 if model.engine.get("dtype") in ("float32", "float") else 1
+
+
+def _kv_width(model: Model) -> float:
+    kind = str(model.engine.get("kv_cache_dtype") or "auto")
+    return _width(model) if kind == "auto" else 1 if "16" in kind else 0.5
+
+
+def _token_bytes(model: Model, lengths: Lengths, is_long: bool = False) -> float:
+    """Of each rank's KV cache."""
+    return _kv_width(model) * sum(
+        (facts.long_kv_bytes if is_long else facts.size.kv_bytes)
+        / min(model.tensor_parallel, facts.size.kv_shards)
+        for facts in (facts_of(each, lengths.context) for each in _on_devices(model))
+    )
+
+
+def _cache_bytes(model: Model, lengths: Lengths) -> float:
+    """On each rank. 0 if the weights leave no room for what the file asks."""
+    engine = nested(model.engine)
+    asked: float | None = parse_size(engine.get("kv_cache_memory_bytes"))
+    if blocks := engine.count("num_gpu_blocks_override"):
+        asked = blocks * (engine.count("block_size") or BLOCK_TOKENS) * _token_bytes(model, lengths)
     if model.on_cpu:
         return cpu_kv_bytes(model)
-    share = model.engine.get("gpu_memory_utilization")
-    share = share if isinstance(share, int | float) and 0 < share <= 1 else MEMORY_SHARE
+    drafter = _drafter(model, lengths)
+    sizes = [_size(model, 0, lengths), *([drafter.size] if drafter and not drafter.separate else [])]
+    share = engine.get("gpu_memory_utilization", "device_memory_utilization")
+    share = 1 if asked else share if isinstance(share, int | float) and 0 < share <= 1 else MEMORY_SHARE
+    weight_bytes = sum(size.weight_bytes for size in sizes) / model.tensor_parallel
     room = share * DEVICES[device_name(model)].memory_bytes - weight_bytes
-    return min(room, parse_size(model.engine.get("kv_cache_memory_bytes")) or room)
+    return (asked or room) if room >= (asked or 0) else 0
 
 
 def _drafter(model: Model, lengths: Lengths) -> Drafter | None:
@@ -99,10 +156,13 @@ def _drafter(model: Model, lengths: Lengths) -> Drafter | None:
     acceptance = target.acceptance.get(speculation.method, ACCEPTANCE)
     size: Size
     if method.reads_hidden_states:
-        size = target.size.times(BLOCK_HEAD_SHARE if method.drafts_block else HEAD_SHARE)
+        size = _size(model, 0, lengths).times(BLOCK_HEAD_SHARE if method.drafts_block else HEAD_SHARE)
     elif method.needs_drafter:
-        size = facts_of(checkpoints[1], lengths.context).size
+        size = _size(model, 1, lengths)
     else:
         size, acceptance = target.size.times(0), LOOKUP_ACCEPTANCE
     choices = tuple(range(speculation.max_k + 1)) if speculation.k == "adaptive" else (speculation.k,)
+    reach = parse_size(speculation.engine.get("max_model_len")) or known_context(checkpoints[-1])
+    if method.needs_drafter and 0 < reach < lengths.prompt + lengths.answer:
+        choices = (0,)  # Drafting pauses beyond the drafter's context.
     return Drafter(size, method.drafts_block, acceptance, choices, speculation.is_separate)

@@ -16,6 +16,8 @@ class Figures:
     model: str
     hours: float
     requests: int
+    refused: int
+    """Of the requests, those that found every queue full."""
     peak_requests_per_s: float
     first_token_target_ms: float
     per_token_target_ms: float
@@ -36,12 +38,13 @@ class Figures:
             model=service.name,
             hours=len(outcome.arrived) * TICK_S / HOUR_S,
             requests=round(outcome.arrived.sum()),
+            refused=round(outcome.refused.sum()),
             peak_requests_per_s=float(service.trace.requests_per_s.max()),
             first_token_target_ms=policy.first_token_ms,
             per_token_target_ms=policy.per_token_ms,
             attainment=outcome.attainment,
-            first_token_s=_percentiles(outcome.latencies.first_token, outcome.arrived),
-            per_token_s=_percentiles(outcome.latencies.per_token, outcome.arrived),
+            first_token_s=_percentiles(outcome.latencies.first_token, outcome.arrived - outcome.refused),
+            per_token_s=_percentiles(outcome.latencies.per_token, outcome.arrived - outcome.refused),
             fewest_replicas=int(outcome.held.min()),
             most_replicas=int(outcome.held.max()),
             replica_hours=outcome.replica_hours,

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from autoscale.simulation.engine import Lengths
 from autoscale.simulation.latency import GOAL
-from autoscale.simulation.planner import Layout, ranked
-from cluster.scaling.engines import candidates, device_name
+from autoscale.simulation.planner import Candidate, Layout, ranked
+from cluster.scaling.engines import device_name, estimated, layouts_of
+from cluster.scaling.limits import estimate_problems, setups_of
 from configs.errors import UserError
 from configs.fleet import Model
 from configs.policy import MAX_REPLICAS, Policy
@@ -30,12 +31,7 @@ def plan(
     device = device_name(model)
     if model.on_cpu:
         raise UserError(f"{model.name} runs on a CPU, and a plan counts GPUs; use `simulate --trace steady`")
-    fitting = list(candidates(model, lengths))
-    if not fitting:
-        tokens = lengths.prompt + lengths.answer
-        raise UserError(
-            f"{model.name} and a request of {tokens:,} tokens fit no host of {device}s, at any TP"
-        )
+    fitting = _candidates(model, lengths)
     layouts = ranked(fitting, policy, rate, acceptance)
     if not layouts:
         paces = [each.engine.pace(0, acceptance) for each in fitting]
@@ -49,3 +45,18 @@ def plan(
         )
     targets = policy.first_token_ms, policy.per_token_ms
     return Plan(True, model.name, device, rate, lengths, *targets, layouts[0], layouts[1 : 1 + runners_up])
+
+
+def _candidates(model: Model, lengths: Lengths) -> list[Candidate]:
+    """The layouts that could serve such requests."""
+    candidates, without_drafter = [], ""
+    for setup in setups_of(list(layouts_of(model, lengths))):
+        speculation = setup.model.speculation
+        if problem := next(estimate_problems(setup, lengths), None):
+            without_drafter = without_drafter if speculation else problem
+        else:
+            method, drafter = (speculation.method, speculation.drafter) if speculation else (None, None)
+            candidates.append(Candidate(method, drafter, estimated(setup.model, lengths)))
+    if not candidates:
+        raise UserError(f"{model.name}, at any TP: {without_drafter}")
+    return candidates

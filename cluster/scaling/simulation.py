@@ -17,13 +17,16 @@ from cluster.console import progress
 from cluster.scaling.calibration import Check, calibrate
 from cluster.scaling.engines import batch_limit, device_name, estimated
 from cluster.scaling.figures import Figures, Run, Simulation
+from cluster.scaling.limits import context_problems, estimate_problems, setups_of
 from cluster.scaling.subjects import only
 from cluster.scaling.trace_file import load_traces
 from configs.errors import UserError
 from configs.fleet import Model, suggestion
 from configs.policy import Policy
+from configs.pool import pool_model, pool_policy, pool_replicas
+from serve.admission import LEAST_DEFAULT_QUEUE
 
-ANSWER_TOKENS, BENCH_ANSWER_TOKENS = 300, 64
+PROMPT_TOKENS, ANSWER_TOKENS, BENCH_ANSWER_TOKENS = 1000, 300, 64
 DEFAULT_LOAD = 0.4  # Without --rate, a trace peaks at this share of what `max_replicas` full batches carry.
 
 
@@ -34,7 +37,7 @@ class Question:
     traces: Sequence[str]
     rate: float | None
     gpus: int | None
-    prompt_tokens: int
+    prompt_tokens: int | None
     answer_tokens: int | None
     acceptance: float | None
     bench_result: Path | None
@@ -46,7 +49,7 @@ class Question:
 def answer(question: Question) -> Simulation:
     _refuse_mistakes(question)
     usual_answer = BENCH_ANSWER_TOKENS if question.bench_result else ANSWER_TOKENS
-    lengths = Lengths(question.prompt_tokens, question.answer_tokens or usual_answer)
+    lengths = Lengths(question.prompt_tokens or PROMPT_TOKENS, question.answer_tokens or usual_answer)
     engines, basis, checks = _engines(question, lengths)
     names = [name for each in question.traces for name in ([each] if _is_file(each) else each.split(","))]
     fleets = {name: _services(question, engines, name.strip()) for name in names}
@@ -73,7 +76,10 @@ def _refuse_mistakes(question: Question) -> None:
         if len(kinds := sorted({device_name(model) for model, _ in pairs if model.gpus})) > 1:
             raise UserError(f"--gpus counts one kind, and the fleet has {' and '.join(kinds)}; use --model")
         least = max(
-            sum(m.gpus * p.min_replicas + min(_has_pool(m), p.min_replicas) for m, p in pairs),
+            sum(
+                m.gpus * p.min_replicas + (pool.min_replicas if (pool := _pool_policy(m, p)) else 0)
+                for m, p in pairs
+            ),
             *(model.gpus for model, _ in pairs),
         )
         if least > question.gpus:
@@ -81,6 +87,12 @@ def _refuse_mistakes(question: Question) -> None:
 
 
 def _engines(question: Question, lengths: Lengths) -> tuple[Sequence[Engine], str, list[Check]]:
+    for setup in setups_of(question.models):
+        problems = estimate_problems(setup, lengths)
+        if question.bench_result:  # It has run, with prompts of the benchmark's own.
+            problems = context_problems(setup, (question.prompt_tokens or 1) + lengths.answer)
+        if problem := next(problems, None):
+            raise UserError(f"{setup.model.name}: {problem}")
     if path := question.bench_result:
         engine, checks = calibrate(path, lengths, batch_limit(only(question.models, "--calibrate")))
         return [engine], f"calibrated from {path.name}", checks
@@ -95,7 +107,16 @@ def _services(question: Question, engines: Sequence[Engine], name: str) -> list[
             raise UserError(f"the trace {name} has an acceptance of its own; drop --acceptance")
         traces = [replace(trace, acceptance=np.full_like(trace.requests_per_s, chance)) for trace in traces]
     return [
-        Service(model.name, engine, model.gpus, policy, trace, _pool_busy(model, engine))
+        Service(
+            model.name,
+            engine,
+            model.gpus,
+            policy,
+            trace,
+            _pool_busy(model, engine),
+            _pool_policy(model, policy),
+            _places(model),
+        )
         for model, engine, policy, trace in zip(
             question.models, engines, question.policies, traces, strict=True
         )
@@ -104,6 +125,21 @@ def _services(question: Question, engines: Sequence[Engine], name: str) -> list[
 
 def _has_pool(model: Model) -> bool:
     return bool(model.speculation and model.speculation.is_separate)
+
+
+def _pool_policy(model: Model, policy: Policy) -> Policy | None:
+    """The file's, with its counts in GPUs. A pool without a policy keeps its `replicas`."""
+    if (pool := pool_model(model)) is None:
+        return None
+    own, fixed = pool_policy(model), pool_replicas(model)
+    least, most = (own.min_replicas, own.max_replicas) if own else (fixed, fixed)
+    counts = {"min_replicas": least * pool.tensor_parallel, "max_replicas": most * pool.tensor_parallel}
+    return (own or policy.model_copy(update={"schedule": ()})).model_copy(update=counts)
+
+
+def _places(model: Model) -> int:
+    batch = batch_limit(model)
+    return batch + (max(2 * batch, LEAST_DEFAULT_QUEUE) if model.max_queue is None else model.max_queue)
 
 
 def _pool_busy(model: Model, engine: Engine) -> Callable[[float, float], float] | None:

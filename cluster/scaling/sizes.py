@@ -18,6 +18,7 @@ from configs.footprint import is_estimable, kv_values, weight_bytes
 from configs.model_config import ModelConfig
 
 RANKS = (1, 2, 4, 8)
+_LONG_TOKENS = 1 << 30
 _EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
 
 
@@ -28,6 +29,8 @@ class Facts:
     """The tensor-parallel sizes that it allows."""
     acceptance: Mapping[str, float]
     """As published, by drafting method."""
+    long_kv_bytes: float
+    """For each token of a long request, at the least."""
 
 
 @functools.cache
@@ -39,14 +42,20 @@ def facts_of(checkpoint: Checkpoint, context_tokens: int) -> Facts:
             known["kv_kb"] * 1e3,
         )
         size = Size(weights, active, known["layers"], cache, known.get("kv_shards", RANKS[-1]))
-        return Facts(size, tuple(known.get("ranks", RANKS)), known.get("acceptance", {}))
+        long_cache = known.get("long_kv_kb", known["kv_kb"]) * 1e3
+        return Facts(size, tuple(known.get("ranks", RANKS)), known.get("acceptance", {}), long_cache)
     config = checkpoint.model_config()
     if not is_estimable(config):
         raise UserError(
             f"{checkpoint.name}: config.json does not tell its sizes; `simulate --calibrate` needs none"
         )
     allowed = tensor_parallel_sizes(Setup(Model(name="any", model=checkpoint.name), config))
-    return Facts(_size(config, context_tokens), tuple(n for n in RANKS if n in allowed), {})
+    return Facts(_size(config, context_tokens), tuple(allowed), {}, _size(config, _LONG_TOKENS).kv_bytes)
+
+
+def known_context(checkpoint: Checkpoint) -> int:
+    """0 unless it is in `known.yaml`."""
+    return int(_known().get(checkpoint.name, {}).get("context", 0))
 
 
 def _size(config: ModelConfig, context_tokens: int) -> Size:

@@ -56,7 +56,10 @@ def _lines(figures: Figures) -> Iterable[tuple[str, str]]:
         f"{figures.first_token_target_ms:g} ms to a first token and {figures.per_token_target_ms:g} per token"
     )
     yield "requests", f"{figures.requests:,} in {figures.hours:.3g} h, at up to {peak} a second"
-    yield "attainment", f"{_floored(figures.attainment)} within {targets}"
+    if figures.refused:
+        yield "refused", f"{figures.refused:,}, with a 429"
+    if figures.first_token_s or figures.refused:
+        yield "attainment", f"{_floored(figures.attainment)} within {targets}"
     yield "first token", _milliseconds(figures.first_token_s)
     yield "per token", _milliseconds(figures.per_token_s)
     yield "replicas", f"{figures.fewest_replicas} to {figures.most_replicas}"

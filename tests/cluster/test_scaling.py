@@ -10,11 +10,13 @@ from autoscale.simulation.deployment import Service
 from autoscale.simulation.engine import Lengths
 from autoscale.simulation.traces import Trace
 from cluster.cli import app
+from cluster.scaling import limits
 from cluster.scaling.engines import estimated
-from cluster.scaling.sizes import facts_of
+from cluster.scaling.sizes import facts_of, known_context
 from configs.checkpoints import Checkpoint
 from configs.errors import UserError
 from configs.loading import load_fleet, recipe_names
+from configs.model_config import ModelConfig
 from configs.policy import resolve_policy
 from tests.cluster.test_calibration import measured, saved
 from tests.configs.published import HUB
@@ -82,6 +84,20 @@ def test_a_plan_leaves_out_a_tp_that_the_weights_do_not_fit():
     assert run("plan kimi-k2.5 --rate 5").startswith("SIMULATED")
 
 
+@pytest.mark.parametrize("has_configs", [False, True])
+def test_every_recipe_can_serve_the_default_request(monkeypatch, has_configs):
+    configs = {name: ModelConfig.of(values, name) for name, values in HUB.items() if has_configs}
+    monkeypatch.setattr(limits, "read_configs", lambda wanted, _: {c: configs.get(c.name) for c in wanted})
+    setups = limits.setups_of([load_fleet(name).fleet.models[0] for name in recipe_names()])
+    assert [text for setup in setups for text in limits.estimate_problems(setup, Lengths(1000, 300))] == []
+
+
+def test_the_known_contexts_are_the_configs():
+    contexts = {name: context for name in HUB if (context := known_context(Checkpoint(name)))}
+    assert len(contexts) >= 12
+    assert contexts == {name: ModelConfig.of(HUB[name]).count("max_position_embeddings") for name in contexts}
+
+
 def test_every_recipe_has_an_engine_without_the_hub(monkeypatch):
     monkeypatch.delattr(Checkpoint, "model_config")
     models = [load_fleet(name).fleet.models[0] for name in recipe_names() if "mi300x" not in name]
@@ -116,6 +132,124 @@ def test_sizes_read_from_a_config_agree_with_the_known_ones(tmp_path, name):
 def test_a_mistake_is_refused_with_its_cause(line, message):
     with pytest.raises(UserError, match=message):
         run(line)
+
+
+def fleet_with(tmp_path, keys):
+    (tmp_path / "f.yaml").write_text(f"models: [{{name: chat, {keys}}}]")
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own/config.json").write_text(json.dumps(HUB["Qwen/Qwen3-8B"]))
+
+
+@pytest.mark.parametrize("command", ["plan f.yaml --rate 10", "simulate f.yaml --trace steady"])
+@pytest.mark.parametrize(
+    ("keys", "options", "message"),
+    [
+        ("extends: qwen3-8b", "--prompt-tokens 12000", "12,300 tokens do not fit its max_model_len of 4,096"),
+        ("extends: qwen3-8b", "--answer-tokens 3097", "4,097 tokens do not fit its max_model_len"),
+        ("model: Qwen/Qwen3-8B", "--prompt-tokens 41000", "beyond the target's context of 40960"),
+        ("model: ./own, engine: {max_model_len: auto}", "--prompt-tokens 41000", "context of 40960"),
+        ("model: Qwen/Qwen3-8B, engine: {max_model_len: 64K}", "", "max_model_len: 65536 is beyond"),
+        (
+            "model: Qwen/Qwen3-8B, engine: {kv_cache_memory_bytes: 8M}",
+            "",
+            "of KV cache|1,300 tokens do not fit",
+        ),
+        ("model: Qwen/Qwen3-8B, engine: {kv_cache_memory_bytes: 512M}", "", "40,?960 tokens"),
+        ("model: Qwen/Qwen3-8B, engine: {kv_cache_memory_bytes: 300G}", "", "do not fit|each GPU needs"),
+        ("extends: qwen3-8b, engine: {num_gpu_blocks_override: 100}", "", "4,096 tokens do not fit"),
+        ("extends: kimi-k2.5-mi300x, engine: {dtype: float32, gpu_memory_utilization: 0.6}", "", "MI300X"),
+        ("model: Qwen/Qwen3-8B, engine: {pipeline_parallel_size: 2}", "", "cannot be estimated"),
+        ("extends: qwen3-8b, engine: {max_model_length: 512}", "", "did you mean `max_model_len`"),
+        ("extends: qwen3-8b, engine: {max_num_seqs: 0}", "", "use a whole number from 1"),
+    ],
+)
+def test_requests_that_the_fleet_could_not_serve_get_no_figures(tmp_path, command, keys, options, message):
+    fleet_with(tmp_path, keys)
+    with pytest.raises(UserError, match=message):
+        run(f"{command} {options}")
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("extends: qwen3-8b, tensor_parallel: 3", "cannot be split 3 ways"),
+        ("model: ./own, speculation: {method: mtp}", "has no MTP layers"),
+        (
+            "model: Qwen/Qwen3-32B, "
+            "speculation: {method: draft_model, drafter: moonshotai/Kimi-K2.5, placement: separate}",
+            "speculation|does not fit a replica of its pool",
+        ),
+    ],
+)
+def test_a_fleet_that_would_not_start_is_not_simulated(tmp_path, keys, message):
+    fleet_with(tmp_path, keys)
+    with pytest.raises(UserError, match=message):
+        run("simulate f.yaml --trace steady")
+
+
+@pytest.mark.parametrize(
+    ("keys", "prompt"),
+    [
+        ("extends: qwen3-8b", 3796),
+        ("model: google/gemma-4-31B-it, accelerator: MI300X", 1000),
+        ("model: ./own, engine: {hf_overrides: {max_position_embeddings: 65536}}", 60000),
+        ("model: Qwen/Qwen3-8B, engine: {kv_cache_memory_bytes: 4G, kv_cache_dtype: fp8}", 1000),
+        ("model: Qwen/Qwen3-8B, engine: {kv_cache_memory_bytes: 512M, max_model_len: auto}", 1000),
+    ],
+)
+def test_requests_that_just_fit_are_simulated(tmp_path, keys, prompt):
+    fleet_with(tmp_path, keys)
+    assert (
+        run(f"simulate f.yaml --trace steady --prompt-tokens {prompt} --json")["lengths"]["prompt"] == prompt
+    )
+
+
+def test_a_calibrated_simulation_keeps_to_the_context_too(tmp_path):
+    result = saved(tmp_path, [measured(1), measured(4)])
+    with pytest.raises(UserError, match="max_model_len of 4,096"):
+        run(f"simulate cpu-demo --calibrate {result} --answer-tokens 5000")
+
+
+def test_a_plan_leaves_out_a_tp_whose_cache_cannot_hold_the_longest_request(tmp_path):
+    fleet_with(tmp_path, "model: Qwen/Qwen3-32B, engine: {kv_cache_memory_bytes: 4G}")
+    plan = run("plan f.yaml --rate 1 --policy throughput --runners-up 99 --json")
+    assert {each["tensor_parallel"] for each in (plan["best"], *plan["runners_up"])} == {4, 8}
+
+
+def test_a_drafter_gains_nothing_on_requests_beyond_its_context(tmp_path):
+    fleet_with(tmp_path, "extends: qwen3-8b-eagle3, speculation: {engine: {max_model_len: 2048}}")
+    short, long = (run(f"plan f.yaml --rate 1 --prompt-tokens {n} --runners-up 99") for n in (1000, 3000))
+    assert ("eagle3" in short, "eagle3" in long) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("pool", "least", "most"),
+    [("{}", 1, 1), ("{replicas: 3}", 3, 3), ("{autoscale: {min_replicas: 1, max_replicas: 2}}", 1.5, 2)],
+)
+def test_a_pool_has_the_size_that_the_file_gives_it(tmp_path, pool, least, most):
+    fleet_with(tmp_path, f"extends: qwen3-8b-eagle3, speculation: {{placement: separate, pool: {pool}}}")
+    (figures,) = run("simulate f.yaml --trace steady --rate 800 --json")["runs"][0]["models"]
+    assert least <= figures["pool_hours"] <= most
+
+
+def test_requests_that_find_the_queue_full_are_refused_however_loose_the_targets(tmp_path):
+    fleet_with(tmp_path, "extends: qwen3-8b, max_queue: 10")
+    (tmp_path / "t.csv").write_text("time,rate\n0,500\n300,0\n3000,0\n")
+    line = "simulate f.yaml --trace t.csv --max-replicas 1 --first-token-ms 1e7 --per-token-ms 1e7 --json"
+    (figures,) = run(line)["runs"][0]["models"]
+    assert figures["refused"] > figures["requests"] / 2
+    assert figures["attainment"] == pytest.approx(1 - figures["refused"] / figures["requests"], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("line", "note"),
+    [
+        ("simulate qwen3-8b --trace steady", "without it, it keeps one replica"),
+        ("plan qwen3-8b --rate 5000 --policy latency", "raise the policy's max_replicas of 16"),
+    ],
+)
+def test_figures_for_more_replicas_than_the_file_allows_say_so(line, note):
+    assert note in CliRunner().invoke(app, line.split()).stderr
 
 
 @pytest.mark.parametrize("option", ["--rate 0", "--rate nan", "--rate inf", "--acceptance nan"])

@@ -23,11 +23,12 @@ class Prefix(NamedTuple):
     """Whether it holds an earlier answer."""
 
 
-def prefix_of(text: bytes, opening: bytes, is_reply: bool) -> Prefix | None:
+def prefix_of(text: bytes, opening: bytes, is_reply: bool, tenant: str = "") -> Prefix | None:
+    """Tenants share no cached prefix, so the same text gives each its own."""
     if len(text) < SHORTEST_PREFIX and not is_reply and text == opening:
         return None
-    view, digest, start, end = memoryview(text), 0, 0, SHORTEST_PREFIX
-    prefix = Prefix([], [], zlib.crc32(opening), is_reply)
+    view, digest, start, end = memoryview(text), zlib.crc32(tenant.encode()), 0, SHORTEST_PREFIX
+    prefix = Prefix([], [], zlib.crc32(opening, digest), is_reply)
     while end <= len(text):
         digest = zlib.crc32(view[start:end], digest)
         (prefix.marks if 2 * end >= len(text) else prefix.earlier_marks).append(end << 32 | digest)

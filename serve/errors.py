@@ -23,6 +23,10 @@ class Unreachable(Exception):
     """A replica cannot be reached, or has stopped in the middle of an answer."""
 
 
+class Stalled(Unreachable):
+    """Its connection is still open, but it says nothing."""
+
+
 class Refusal(Exception):
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
         super().__init__(message)

@@ -9,8 +9,8 @@ from autoscale.routing import Prefix
 Headers = list[tuple[bytes, bytes]]
 Logprob = tuple[int, float, int | None, str | None]
 """A token's id, log probability, rank and text."""
-Loss = Literal["absent", "killed", "crashed"]
-"""The engine was gone before the request came; or was ended from outside; or failed by itself."""
+Loss = Literal["absent", "killed", "crashed", "stalled"]
+"""The replica was gone before the request came; or was killed; or failed by itself; or fell silent."""
 
 
 class Call(msgspec.Struct, frozen=True, array_like=True):
@@ -29,6 +29,8 @@ class Call(msgspec.Struct, frozen=True, array_like=True):
     """What another replica had answered before it was lost, from `Transcript.packed`."""
     refused: int = 0
     """Requests that the gateway has turned away since its last call. The replica policy counts them."""
+    tenant: str = ""
+    """Stands for its key. Tenants share nothing that is cached."""
 
 
 class Tokens(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -46,11 +48,20 @@ class Tokens(msgspec.Struct, frozen=True, array_like=True, gc=False):
     logprobs: list[list[Logprob]] | None = None
 
 
+class Capacity(msgspec.Struct, frozen=True, array_like=True):
+    places: int
+    """For the sequences that a replica runs or queues."""
+    per_request: int
+    """A request's further sequences wait for its earlier ones, and hold no place."""
+
+    def places_for(self, call: Call) -> int:
+        return min(call.sequences, self.per_request)
+
+
 class Admission(msgspec.Struct, frozen=True, array_like=True):
     admitted: bool
     held: int
-    """The sequences that the replica runs or queues."""
-    limit: int
+    capacity: Capacity
 
 
 class Frame(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -69,6 +80,8 @@ class Frame(msgspec.Struct, frozen=True, array_like=True, gc=False):
     admission: Admission | None = None
     """In a frame of its own, before the response."""
     lost: Loss | None = None
+    is_generating: bool = False
+    """Said once by an answer that is not streamed, which has no tokens to show it."""
 
 
 encode = msgspec.msgpack.encode

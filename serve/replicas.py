@@ -5,7 +5,7 @@ cannot be told to avoid one, and hold a request for ever when there is none.
 """
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
 import grpc
@@ -37,11 +37,15 @@ class Replicas:
     def available(self) -> bool:
         return bool(self._running())
 
-    async def ask_all(self, method: str, timeout_s: float = ASK_TIMEOUT_S, node: str = "") -> list[Any]:
+    async def ask_all(
+        self, method: str, timeout_s: float = ASK_TIMEOUT_S, node: str = "", arguments: Sequence[object] = ()
+    ) -> list[Any]:
         """Call a method on every replica, or a node's, and return the answers that came in time."""
 
         async def ask(replica: str) -> Any:
-            return await asyncio.wait_for(self._send(replica, method, False).get_async(), timeout_s)
+            return await asyncio.wait_for(
+                self._send(replica, method, False, *arguments).get_async(), timeout_s
+            )
 
         asked = [ask(replica) for replica, its_node in self.nodes.items() if node in ("", its_node)]
         answers = await asyncio.gather(*asked, return_exceptions=True)

@@ -1,6 +1,7 @@
 """The little that a gateway reads of a request: its model, its size and its prefix. vLLM judges the rest."""
 
 import contextlib
+import re
 
 import msgspec
 from msgspec import Raw
@@ -12,8 +13,13 @@ from serve.launch import MAX_STOP_STRINGS
 MAX_N = 256
 MAX_SEQUENCES = 2048
 MAX_STOP_CHARACTERS = 4096
+MAX_BAD_WORDS_BYTES = 16 << 10
+MAX_ID_CHARACTERS = 1024
+MAX_COPIED_BYTES = 64 << 20
 _OPENING_BYTES = 512
+_OPENING_TURNS = 64
 _NOTHING = Raw(b"")
+_BATCH = re.compile(rb'\[\s*["[]')  # A list of texts or of lists, and not of one prompt's tokens.
 
 
 class _Turn(msgspec.Struct):
@@ -25,6 +31,8 @@ class Asked(msgspec.Struct):
     n: float | str | bool | None = None
     stop: str | list[str] | None = None
     stop_sequences: list[str] | None = None
+    request_id: str | None = None
+    bad_words: Raw = _NOTHING
     system: Raw = _NOTHING
     instructions: Raw = _NOTHING
     tools: Raw = _NOTHING
@@ -37,33 +45,38 @@ class Asked(msgspec.Struct):
         if len(stops) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_CHARACTERS for stop in stops):
             limit = f"{MAX_STOP_STRINGS} stop strings, of {MAX_STOP_CHARACTERS} characters each"
             raise Refusal(400, f"the limit is {limit}", "stop")
+        if len(self.bad_words) > MAX_BAD_WORDS_BYTES:  # vLLM tokenises them on the replica's event loop.
+            raise Refusal(400, f"the limit for `bad_words` is {MAX_BAD_WORDS_BYTES >> 10} KiB", "bad_words")
+        if len(self.request_id or "") > MAX_ID_CHARACTERS:  # Every step and every chunk repeats it.
+            raise Refusal(400, f"the limit for `request_id` is {MAX_ID_CHARACTERS} characters", "request_id")
 
-    def sequences(self) -> int:
+    def sequences(self, body_bytes: int) -> int:
         try:
             n = float(1 if self.n is None else self.n)
         except ValueError:
             n = 0
         if not 1 <= n <= MAX_N:
             raise Refusal(400, f"`n` must be from 1 to {MAX_N}", "n")
-        is_batch = bytes(memoryview(self.prompt)[:256]).lstrip(b"[ \t\r\n").startswith(b'"') or (
-            b"[" in bytes(memoryview(self.prompt)[1:256])
-        )
-        sequences = int(n) * max(len(_items(self.prompt)) if is_batch else 1, 1)
+        sequences = int(n) * max(len(_items(self.prompt)) if _BATCH.match(self.prompt) else 1, 1)
         if sequences > MAX_SEQUENCES:
             raise Refusal(400, f"prompts times `n` is {sequences}, above the limit of {MAX_SEQUENCES}", "n")
+        options_bytes = body_bytes - len(self.prompt) - len(self.messages)
+        if sequences * options_bytes > MAX_COPIED_BYTES:
+            limit = f"together they pass the limit of {MAX_COPIED_BYTES >> 20} MiB"
+            raise Refusal(400, f"each of the {sequences} sequences gets a copy of the options; {limit}", "n")
         return sequences
 
-    def prefix(self) -> Prefix | None:
+    def prefix(self, tenant: str) -> Prefix | None:
         """Of the JSON as it was sent: a client writes a conversation's turns the same way each time."""
         preamble = b"".join((self.system, self.instructions, self.tools))
         text = self.messages or self.input or self.prompt
         turns = _items(self.messages or self.input)
-        for count, turn in enumerate(turns, 1):
+        for count, turn in enumerate(turns[:_OPENING_TURNS], 1):
             with contextlib.suppress(msgspec.DecodeError):
                 if msgspec.json.decode(turn, type=_Turn).role == "user":
                     opening = preamble + b"".join(turns[:count])
-                    return prefix_of(preamble + b"".join(turns), opening, is_reply=count < len(turns))
-        return prefix_of(preamble + text, preamble + memoryview(text)[:_OPENING_BYTES], is_reply=False)
+                    return prefix_of(preamble + b"".join(turns), opening, count < len(turns), tenant)
+        return prefix_of(preamble + text, preamble + memoryview(text)[:_OPENING_BYTES], False, tenant)
 
 
 def _items(array: Raw) -> list[Raw]:

@@ -18,6 +18,8 @@ from configs.pool import pool_name
 from serve import live_state
 from serve.gateway import GATEWAY_APPLICATION, GATEWAY_DEPLOYMENT, Listener, environments_keys, journal
 from serve.gateway.guard import Keyring
+from serve.gateway.host_memory import HostMemory
+from serve.gateway.peers import Peers, Standings
 from serve.gateway.routes import Routes
 from serve.gateway.scrapes import Scrapes
 from serve.gateway.server import KEEP_ALIVE_S as KEEP_ALIVE_S
@@ -60,16 +62,17 @@ class Gateway:
         self._keyring = Keyring(
             await live_state.keys.get() or environments_keys(), self._listener.may_be_open
         )
-        self._targets = {model.name: Targets(model) for model in models}
-        self._routes = Routes(self._targets, bool(await live_state.has_started.get()))
         gateways = Replicas(GATEWAY_DEPLOYMENT, GATEWAY_APPLICATION)
+        self._peers, self._memory = Peers(gateways, self._id), HostMemory()
+        self._targets = {model.name: Targets(model, self._peers) for model in models}
+        self._routes = Routes(self._targets, bool(await live_state.has_started.get()))
         scrapes = Scrapes(self._targets, gateways, ray.util.get_node_ip_address(), self._listener)
         _log_requests_to(Path(get_serve_logs_dir(), f"requests-{self._id}.jsonl"))
         self._server = Server(self._routes.app(self._keyring, self._counts, scrapes), self._listener)
         self._serving: asyncio.Task[None] | None = None
         if models:
             self._open()
-        self._follower = asyncio.create_task(self._follow())
+        self._tasks = [asyncio.create_task(self._follow()), asyncio.create_task(self._memory.watch())]
 
     async def reconfigure(self, settings: Mapping[str, Any]) -> None:
         """Models come, go and change while streams run."""
@@ -77,7 +80,7 @@ class Gateway:
         self._targets.clear()
         for entry in settings["models"]:
             model = Model.model_validate(entry["model"])
-            targets = self._targets[model.name] = known.get(model.name) or Targets(model)
+            targets = self._targets[model.name] = known.get(model.name) or Targets(model, self._peers)
             targets.update(model, entry["pool"], entry["gpus"])
         self._open()
 
@@ -89,6 +92,13 @@ class Gateway:
             {name: dict(each.failovers) for name, each in dispatchers.items()},
             {name: each.waiting for name, each in dispatchers.items()},
         )
+
+    async def was_short_of_memory(self) -> bool:
+        return self._memory.was_short()
+
+    async def quarantine(self, sender: str, standings: Standings) -> None:
+        for model in standings.keys() & self._targets.keys() if sender != self._id else ():
+            self._targets[model].dispatcher.quarantine.adopt(standings[model])
 
     async def drain(self) -> None:
         """Take no more requests, and return when those in hand are answered."""

@@ -11,8 +11,6 @@ from configs.keys import Key, Right, digest
 from serve.errors import Refusal
 from serve.gateway import API_KEY_VARIABLE
 from serve.gateway.journal import current_visit
-from serve.gateway.limits import MAX_BODY_BYTES as MAX_BODY_BYTES
-from serve.gateway.limits import read_json as read_json
 
 _HEADERS = {
     401: {"www-authenticate": "Bearer"},
@@ -32,13 +30,10 @@ class Keyring:
         self.keys = keys
         self._may_be_open = may_be_open
 
-    @classmethod
-    def of(cls, secret: str | None) -> "Keyring":
-        return cls([Key("default", digest(secret.encode()))] if secret else [])
-
-    def check(self, scope: Scope) -> None:
+    def tenant(self, scope: Scope) -> str:
+        """Whose request it is, or a refusal. Without keys, there is one tenant."""
         if scope["path"] == "/health" or (self._may_be_open and not self.keys):
-            return
+            return ""
         if not self.keys:
             raise Refusal(401, f"this fleet has no key yet; deploy it with {API_KEY_VARIABLE} or --keys")
         if not (key := self._offered(Headers(scope=scope))):
@@ -46,6 +41,7 @@ class Keyring:
         current_visit.get().key = key.name
         if set(needed := _rights_for(scope["method"], scope["path"])).isdisjoint(key.rights):
             raise Refusal(403, f"the key {key.name} lacks the right `{needed[0]}`")
+        return digest(key.sha256.encode())[:16]
 
     def _offered(self, headers: Headers) -> Key | None:
         scheme, _, token = headers.get("authorization", "").partition(" ")
@@ -56,17 +52,23 @@ class Keyring:
 
 
 class RequireKey:
-    def __init__(self, app: ASGIApp, key: str | Keyring) -> None:
-        self._app = app
-        self._keyring = key if isinstance(key, Keyring) else Keyring.of(key)
+    def __init__(self, app: ASGIApp, keyring: Keyring) -> None:
+        self._app, self._keyring = app, keyring
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            self._keyring.check(scope)
+            _refuse_web_pages(Headers(scope=scope))
+            scope["tenant"] = self._keyring.tenant(scope)
         except Refusal as refusal:
             await refusal_response(refusal, scope["path"])(scope, receive, send)
         else:
             await self._app(scope, receive, send)
+
+
+def _refuse_web_pages(headers: Headers) -> None:
+    """A browser names the page that sends a request. We serve none, so any such page is another site's."""
+    if "origin" in headers:
+        raise Refusal(403, "requests from web pages are refused; send this one without an Origin header")
 
 
 def _rights_for(method: str, path: str) -> tuple[Right, ...]:

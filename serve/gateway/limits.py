@@ -1,43 +1,113 @@
 """Reading a request's body, within the limits that `docs/endpoint.md` states."""
 
 import asyncio
-from typing import TypeVar
+from collections import Counter
+from typing import NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
 from starlette.requests import Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from serve.admission import SMALL_BODY_BYTES
 from serve.errors import Refusal
 
 MAX_BODY_BYTES = 32 << 20
+MAX_TENANT_BYTES = 1 << 30
 MAX_NESTING = 128
+MAX_CONTAINERS = 1 << 15
+MAX_MEMBERS = 1 << 17
+MAX_VALUES = 1 << 20
 BODY_PAUSE_S = 30
 BODY_TIMEOUT_S = 300
 
 T = TypeVar("T")
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
+_SCAN_BYTES = 1 << 20
 
 
-async def read_json(request: Request, shape: type[T]) -> tuple[bytes, T]:
-    """The body's bytes, and the fields of it that `shape` names."""
+class Shape(NamedTuple):
+    """What it costs to parse and validate a body depends on these, far more than on its bytes."""
+
+    nesting: int
+    containers: int
+    members: int
+    commas: int
+
+
+class Bodies:
+    """Bounds the bytes of the bodies that a gateway holds for each tenant, counting them as they arrive."""
+
+    def __init__(self) -> None:
+        self._held: Counter[str] = Counter()
+
+    def counting(self, app: ASGIApp) -> ASGIApp:
+        async def counted(scope: Scope, receive: Receive, send: Send) -> None:
+            tenant, size = scope["tenant"], 0
+
+            async def receive_counted() -> Message:
+                nonlocal size
+                message = await receive()
+                size += (more := len(message.get("body", b"")))
+                self._held[tenant] += more
+                if more and size > SMALL_BODY_BYTES and self._held[tenant] > MAX_TENANT_BYTES:
+                    limit = f"{MAX_TENANT_BYTES >> 20} MiB"
+                    raise Refusal(429, f"this key's unanswered requests hold {limit}; try again shortly")
+                return message
+
+            try:
+                await app(scope, receive_counted, send)
+            finally:
+                self._held[tenant] -= size
+
+        return counted
+
+
+async def read_json(request: Request, fields: type[T]) -> tuple[bytes, T]:
+    """The body's bytes, and those of its `fields`."""
     body = (await _received(request)).removeprefix(b"\xef\xbb\xbf")  # Windows tools write a byte order mark.
-    if body.count(b"[") + body.count(b"{") > MAX_NESTING and nesting(body) > MAX_NESTING:
-        raise Refusal(400, f"the request body is nested deeper than the limit of {MAX_NESTING}")
+    if len(body) > SMALL_BODY_BYTES or body.count(b"[") + body.count(b"{") > MAX_NESTING:
+        _check(await shape_of(body))
     try:
         if not body.isascii():
             body.decode()  # The parser checks only the fields that it keeps.
-        return body, msgspec.json.decode(body, type=shape)
+        return body, msgspec.json.decode(body, type=fields)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise Refusal(400, f"the request body is not valid: {error}") from None
 
 
-def nesting(json: bytes) -> int:
-    structure = json.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    marks = np.frombuffer(structure, np.uint8)
-    is_quote = marks == ord('"')
-    brackets = marks[~(np.logical_xor.accumulate(is_quote) | is_quote)]
-    opens = (brackets == ord("[")) | (brackets == ord("{"))
-    return int(np.cumsum(2 * opens.astype(np.int8) - 1, dtype=np.int32).max(initial=0))
+async def shape_of(json: bytes) -> Shape:
+    """Found without parsing, and in parts, between which streams go on."""
+    nesting = containers = members = commas = depth = 0
+    in_text, escape = False, b""
+    for start in range(0, len(json), _SCAN_BYTES):
+        part = (escape + json[start : start + _SCAN_BYTES]).replace(b"\\\\", b"")
+        escape = b"\\" if part.endswith(b"\\") else b""
+        marks = np.frombuffer(part.replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
+        is_quote = marks == ord('"')
+        marks = marks[~(np.logical_xor.accumulate(is_quote) ^ in_text | is_quote)]
+        in_text ^= bool(is_quote.sum() % 2)
+        opens, closes = ((marks == pair[0]) | (marks == pair[1]) for pair in (b"[{", b"]}"))
+        steps = opens.astype(np.int8) - closes
+        nesting = max(nesting, depth + int(np.cumsum(steps, dtype=np.int32).max(initial=0)))
+        depth += int(steps.sum())
+        containers += int(opens.sum())
+        members += int((marks == ord(":")).sum())
+        commas += int((marks == ord(",")).sum())
+        await asyncio.sleep(0)
+    return Shape(nesting, containers, members, commas)
+
+
+def _check(shape: Shape) -> None:
+    if shape.nesting > MAX_NESTING:
+        raise Refusal(400, f"the request body is nested deeper than the limit of {MAX_NESTING}")
+    for count, limit, things in (
+        (shape.containers, MAX_CONTAINERS, "objects and arrays"),
+        (shape.members, MAX_MEMBERS, "fields"),
+        (shape.commas + 1, MAX_VALUES, "values"),
+    ):
+        if count > limit:
+            raise Refusal(400, f"the request body has {count:,} {things}, above the limit of {limit:,}")
 
 
 async def _received(request: Request) -> bytes:

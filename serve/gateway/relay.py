@@ -41,7 +41,7 @@ class Relay(Response):
                         )
                     if frame.last:
                         ending = frame.body  # Sending it ends this task, so let the handle finish first.
-                    else:
+                    elif frame.body:
                         await send({"type": "http.response.body", "body": frame.body, "more_body": True})
         except Refusal as refusal:
             if not started:

@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -21,7 +21,7 @@ from serve.frames import Call
 from serve.gateway.asked import Asked
 from serve.gateway.guard import Keyring, RequireKey, refusal_response
 from serve.gateway.journal import Counts, Journal, current_visit
-from serve.gateway.limits import read_json
+from serve.gateway.limits import Bodies, read_json
 from serve.gateway.relay import Relay
 from serve.gateway.scrapes import Scrapes
 from serve.gateway.targets import Targets
@@ -33,7 +33,7 @@ PIN_TIMEOUT_S = 30.0
 _WITHHELD_HEADERS = (
     b"authorization",
     b"x-api-key",
-    b"origin",
+    b"x-request-id",
     b"content-type",
     b"content-length",
     b"transfer-encoding",
@@ -45,14 +45,11 @@ class _Pin(msgspec.Struct, forbid_unknown_fields=True):
     model: str | None = None
 
 
-def build_app(targets: Sequence[Targets], api_key: str | None) -> ASGIApp:
-    return Routes({each.model.name: each for each in targets}).app(Keyring.of(api_key), Counter())
-
-
 class Routes:
     def __init__(self, by_name: Mapping[str, Targets], started: bool = False) -> None:
         """`by_name` may change meanwhile."""
         self._by_name, self._started = by_name, started
+        self._bodies = Bodies()
 
     def app(self, keyring: Keyring, counts: Counts, scrapes: Scrapes | None = None) -> ASGIApp:
         app = Starlette(
@@ -66,7 +63,7 @@ class Routes:
             ],
             exception_handlers=dict.fromkeys((Refusal, HTTPException, ClientDisconnect, Exception), _refuse),
         )
-        return Journal(RequireKey(app, keyring), counts)
+        return Journal(RequireKey(self._bodies.counting(app), keyring), counts)
 
     def has_started(self) -> bool:
         self._started = self._started or all(each.available for each in self._by_name.values())
@@ -74,15 +71,20 @@ class Routes:
 
     async def forward(self, request: Request) -> Response:
         path = current_visit.get().route = request.scope["path"]
+        if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+            raise Refusal(400, "send the header `content-type: application/json`")
         body, asked = await read_json(request, Asked)
         targets = self._find(asked.model)
         current_visit.get().model = targets.model.name
         asked.check()
         headers = [header for header in request.headers.raw if header[0] not in _WITHHELD_HEADERS]
         headers.append((b"content-type", b"application/json"))
-        if path not in _GENERATING_ROUTES:
-            return Relay(targets.respond(Call("POST", path, headers, body)))
-        return Relay(targets.respond(Call("POST", path, headers, body, asked.sequences(), asked.prefix())))
+        if request.headers.get("x-request-id") == current_visit.get().id:
+            headers.append((b"x-request-id", current_visit.get().id.encode()))
+        call = Call("POST", path, headers, body, tenant=request.scope["tenant"])
+        if path in _GENERATING_ROUTES:
+            call = replace(call, sequences=asked.sequences(len(body)), prefix=asked.prefix(call.tenant))
+        return Relay(targets.respond(call))
 
     async def list_models(self, _: Request) -> Response:
         cards = await asyncio.gather(*map(_card, self._by_name.values()), return_exceptions=True)

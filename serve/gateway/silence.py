@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from typing import Self
 
-from serve.errors import Unreachable
+from serve.errors import Stalled, Unreachable
 from serve.exchange import HEARTBEAT_S
 
 MISSED_HEARTBEATS = 5
@@ -33,7 +33,7 @@ class Listening:
             raise Unreachable from None
         except asyncio.CancelledError:
             if reader and self._missed >= MISSED_HEARTBEATS and not reader.uncancel():
-                raise Unreachable from None
+                raise Stalled from None
             raise
         finally:
             self._reader, self._missed = None, 0

@@ -2,13 +2,17 @@
 
 import hashlib
 import re
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Collection
 
 from configs.fleet import Model
 from configs.pool import pool_name
 from serve import live_state
 from serve.frames import Call, Frame
 from serve.gateway.dispatch import Dispatcher
+from serve.gateway.padding import padded
+from serve.gateway.peers import Peers
+from serve.gateway.quarantine import Standing
+from serve.gateway.suspicion import HostState
 from serve.pool.deployment import POOL_DEPLOYMENT
 from serve.replicas import ASK_TIMEOUT_S, Replicas
 from serve.reports import PoolReport
@@ -25,14 +29,11 @@ def application_name(model: str) -> str:
 
 
 class Targets(Replicas):
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, peers: Peers) -> None:
         super().__init__(TARGET_DEPLOYMENT, application_name(model.name))
-        self.dispatcher = Dispatcher(
-            model.name,
-            self._running,
-            lambda replica, call: self.stream(replica, "respond", call),
-            lambda: live_state.knock(self.application),
-        )
+        self.dispatcher = Dispatcher(model.name, self)
+        self._peers = peers
+        self._node_of: dict[str, str] = {}  # Also of lost replicas, which Serve no longer lists.
         self._pool: Replicas | None = None
         self.update(model, pool_name(model), model.gpus)
 
@@ -53,4 +54,21 @@ class Targets(Replicas):
         return len(self._pool.nodes) if self._pool else 0
 
     def respond(self, call: Call) -> AsyncGenerator[Frame, None]:
-        return self.dispatcher.respond(call)
+        return padded(self.dispatcher.respond(call), lambda: self.dispatcher.overloaded_s)
+
+    def listed(self) -> Collection[str]:
+        return self._running()
+
+    def call(self, replica: str, encoded_call: bytes) -> AsyncGenerator[bytes, None]:
+        if replica not in self._node_of:
+            self._node_of |= self.nodes
+        return self.stream(replica, "respond", encoded_call)
+
+    async def knock(self) -> None:
+        await live_state.knock(self.application)
+
+    async def host_state(self, replica: str) -> HostState:
+        return await self._peers.host_state(self._node_of[replica])
+
+    def share(self, request: bytes, standing: Standing) -> None:
+        self._peers.share(self.model.name, request, standing)

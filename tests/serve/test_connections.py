@@ -5,7 +5,9 @@ import contextlib
 import json
 import ssl
 import subprocess
+import time
 from collections import Counter
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -14,11 +16,13 @@ from hypothesis import strategies as st
 from cluster.listening import certificate
 from configs.fleet import Model
 from serve.frames import Frame
-from serve.gateway import Listener, limits, server
+from serve.gateway import Listener, limits, padding, server
 from serve.gateway.guard import Keyring
 from serve.gateway.routes import Routes
 
-POST = b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: 2\r\n\r\n"
+POST = (
+    b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-type: application/json\r\ncontent-length: 2\r\n\r\n"
+)
 
 
 class Endless:
@@ -38,8 +42,8 @@ class Endless:
 
 
 @contextlib.asynccontextmanager
-async def connected(*pair, trust=None):
-    listener, target = Listener("127.0.0.1", 0, 1, *pair), Endless()
+async def connected(*pair, trust=None, target=None):
+    listener, target = Listener("127.0.0.1", 0, 1, *pair), target or Endless()
     http, opened = (
         server.Server(Routes({"a": target}).app(Keyring(), Counter()), listener),
         server.listen(listener),
@@ -87,6 +91,54 @@ def test_a_client_that_stops_reading_lets_go_of_its_replica(monkeypatch):
     assert asyncio.run(run())
 
 
+class Queued(Endless):
+    """Its stream has begun, but has no tokens to send."""
+
+    def __init__(self, is_overloaded):
+        super().__init__()
+        self._overloaded_s = time.monotonic if is_overloaded else float
+
+    def respond(self, call):
+        return padding.padded(self._heartbeats(), self._overloaded_s)
+
+    async def _heartbeats(self):
+        try:
+            yield Frame(b"", status=200, headers=[(b"content-type", b"text/event-stream")])
+            for _ in range(100):
+                await asyncio.sleep(0.2)
+                yield Frame(b"")
+            self.is_whole = True
+        finally:
+            self.released.set()
+
+
+def test_a_client_that_never_reads_loses_its_place_in_a_full_queue(monkeypatch):
+    monkeypatch.setattr(server, "UNREAD_S", 6)
+    monkeypatch.setattr(padding, "AFTER_S", 0.1)
+
+    async def run():
+        async with connected(target=Queued(is_overloaded=True)) as (_, writer, target):
+            writer.transport.pause_reading()
+            writer.write(POST + b"{}")
+            await target.released.wait()
+            return hasattr(target, "is_whole")
+
+    assert not asyncio.run(run())
+
+
+@pytest.mark.parametrize("is_overloaded", [False, True])
+def test_a_stream_is_padded_once_with_comments_and_only_under_overload(monkeypatch, is_overloaded):
+    monkeypatch.setattr(padding, "AFTER_S", 0.1)
+
+    async def run():
+        async with contextlib.aclosing(Queued(is_overloaded).respond(None)) as frames:
+            return b"".join([(await anext(frames)).body for _ in range(5)])
+
+    sent = asyncio.run(run())
+    assert len(sent) == is_overloaded * 256 << 10
+    assert all(line.startswith(b":") for line in sent.splitlines() if line)
+
+
 def test_it_speaks_tls_with_the_certificate_given(tmp_path):
     cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
     subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
@@ -119,10 +171,26 @@ def depth(value):
     return 1 + max(map(depth, inner), default=0) if isinstance(value, dict | list) else 0
 
 
-TEXT = st.text('[]{}"\\a', max_size=6)
+def containers(value):
+    if isinstance(value, dict | list):
+        yield value
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from containers(inner)
+
+
+TEXT = st.text('[]{}"\\a,:', max_size=6)
 
 
 @settings(derandomize=True, database=None, deadline=None)
 @given(st.recursive(TEXT, lambda inner: st.lists(inner) | st.dictionaries(TEXT, inner), max_leaves=12))
-def test_brackets_in_text_are_no_nesting(value):
-    assert limits.nesting(json.dumps(value).encode()) == depth(value)
+def test_marks_in_text_are_no_structure_wherever_the_body_is_cut(value):
+    for scan_bytes in (1, 2, 3, 7, 1000):
+        with mock.patch.object(limits, "_SCAN_BYTES", scan_bytes):
+            shape = asyncio.run(limits.shape_of(json.dumps(value).encode()))
+        found = list(containers(value))
+        assert shape == (
+            depth(value),
+            len(found),
+            sum(len(each) for each in found if isinstance(each, dict)),
+            sum(max(len(each) - 1, 0) for each in found),
+        )

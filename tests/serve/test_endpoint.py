@@ -281,16 +281,15 @@ def test_errors_are_the_ones_the_client_expects(client):
 
 def test_a_request_and_an_answer_of_many_megabytes_get_through(ours):
     megabytes = "x" * (6 << 20)
-    answer = ours.ask(COMPLETIONS, prompt="Hi", max_tokens=1, request_id=megabytes)
-    assert megabytes in answer["id"]
+    answer = ours.ask("/v1/responses", input="Hi", max_output_tokens=1, user=megabytes)
+    assert answer["user"] == megabytes
 
 
 def send_and_stay(ours, **body):
     address, content = urlsplit(ours.server.url), json.dumps({"model": ours.model, **body})
     connection = socket.create_connection((address.hostname, address.port))
-    connection.sendall(
-        f"POST {COMPLETIONS} HTTP/1.1\r\nhost: x\r\ncontent-length: {len(content)}\r\n\r\n{content}".encode()
-    )
+    headers = f"host: x\r\ncontent-type: application/json\r\ncontent-length: {len(content)}"
+    connection.sendall(f"POST {COMPLETIONS} HTTP/1.1\r\n{headers}\r\n\r\n{content}".encode())
     return connection
 
 

@@ -42,7 +42,7 @@ def test_a_stream_that_the_engine_refuses_gets_the_refusals_status():
         await send(START)
         await send(chunk(b"created"))
         await asyncio.sleep(0.01)
-        current_exchange.get().refuse(Refusal(400, "no min_p"))
+        current_exchange.get().fail(Refusal(400, "no min_p"))
         await send(chunk(b"", more=False))
 
     (frame,) = frames_of(app)

@@ -1,15 +1,19 @@
 """The gateway's own decisions, with a stand-in for the replicas."""
 
 import json
+from collections import Counter
 
 import pytest
 from starlette.testclient import TestClient
 
 from configs.fleet import Model
+from configs.keys import Key, digest
 from serve.errors import Refusal
 from serve.frames import Frame
-from serve.gateway.guard import MAX_BODY_BYTES
-from serve.gateway.routes import MODEL_ROUTES, build_app
+from serve.gateway import environments_keys, limits
+from serve.gateway.guard import Keyring
+from serve.gateway.limits import MAX_BODY_BYTES
+from serve.gateway.routes import MODEL_ROUTES, Routes
 
 
 class Echo:
@@ -17,8 +21,10 @@ class Echo:
 
     def __init__(self, name):
         self.model = Model(name=name, model="a/b", speculation={"method": "ngram"})
+        self.calls = []
 
     async def respond(self, call):
+        self.calls.append(call)
         yield Frame(self.model.name.encode(), status=200)
         if b"die" in call.body:
             raise Refusal(503, "gone")
@@ -26,7 +32,14 @@ class Echo:
 
 
 def client(*targets, key=None):
-    return TestClient(build_app(targets or [Echo("a"), Echo("b")], key))
+    by_name = {each.model.name: each for each in targets or [Echo("a"), Echo("b")]}
+    keys = [Key("default", digest(secret.encode())) for secret in (key or "").split()]
+    app = Routes(by_name).app(Keyring(keys), Counter())
+    return TestClient(app, headers={"content-type": "application/json"})
+
+
+def listing(item, count):
+    return b'{"input": [' + b",".join([item] * count) + b"]}"
 
 
 def test_requests_go_by_model_name_and_a_lone_model_needs_none():
@@ -67,6 +80,11 @@ def test_health_waits_for_every_model_and_then_needs_only_one():
         ("POST", "/v1/completions", b"", 400, "not valid"),
         pytest.param("POST", "/v1/completions", b'{"a":' + b"[" * 100_000, 400, "nested", id="deep"),
         pytest.param("POST", "/v1/completions", b" " * (MAX_BODY_BYTES + 1), 413, "32 MiB", id="large"),
+        pytest.param("POST", "/v1/responses", listing(b"{}", 1 << 15), 400, "of 32,768", id="objects"),
+        pytest.param("POST", "/detokenize", listing(b"1", 1 + (1 << 20)), 400, "of 1,048,576", id="values"),
+        pytest.param(
+            "POST", "/tokenize", b"{" + b'"a":1,' * (1 << 17) + b'"b":1}', 400, "of 131,072", id="fields"
+        ),
         ("GET", "/v1/completions", b"", 405, "GET /v1/completions"),
         ("POST", "/sleep", b"{}", 404, "/sleep"),
         ("PUT", "/speculation", b'{"model": "a", "k": 8}', 400, "max_k"),
@@ -84,3 +102,57 @@ def test_a_bad_request_gets_an_openai_shaped_error(method, path, body, status, c
 def test_a_stream_whose_replica_dies_ends_with_an_error_event():
     text = client().post("/v1/completions", json={"model": "a", "prompt": "die"}).text
     assert json.loads(text.removeprefix("adata: "))["error"]["message"] == "gone"
+
+
+@pytest.mark.parametrize("path", MODEL_ROUTES)
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"content-type": "Application/JSON; charset=utf-8"}, 200),
+        ({"content-type": "text/plain"}, 400),
+        ({"content-type": "text/plain; application/json"}, 400),
+        ({"content-type": "application/x-www-form-urlencoded"}, 400),
+        ({"content-type": ""}, 400),
+        ({"origin": "https://example.org"}, 403),
+        ({"origin": "null"}, 403),
+        ({"origin": "http://rebound.example:8000", "host": "rebound.example:8000"}, 403),
+    ],
+)
+def test_nothing_that_a_web_page_can_send_reaches_a_model(path, headers, status):
+    target = Echo("a")
+    assert client(target).post(path, content=b"{}", headers=headers).status_code == status
+    assert len(target.calls) == (status == 200)
+
+
+def test_each_key_is_a_tenant_even_if_two_share_a_name():
+    target = Echo("a")
+    http, body = client(target, key="first second"), {"prompt": "a long prefix " * 50}
+    for key in ("first", "second", "first"):
+        http.post("/v1/completions", json=body, headers={"x-api-key": key})
+    first, second, again = ((call.tenant, call.prefix) for call in target.calls)
+    assert first == again
+    assert first[0] != second[0]
+    assert set(first[1].marks).isdisjoint(second[1].marks)
+
+
+def test_a_batch_is_counted_however_its_json_is_spaced():
+    target = Echo("a")
+    for prompt in ('"a"', "[1, 2, 3]", "[" + " " * 999 + '"a", "b", "c"]', "[" + "\n" * 999 + "[1], [2]]"):
+        client(target).post("/v1/completions", content=f'{{"prompt": {prompt}, "n": 2}}')
+    assert [call.sequences for call in target.calls] == [2, 2, 6, 4]
+
+
+def test_a_key_may_have_only_so_many_bytes_in_hand_and_gets_them_back(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_TENANT_BYTES", 150_000)
+    http = client(Echo("a"))
+    sizes = (100_000, 100_000, 200_000, 100_000)
+    statuses = [http.post("/tokenize", json={"prompt": "a" * size}).status_code for size in sizes]
+    assert statuses == [200, 200, 429, 200]
+
+
+def test_vllms_variable_is_the_key_unless_ours_is_set(monkeypatch):
+    monkeypatch.delenv("SPECFLEET_API_KEY", raising=False)
+    monkeypatch.setenv("VLLM_API_KEY", "theirs")
+    assert [key.sha256 for key in environments_keys()] == [digest(b"theirs")]
+    monkeypatch.setenv("SPECFLEET_API_KEY", "ours")
+    assert [key.sha256 for key in environments_keys()] == [digest(b"ours")]

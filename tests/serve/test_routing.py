@@ -15,7 +15,7 @@ IDLE = dict.fromkeys("abcd", 0)
 def prefix(*turns, system=""):
     messages = [{"role": "system", "content": system}]
     messages += [{"role": ("user", "assistant")[n % 2], "content": turn} for n, turn in enumerate(turns)]
-    return msgspec.json.decode(json.dumps({"messages": messages}), type=Asked).prefix()
+    return msgspec.json.decode(json.dumps({"messages": messages}), type=Asked).prefix("")
 
 
 def send(router, loads, *turns, system=""):

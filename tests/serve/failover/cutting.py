@@ -13,6 +13,7 @@ from collections import Counter
 
 from cluster.bench.servers import started
 from configs.fleet import Model
+from configs.keys import Key, digest
 from configs.resolution import resolved
 from serve.admission import Door
 from serve.errors import Unreachable
@@ -27,13 +28,18 @@ from serve.responding import respond
 from serve.transcript import unpacked
 from tests.endpoint import endpoint_of
 
+KEYS = [Key(name, digest(name.encode())) for name in ("ours", "neighbours")]
+
 
 @contextlib.contextmanager
 def cutting(model):
     model = resolved(Model.model_validate(model))
     command = [sys.executable, "-m", __name__, model.model_dump_json(exclude_none=True)]
-    with started("the engine", command, engine_environment(model) | {"VLLM_HOST_IP": "127.0.0.1"}) as server:
-        yield endpoint_of(server, model.name)
+    env = engine_environment(model) | {"VLLM_HOST_IP": "127.0.0.1", "VLLM_API_KEY": "the gateway's business"}
+    with started("the engine", command, env) as server:
+        endpoint = endpoint_of(server, model.name)
+        endpoint.http.headers.update({"x-api-key": "ours", "content-type": "application/json"})
+        yield endpoint
 
 
 class OneEngine:
@@ -43,9 +49,18 @@ class OneEngine:
         self.model, self._engine, self._door = model, engine, Door(engine.batch)
         self._names = map(str, itertools.count())
         self._listed = {next(self._names)}
-        self.respond = Dispatcher(model.name, lambda: self._listed, self._stream, None).respond
+        self.respond = Dispatcher(model.name, self).respond
 
-    async def _stream(self, replica, encoded):
+    def listed(self):
+        return self._listed
+
+    async def host_state(self, replica):
+        return "gone"
+
+    def share(self, request, standing):
+        """There is no other gateway."""
+
+    async def call(self, replica, encoded):
         call = decode_call(encoded)
         cuts = itertools.accumulate(map(int, dict(call.headers).get(b"x-cut", b"-1").split(b",")))
         sent = sum(bool(frame.tokens) for frame in unpacked(call.transcript))
@@ -64,7 +79,7 @@ async def main(model, port):
     engine = await Engine.start(engine_options(model))
     await engine.steer(model.speculation.k, model.speculation.looks_up)
     listener = Listener("127.0.0.1", port)
-    app = Routes({model.name: OneEngine(model, engine)}).app(Keyring(), Counter())
+    app = Routes({model.name: OneEngine(model, engine)}).app(Keyring(KEYS), Counter())
     await Server(app, listener).serve([listen(listener)])
 
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import random
+from collections import Counter
 
 import pytest
 
@@ -16,40 +18,62 @@ from serve.transcript import unpacked
 from serve.vitals import Progress, Pulse
 
 TOKENS = 6
+HARMS = {
+    b"deadly": "crashed",
+    b"stalling": "silent",
+    b"growing": "out of memory",
+    b"unreadable": "early unplugged",
+    b"unprefillable": "early killed",
+}
 
 
 class Replicas:
-    """Each counts to `TOKENS`. A fault strikes a replica at its third token."""
+    """Each counts to `TOKENS`. A fault strikes at the third token, or before the first if it is early.
+
+    A replica may have one, and so may a request: its body is then the fault's name.
+    """
 
     def __init__(self, names, minimum=None, **faults):
         self.doors = {name: Door(1) for name in names}
         self.faults, self.visited, self.knocks = faults, [], 0
         self.gate = asyncio.Event()
-        self.dispatcher = Dispatcher("chat", lambda: self.doors, self._stream, self._knock)
+        self.dispatcher, self.host, self.shared, self.asked = Dispatcher("chat", self), "well", {}, 0
         if minimum is not None:
             self.dispatcher.policy = Policy(version=1, min_replicas=minimum, max_replicas=9)
 
-    async def ask(self, body=b""):
-        frames = [frame async for frame in self.dispatcher.respond(Call("POST", "/", [], body, 1))]
+    async def ask(self, body=b"", sequences=1, tenant=""):
+        call = Call("POST", "/", [], body, sequences, tenant=tenant)
+        frames = [frame async for frame in self.dispatcher.respond(call)]
         assert [frame.status for frame in frames if frame.status] == [200]
         return b"".join(frame.body for frame in frames)
 
-    async def _knock(self):
+    def listed(self):
+        return self.doors
+
+    async def knock(self):
         self.knocks += 1
 
-    async def _stream(self, name, encoded):
+    async def host_state(self, name):
+        return self.host
+
+    def share(self, request, standing):
+        self.shared[request] = standing
+
+    async def call(self, name, encoded):
+        self.asked += 1
+        await asyncio.sleep(0)
         call, door = decode_call(encoded), self.doors[name]
         admission = door.enter(call)
         yield encode(Frame(b"", admission=admission))
         self.visited.append(name)
         try:
-            if call.body == b"slow":
+            if call.body.startswith(b"slow"):
                 await self.gate.wait()
             first = len(unpacked(call.transcript))
             for token in range(first, TOKENS):
-                fault = "crashed" if call.body == b"deadly" else self.faults.get(name)
-                if fault and token >= 2:
-                    yield await self._fail(name, fault)
+                fault = HARMS.get(call.body) or self.faults.get(name)
+                if fault and token >= (0 if fault.startswith("early ") else 2):
+                    yield await self._fail(name, fault.removeprefix("early "))
                 status = 200 if token == first else None
                 yield encode(Frame(b"%d" % token, [Tokens(0, 0, [token])], token == TOKENS - 1, status))
         finally:
@@ -59,7 +83,9 @@ class Replicas:
         if fault == "silent":
             await asyncio.Event().wait()
         del self.doors[name]
-        if fault == "unplugged":
+        if fault == "out of memory":
+            self.host = "short of memory"
+        if fault in ("unplugged", "out of memory"):
             raise Unreachable
         return encode(Frame(b"", lost=fault))
 
@@ -98,25 +124,104 @@ def test_a_stream_waits_for_the_only_replicas_successor():
     assert asyncio.run(run()) == b"012345"
 
 
+@pytest.mark.parametrize("harmful", HARMS)
 @pytest.mark.parametrize(("names", "killed"), [("a", 1), ("abcdef", 2)])
-def test_a_deadly_request_ends_with_an_error_and_spares_the_rest(names, killed):
+def test_a_harmful_request_ends_with_an_error_spares_the_rest_and_is_refused_next_time(
+    names, killed, harmful
+):
     replicas = Replicas(names)
     with pytest.raises(Refusal, match="with this request in") as refusal:
-        asyncio.run(replicas.ask(b"deadly"))
+        asyncio.run(replicas.ask(harmful))
     assert (refusal.value.status, len(replicas.visited)) == (500, killed)
     assert replicas.dispatcher.failovers["failed"] == 1
 
+    at_another_gateway = Replicas(names)
+    at_another_gateway.dispatcher.quarantine.adopt(replicas.shared)
+    replicas.doors["new"] = Door(1)
+    for gateway in (replicas, at_another_gateway):
+        with pytest.raises(Refusal, match="refused for 30 minutes") as refusal:
+            asyncio.run(gateway.ask(harmful))
+        assert refusal.value.status == 400
+    assert (len(replicas.visited), at_another_gateway.visited) == (killed, [])
 
-def test_a_suspect_is_kept_from_the_last_replica_which_goes_on_serving():
+
+@pytest.mark.parametrize("harmful", HARMS)
+def test_a_suspect_is_kept_from_the_last_replica_which_goes_on_serving(harmful):
     async def run():
         replicas = Replicas("ab", minimum=2)
-        deadly = asyncio.create_task(replicas.ask(b"deadly"))
-        await settled()
-        assert (len(replicas.doors), deadly.done()) == (1, False)
+        suspect = asyncio.create_task(replicas.ask(harmful))
+        while not replicas.dispatcher.waiting:
+            await settled()
+        with pytest.raises(Refusal, match="kept from the last"):
+            await replicas.ask(harmful)
+        assert (len(replicas.visited), suspect.done()) == (1, False)
         assert await replicas.ask() == b"012345"
-        deadly.cancel()
+        suspect.cancel()
 
-    asyncio.run(run())
+    asyncio.run(asyncio.wait_for(run(), 30))
+
+
+@pytest.mark.parametrize(
+    ("fault", "host"),
+    [("killed", "well"), ("unplugged", "well"), ("silent", "gone"), ("early unplugged", "gone")],
+)
+def test_a_request_that_cannot_be_the_cause_goes_straight_to_the_last_replica(fault, host):
+    replicas = Replicas("ab", minimum=2, a=fault, b=None)
+    replicas.host = host
+
+    async def run():
+        return [await replicas.ask() for _ in range(2)]
+
+    assert asyncio.run(asyncio.wait_for(run(), 30)) == [b"012345"] * 2
+    assert sum(replicas.dispatcher.failovers.values()) == 1
+    assert not replicas.shared
+
+
+def test_one_crash_does_not_bar_a_request_that_had_been_answered_before_nor_another_keys():
+    async def run():
+        replicas = Replicas("a")
+        await replicas.ask(b"probe")
+        for body, tenant in ((b"probe", ""), (b"new", "first")):
+            replicas.doors, replicas.faults = {body.decode(): Door(1)}, {body.decode(): "crashed"}
+            with pytest.raises(Refusal, match="no other to try"):
+                await replicas.ask(body, tenant=tenant)
+        replicas.doors["b"] = Door(1)
+        return await replicas.ask(b"probe"), await replicas.ask(b"new", tenant="second")
+
+    assert asyncio.run(run()) == (b"012345",) * 2
+
+
+def test_a_flood_is_refused_without_reaching_the_replica_even_as_its_first_traffic():
+    async def run():
+        replicas = Replicas("a")
+        flood = [asyncio.create_task(replicas.ask(b"slow")) for _ in range(800)]
+        while sum(each.done() for each in flood) < 800 - 65:
+            await settled()
+        replicas.gate.set()
+        answers = await asyncio.gather(*flood, return_exceptions=True)
+        assert Counter(getattr(each, "status", 200) for each in answers) == {200: 65, 429: 735}
+        assert replicas.asked == 65
+
+    asyncio.run(asyncio.wait_for(run(), 30))
+
+
+def test_no_mixture_of_requests_takes_more_than_the_places_and_each_size_fits_an_empty_replica():
+    chance, door, held = random.Random(0), Door(16), []
+    for _ in range(2000):
+        call = Call("POST", "/", [], b"", chance.choice([1, 1, 2, 11, 256, 2048]))
+        assert Door(16).enter(call).admitted
+        if door.enter(call).admitted:
+            held.append(call)
+        if held and chance.random() < 0.4:
+            door.leave(held.pop(chance.randrange(len(held))))
+        assert door.held == sum(min(each.sequences, 12) for each in held) <= 80
+
+
+def test_large_bodies_fill_only_their_own_tenants_share():
+    door, large = Door(16), bytes(32 << 20)
+    asked = [("a", large), ("a", large), ("a", large), ("a", b"small"), ("b", large)]
+    admitted = [door.enter(Call("POST", "/", [], body, tenant=tenant)).admitted for tenant, body in asked]
+    assert admitted == [True, True, False, True, True]
 
 
 def test_full_queues_refuse_at_once_and_a_client_that_leaves_makes_room():

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -21,12 +22,18 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from autoscale.speculation import Knowledge
 from configs.errors import UserError
 from configs.fleet import K, suggestion
-from serve.engine.misshapen import refuse_misshapen_requests
+from serve.engine.grammars.trial import Trials
 from serve.engine.parsers import pace_parsers
+from serve.engine.preparation import LargeRequestsTakeTurns
 from serve.engine.processes import Processes
+from serve.engine.request_errors import handle_errors
+from serve.engine.request_validation import bound_validation
 from serve.engine.scheduler import UTILITY
 from serve.engine.tap import TappedLLM
+from serve.engine.tenants import separate_media
+from serve.engine.text_limit import limit_text
 from serve.frames import Loss
+from serve.gateway import VLLM_KEY_VARIABLE
 from serve.launch import command_line
 from serve.reports import SpeculationState
 from serve.vitals import Pulse
@@ -57,6 +64,7 @@ def parse_options(options: Mapping[str, object]) -> argparse.Namespace:
 class Engine:
     app: ASGIApp
     _llm: TappedLLM
+    _trials: Trials
     _lifespan: contextlib.AsyncExitStack
     processes: Processes
 
@@ -68,17 +76,24 @@ class Engine:
         if args.reasoning_parser_plugin:
             ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
         usage = UsageContext.OPENAI_API_SERVER  # vLLM's batch size defaults depend on it.
+        config = AsyncEngineArgs.from_cli_args(args).create_engine_config(usage)
+        os.environ.pop(VLLM_KEY_VARIABLE, None)  # The gateway checks that key, and does not pass it on.
+        trials = Trials(config)
         llm = TappedLLM.from_vllm_config(
-            AsyncEngineArgs.from_cli_args(args).create_engine_config(usage),
+            config,
             usage_context=usage,
             enable_log_requests=args.enable_log_requests,
             disable_log_stats=args.disable_log_stats,
         )
+        llm.try_grammars_with(trials)
         try:
             tasks = await llm.get_supported_tasks()
             app = build_app(args, tasks, llm.model_config)
-            refuse_misshapen_requests(app)
+            bound_validation()
+            limit_text(llm.model_config.max_model_len)
+            separate_media(llm.renderer)
             await init_app_state(llm, app.state, args, tasks)
+            handle_errors(app)
             pace_parsers(app.state, llm.renderer.tokenizer)
             app.state.server = SimpleNamespace()  # vLLM tells it to exit; here, `check_health` does that job.
             lifespan = contextlib.AsyncExitStack()
@@ -86,7 +101,8 @@ class Engine:
         except BaseException:
             llm.shutdown()
             raise
-        return cls(app, llm, lifespan, Processes(llm.engine_core.resources.engine_manager.processes))
+        processes = Processes(llm.engine_core.resources.engine_manager.processes)
+        return cls(LargeRequestsTakeTurns(app, llm.renderer), llm, trials, lifespan, processes)
 
     @property
     def runner(self) -> str:
@@ -96,8 +112,7 @@ class Engine:
 
     @property
     def batch(self) -> int:
-        config = self._llm.vllm_config
-        return int(config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size)
+        return self._llm.batch
 
     @property
     def is_dead(self) -> bool:
@@ -126,9 +141,11 @@ class Engine:
         await self._ask_scheduler("link", host, port, pool, secret.hex())
 
     async def check_health(self) -> None:
+        self._trials.check_health()
         await self._llm.check_health()
 
     def shutdown(self) -> None:
+        self._trials.close()
         self._llm.shutdown()
 
     async def _ask_scheduler(self, method: str, *arguments: object) -> Any:

@@ -6,15 +6,16 @@ import contextvars
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
-from vllm.exceptions import VLLMValidationError
 from vllm.outputs import RequestOutput
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from serve.engine.feeder import Feeder
+from serve.engine.grammars.trial import Trials
 from serve.engine.replay import Replay
-from serve.engine.resuming import GENERATED
-from serve.errors import Refusal
+from serve.engine.request_errors import refusal_for
+from serve.engine.sampler_limits import check_sampling
+from serve.engine.tenants import salted
 from serve.exchange import Exchange, current_exchange
 from serve.frames import Tokens
 
@@ -24,35 +25,54 @@ _replay: contextvars.ContextVar[Replay | None] = contextvars.ContextVar("replay"
 class TappedLLM(AsyncLLM):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        submit, processor = self.engine_core.add_request_async, self.output_processor
+        self._feeder = Feeder(self.engine_core.add_request_async, self.output_processor, self.batch)
+        self.engine_core.add_request_async = self._submit
+        process = self.input_processor.process_inputs
 
-        async def submit_continued(request: EngineCoreRequest) -> None:
-            replay = _replay.get()
-            if continued := replay.continued(request, processor) if replay else request:
-                await submit(continued)
+        def process_and_check(*args: Any, **kwargs: Any) -> EngineCoreRequest:
+            request = process(*args, **kwargs)
+            check_sampling(request.sampling_params, self.vllm_config)
+            return request
 
-        self.engine_core.add_request_async = submit_continued
+        self.input_processor.process_inputs = process_and_check
+
+    @property
+    def batch(self) -> int:
+        config = self.vllm_config
+        return int(config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size)
+
+    def try_grammars_with(self, trials: Trials) -> None:
+        self._trials = trials
+        self.input_processor.structured_outputs_config = None  # With it, vLLM validates them here too.
 
     async def add_request(self, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
         exchange = current_exchange.get()
+        exchange.prepared.set()
         try:
-            self._refuse_what_would_kill_the_engine(params)
-            outputs = await super().add_request(request_id, prompt, params, *args, **kwargs)
+            async with self._feeder.sequences_of(exchange).adding_prompt():
+                if grammar := getattr(params, "structured_outputs", None):
+                    params.structured_outputs = await self._trials.validated(grammar, exchange.call.tenant)
+                outputs = await super().add_request(request_id, prompt, params, *args, **kwargs)
         except Exception as error:
-            described = create_error_response(error).error
-            exchange.refuse(Refusal(described.code, described.message, described.param))
+            if not self.errored:
+                exchange.fail(refusal_for(error))
             raise
-        exchange.admit()
         return _replay.get() or outputs
 
-    async def generate(self, *args: Any, **kwargs: Any) -> AsyncGenerator[RequestOutput, None]:
+    def generate(self, *args: Any, **kwargs: Any) -> AsyncGenerator[RequestOutput, None]:
+        """vLLM calls it for all of a request's prompts before it reads any, so they can be counted here."""
         exchange = current_exchange.get()
-        prompt = next(exchange.prompt_numbers)
+        prompt = self._feeder.sequences_of(exchange).expect_prompt()
+        return self._recorded(exchange, prompt, super().generate(*args, **kwargs))
+
+    async def _recorded(
+        self, exchange: Exchange, prompt: int, outputs: AsyncGenerator[RequestOutput, None]
+    ) -> AsyncGenerator[RequestOutput, None]:
         record = exchange.earlier_tokens.get(prompt)
         _replay.set(replay := Replay(record) if record else None)
         first = not replay
         try:
-            async with contextlib.aclosing(super().generate(*args, **kwargs)) as outputs:
+            async with contextlib.aclosing(outputs):
                 async for output in outputs:
                     if replay:
                         replay.restore_cached(output)
@@ -67,20 +87,10 @@ class TappedLLM(AsyncLLM):
                 exchange.lose()
             raise
 
-    def _refuse_what_would_kill_the_engine(self, params: Any) -> None:
-        if GENERATED in (getattr(params, "extra_args", None) or ()):
-            raise VLLMValidationError(f"{GENERATED} is reserved", parameter="vllm_xargs")
-        # V1's rejection sampler takes these few logprobs for the whole vocabulary's, and crashes.
-        config = self.vllm_config
-        if (
-            getattr(params, "logprob_token_ids", None)
-            and config.speculative_config
-            and not config.use_v2_model_runner
-        ):
-            raise VLLMValidationError(
-                "logprob_token_ids is not supported with speculative decoding; use top_logprobs",
-                parameter="logprob_token_ids",
-            )
+    async def _submit(self, request: EngineCoreRequest) -> None:
+        replay = _replay.get()
+        if continued := replay.continued(request, self.output_processor) if replay else request:
+            await self._feeder.sequences_of(current_exchange.get()).submit(salted(continued))
 
 
 def _record(exchange: Exchange, prompt: int, output: RequestOutput, first: bool) -> None:

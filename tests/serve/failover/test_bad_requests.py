@@ -7,6 +7,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from serve.gateway.routes import MODEL_ROUTES
+
 pytestmark = pytest.mark.engine
 
 MESSAGES = [{"role": "user", "content": "hi"}]
@@ -27,6 +29,10 @@ ROUTES = {
     "/v1/messages": (
         {"model": "chat", "messages": MESSAGES, "max_tokens": 2},
         "messages system tools tool_choice stop_sequences top_k temperature max_tokens stream",
+    ),
+    "/v1/messages/count_tokens": (
+        {"model": "chat", "messages": MESSAGES},
+        "messages system tools tool_choice",
     ),
     "/tokenize": ({"prompt": "hi"}, "prompt messages add_special_tokens"),
     "/detokenize": ({"tokens": [1]}, "tokens"),
@@ -53,6 +59,10 @@ VALUES = st.recursive(
     max_leaves=5,
 )
 CHECKS = list(HealthCheck)
+
+
+def test_every_route_is_tried():
+    assert set(ROUTES) == set(MODEL_ROUTES)
 
 
 def drawn(strategy, count):
@@ -113,6 +123,11 @@ def test_no_damaged_body_gets_a_500(engine, path):
         ({"n": 257}, "from 1 to 256"),
         ({"n": 256, "prompt": ["a"] * 9}, "limit of 2048"),
         ({"stop": ["a"] * 65}, "64 stop strings"),
+        ({"request_id": "a" * 1025}, "1024 characters"),
+        ({"bad_words": ["a" * 20_000]}, "16 KiB"),
+        ({"prompt": "a" * (1 + (1 << 20)), "truncate_prompt_tokens": 9}, "1,048,576 bytes"),
+        ({"prompt": "\U0001f600" * (1 + (1 << 18)), "truncate_prompt_tokens": 9}, "1,048,576 bytes"),
+        ({"prompt": "a" * 250, "max_tokens": 1, "n": 256, "prompt_logprobs": 20}, "1,048,576 log prob"),
         ({"prompt": "a" * 300}, "256"),
         ({"vllm_xargs": {"specfleet_generated": 5}}, "reserved"),
     ],

@@ -95,6 +95,30 @@ def test_the_gpus_runner_resumes_too(v2, options):
     assert_unchanged_by_cuts(v2, COMPLETIONS, PROMPT | GREEDY[options] | {"max_tokens": 14}, [2])
 
 
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"allowed_token_ids": [1] * 1025},
+        {"stop_token_ids": list(range(129)), "min_tokens": 1},
+        {"bad_words": ["a" * 1025]},
+    ],
+    ids=lambda option: next(iter(option)),
+)
+def test_an_option_too_large_for_the_gpus_runner_is_refused_and_kills_no_engine(v2, option):
+    answer = v2.post(COMPLETIONS, prompt="a", max_tokens=2, **option)
+    assert (answer.status_code, answer.json()["error"]["param"]) == (400, next(iter(option)))
+    assert v2.ask(COMPLETIONS, prompt="a", max_tokens=1)
+
+
+def test_on_the_gpus_runner_slow_grammars_change_no_neighbours_text(v2):
+    short = PROMPT | {"max_tokens": 12}
+    slow = {"prompt": "a", "n": 2, "max_tokens": 12, "structured_outputs": {"regex": "(.*)*" * 150 + "x{99}"}}
+    expected = v2.ask(COMPLETIONS, **short)["choices"]
+    with v2.stream(COMPLETIONS, **slow) as chunks:
+        assert v2.ask(COMPLETIONS, **short)["choices"] == expected
+        assert {chunk["error"]["code"] for chunk in chunks if "error" in chunk} <= {400}
+
+
 def test_a_stop_string_that_straddles_the_cut_still_stops(engine):
     letters = PROMPT | {"structured_outputs": {"regex": "[a-z]{40}"}, "ignore_eos": False}
     text = engine.ask(COMPLETIONS, **letters)["choices"][0]["text"]

@@ -21,6 +21,7 @@ MAX_GPUS = 64
 
 _KINDS = {name.lower(): name for name in ACCELERATORS}
 _ROLES = {"head": "head", "drafter": DRAFTERS, DRAFTERS: DRAFTERS, "worker": None, "workers": None}
+_WORKER_WORDS = ("worker", "workers")
 _FILLERS = ("amd", "instinct", "gpus", "x")
 _HOST_COLUMN = re.compile(r"(host|node|server)s?(_?name)?|ips?|(ip_?)?address(es)?|name", re.IGNORECASE)
 _OTHER_COLUMN = re.compile(r"((gpus?|accelerators?|count|num|number|of|slots|type|model|role)_?)+", re.I)
@@ -61,6 +62,7 @@ class _Line:
     names: list[str] = field(default_factory=list)
     users: set[str] = field(default_factory=set)
     traits: dict[str, str | int] = field(default_factory=dict)
+    is_worker: bool = False
 
     def set(self, trait: str, value: str | int) -> None:
         if self.traits.setdefault(trait, value) != value:
@@ -70,9 +72,11 @@ class _Line:
 def parse(text: str, source: str, resolve: Callable[[str], str] = socket.gethostbyname) -> HostList:
     hosts: dict[str, Host] = {}
     users: set[str] = set()
+    workers: set[str] = set()
     for number, line in _lines(text, source):
         try:
             for host in _hosts(line, resolve):
+                workers |= {host.address} if line.is_worker else set()
                 if hosts.setdefault(host.address, host) != host:
                     raise ValueError(f"{host.address} is listed earlier, with other details; keep one")
                 if len(hosts) > MAX_HOSTS:
@@ -87,6 +91,8 @@ def parse(text: str, source: str, resolve: Callable[[str], str] = socket.gethost
         what, several = ("head", heads) if len(heads) > 1 else ("SSH user", sorted(users))
         raise UserError(f"{source}: a cluster has one {what}, not {' and '.join(several)}")
     ordered = sorted(hosts.values(), key=lambda host: host.role != "head")
+    if not heads and ordered[0].address in workers:
+        raise UserError(f"{source}: the first host would be the head, but it is a worker; mark one `head`")
     unmarked = [replace(host, role=None) if host.role == "head" else host for host in ordered]
     return HostList(unmarked, next(iter(users), None))
 
@@ -98,9 +104,10 @@ def _lines(text: str, source: str) -> Iterator[tuple[int, _Line]]:
     rows = [(number, row) for number, row in rows if re.search(r"\w", row) and row[:4].lower() != "sep="]
     untitled = list(itertools.dropwhile(lambda each: _is_title(each[1]), rows))
     heading = untitled[0][1] if untitled and _is_heading(untitled[0][1]) else None
+    groups = {match[1].lower() for _, row in rows if (match := _GROUP.fullmatch(row))}
     group, section = "", ""
     for number, row in untitled if heading else rows:
-        line = _Line()
+        line = _Line(is_worker=group in _WORKER_WORDS)
         try:
             if row == heading:
                 _check_heading(row)
@@ -109,7 +116,10 @@ def _lines(text: str, source: str) -> Iterator[tuple[int, _Line]]:
                 _check_group(group, section)
             elif section == "vars":
                 _read_variable(row, line)
-            elif not section:  # Under `children` stand only the names of groups.
+            elif section == "children":
+                if row.lower() not in groups:
+                    raise ValueError(f"{row.split()[0]!r:.60} is not a group; list hosts under [{group}]")
+            else:
                 _read_host_line(row, line, is_table=bool(heading))
                 if role := _ROLES.get(group):
                     line.set("role", role)
@@ -216,6 +226,7 @@ def _trait(word: str) -> str | None:
 def _read_trait(trait: str, word: str, line: _Line) -> None:
     bare = word.lower()
     if trait == "role":
+        line.is_worker |= bare in _WORKER_WORDS
         if role := _ROLES[bare]:
             line.set("role", role)
     elif trait == "accelerator":

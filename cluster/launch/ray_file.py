@@ -53,7 +53,7 @@ class Launch:
     """For `specfleet deploy`."""
     model_cache: str | None = None
     folders: Sequence[str] = ()
-    """Checkpoints that are on the hosts already."""
+    """Checkpoints and adapters that are on the hosts already."""
     allow_public_addresses: bool = False
 
 

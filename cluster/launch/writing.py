@@ -2,6 +2,7 @@
 
 import getpass
 import hashlib
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from cluster.launch.host_list import Host, HostList
 from cluster.launch.ray_file import FILES, SOURCE_PARTS, Launch, content
 from cluster.launch.sent_files import SentFile
 from cluster.private import write_private
+from configs.checks.files import adapter_paths
 from configs.errors import UserError
 from configs.fleet import Fleet
 from configs.keys import Key
@@ -84,14 +86,15 @@ def _read_hosts(source: str) -> HostList:
 
 def _checked_fleet(source: str) -> Fleet:
     fleet = load_fleet(source).fleet
-    # A folder that only the hosts have is checked there.
-    if all(Path(folder).exists() for folder in _folders(fleet)) and (problems := check_file(source).problems):
+    absent = [folder for folder in _folders(fleet) if not os.access(folder, os.R_OK)]  # Hosts check these.
+    if problems := [text for text in check_file(source).problems if not any(each in text for each in absent)]:
         raise UserError(*problems)
     return fleet
 
 
 def _folders(fleet: Fleet) -> list[str]:
-    return sorted({name for model in fleet.models for name in model.checkpoints if Path(name).is_absolute()})
+    paths = {Path(name) for model in fleet.models for name in (*model.checkpoints, *adapter_paths(model))}
+    return sorted(str(path) for path in paths if path.is_absolute())
 
 
 def _launch(request: Request, listed: HostList, fleet: Fleet, sent: list[str]) -> Launch:

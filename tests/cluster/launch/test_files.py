@@ -112,6 +112,9 @@ def test_a_host_list_is_read_however_it_was_kept(text):
         ("a@10.0.0.9\n[all:vars]\nansible_user=b", "one SSH user, not a and b"),
         ("[pool]\n10.0.0.9", r"the group \[pool\] is not a role"),
         ("[a]\n10.0.0.9\n[drafters:children]\na", r"\[drafters:children\] is not read"),
+        ("[a]\n10.0.0.1\n[all:children]\n10.0.0.9", "hosts:4: '10.0.0.9' is not a group"),
+        ("10.0.0.1 worker\n10.0.0.2", "it is a worker; mark one `head`"),
+        ("[workers]\n10.0.0.1\n[login]\n10.0.0.2", "it is a worker; mark one `head`"),
         ("host,cpus\n10.0.0.9,32", "the column 'cpus' is not understood"),
         ("gpu01\nhost\ngpu02", "no host is named 'host'"),
         ("10.0.0.1\n; 10.0.0.2", "begin a comment with `#`"),
@@ -176,6 +179,19 @@ def test_odd_paths_stay_text_in_the_hosts_shells(written, tmp_path):
         ["bash", "-c", f"printf '%s\\n' {' '.join(options)}"], text=True
     ).splitlines()
     assert seen == ["-v", f"{odd}:/root/.cache/huggingface", "-v", f"{odd}/target:{odd}/target:ro"]
+
+
+def test_an_adapter_that_only_the_hosts_have_is_mounted_there(written):
+    config = written("10.0.0.1", engine={"enable_lora": True, "lora_modules": ["sql=/on-hosts/sql/"]})
+    assert "-v /on-hosts/sql:/on-hosts/sql:ro" in config["docker"]["run_options"]
+
+
+def test_a_folder_that_only_the_hosts_have_excuses_no_other_mistake(written, tmp_path):
+    with pytest.raises(UserError, match="VLLM_API_KEY") as refusal:
+        written("10.0.0.1", model="/on-hosts/target", env={"VLLM_API_KEY": "sesame"})
+    assert len(refusal.value.problems) == 1
+    assert not list(tmp_path.glob("cluster*"))
+    assert written("10.0.0.1", model="/on-hosts/target", speculation={"drafter": "/on-hosts/head"})
 
 
 def test_an_edited_file_is_kept_and_an_untouched_one_is_rewritten(written, tmp_path):

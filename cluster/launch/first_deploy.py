@@ -1,7 +1,6 @@
 """The last step of `ray up`: wait for the workers, and serve the fleet."""
 
 import hashlib
-import os
 import secrets
 from dataclasses import astuple
 from pathlib import Path
@@ -19,8 +18,8 @@ from cluster.launch import arrival, head, records, sent_files
 from cluster.launch.ray_file import FILES, HOME
 from cluster.private import write_private
 from configs.errors import UserError
+from configs.keys import Key, digest, load_keys
 from configs.loading import load_fleet
-from serve.gateway import API_KEY_VARIABLE
 
 SETUP_LIMIT_S = 3600
 
@@ -48,9 +47,7 @@ def _serve(raylet: Raylet, source: str, options: listening.Options, keys_file: P
     """What has not changed since the last `ray up` is left alone: `deploy` may have changed it since."""
     gcs = records.store(raylet.head)
     key_file = _api_key_file(generate=not (keys_file or options.allow_anonymous))
-    if key_file:
-        os.environ[API_KEY_VARIABLE] = key_file.read_text().strip()
-    given = keys.read(keys_file)
+    given = _keys_in(key_file, keys_file)
     fleet_digest = _digest(load_fleet(source).fleet.model_dump_json(), *astuple(options))
     keys_digest = _digest(*(path.read_bytes() for path in (key_file, keys_file) if path))
     fleet_mark, keys_mark = records.launched("fleet"), records.launched("keys")
@@ -86,6 +83,13 @@ def _api_key_file(generate: bool) -> Path | None:
     if not own.exists():
         write_private(own, f"sk-{secrets.token_urlsafe(32)}\n".encode())
     return own
+
+
+def _keys_in(key_file: Path | None, keys_file: Path | None) -> list[Key]:
+    """Not a key that the head's own shell exports, which no `cluster write` could revoke."""
+    secret = key_file.read_bytes().strip() if key_file else b""
+    single = [Key("default", digest(secret))] if secret else []
+    return [*single, *(load_keys(keys_file) if keys_file else ())]
 
 
 def _digest(*parts: object) -> str:

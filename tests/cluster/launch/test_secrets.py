@@ -161,6 +161,17 @@ def test_a_key_that_the_head_made_does_not_come_back_once_replaced(home):
     assert first_deploy._api_key_file(generate=True).read_text() != first
 
 
+@pytest.mark.parametrize("variable", ["SPECFLEET_API_KEY", "VLLM_API_KEY"])
+def test_a_key_that_the_heads_shell_exports_gets_no_right(written, monkeypatch, variable):
+    set_up_this_host(written("10.0.0.1"))
+    monkeypatch.setenv(variable, "of-an-earlier-server")
+    sent = first_deploy._keys_in(None, Path(FILES, "keys"))
+    assert [key.sha256 for key in sent] == [digest(b"key-sesame-0123456789")]
+    Path(head.STATE).expanduser().mkdir()
+    made = first_deploy._api_key_file(generate=True)
+    assert first_deploy._keys_in(made, None) == [Key("default", digest(made.read_text().strip().encode()))]
+
+
 def test_stopping_containers_removes_what_the_launcher_left_on_every_host(written, home, hosts, monkeypatch):
     config = written("10.0.0.1\n10.0.0.2", "--image", "ours", "--name", "trial")
     Path(BOOTSTRAP).expanduser().write_text(json.dumps(config))

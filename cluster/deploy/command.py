@@ -11,6 +11,7 @@ from configs.errors import UserError
 
 if TYPE_CHECKING:
     from cluster.deploy.update import Outcome
+    from configs.keys import Key
 
 TIMEOUT_S = 3600
 
@@ -89,8 +90,7 @@ def deploy(
         from cluster.deploy.update import Update
 
         interrupt_on_stop_signals()
-        # The variable is also how `status` gets a key, so alone it must not replace the cluster's.
-        new_keys = given if keys_file or not (raylet.serving_port or keys.published()) else []
+        new_keys = given if keys_file else adopted(given, keys.published(), bool(raylet.serving_port))
         outcome = Update(raylet, models, options, timeout).run(new_keys, confirm)
     if as_json:
         print_json(outcome)
@@ -98,6 +98,17 @@ def deploy(
         out.print(f"Serving at {outcome.url}/v1" if outcome.applied else "Nothing was changed.")
     if not (outcome.applied or dry_run):
         raise typer.Exit(1)
+
+
+def adopted(exported: list["Key"], present: list["Key"], is_foreground: bool) -> list["Key"]:
+    """The environment's key is also how `status` gets one, so alone it must not replace the fleet's."""
+    if not (present or is_foreground):
+        return exported
+    if {key.sha256 for key in exported} - {key.sha256 for key in present}:
+        state = "keeps the keys that it has" if present else "stays open to anyone"
+        cure = "restart `specfleet serve` with it" if is_foreground else "pass --keys to replace them"
+        err.print(f"warning: the exported API key is not added, so the fleet {state}; {cure}", style="yellow")
+    return []
 
 
 def is_accepted(outcome: "Outcome") -> bool:

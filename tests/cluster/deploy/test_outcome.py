@@ -9,6 +9,7 @@ from ray import serve
 from cluster.deploy import command, rollout
 from cluster.deploy.update import Outcome
 from configs.errors import UserError
+from configs.keys import Key
 
 
 class Terminal(io.StringIO):
@@ -40,3 +41,13 @@ def test_a_model_that_does_not_go_in_time_is_not_reported_as_removed(monkeypatch
     monkeypatch.setattr(serve, "status", lambda: SimpleNamespace(applications={"model-m": None}))
     with pytest.raises(UserError, match="model-m has not gone"):
         rollout.remove(["model-m"], timeout_s=0.05)
+
+
+def test_an_exported_key_guards_a_cluster_without_keys_and_is_never_passed_over_in_silence(capsys):
+    old, new = [Key("default", "old")], [Key("default", "new")]
+    assert command.adopted(new, [], is_foreground=False) == new
+    assert command.adopted(old, old, is_foreground=False) == command.adopted([], old, False) == []
+    assert not capsys.readouterr().err
+    for present, is_foreground, said in ((old, False, "pass --keys"), ([], True, "stays open")):
+        assert command.adopted(new, present, is_foreground) == []
+        assert said in " ".join(capsys.readouterr().err.split())

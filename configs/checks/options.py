@@ -78,8 +78,8 @@ def listener(setup: Setup) -> Iterator[Finding]:
             yield Finding(("engine", key), text, "warnings")
     for variable in _KEY_VARIABLES:
         if setup.model.env.get(variable):
-            cure = "delete it, and export SPECFLEET_API_KEY where you run specfleet"
-            yield Finding(("env", variable), f"a key here would not guard the endpoint; {cure}")
+            cure = "delete it, and export it where you run `specfleet serve`, `deploy` or `cluster write`"
+            yield Finding(("env", variable), f"{variable} here would not guard the endpoint; {cure}")
 
 
 def values(setup: Setup) -> Iterator[Finding]:

@@ -219,8 +219,6 @@ def test_a_method_that_contradicts_the_drafter_is_refused_with_the_right_one(tmp
         ({"engine": {"config": "with-a-key.yaml"}}, "that file is not read"),
         ({"engine": {"api_key": "k"}}, "set SPECFLEET_API_KEY"),
         ({"engine": {"allowed_origins": ["https://a.example"]}}, "CORS belongs to a proxy"),
-        ({"env": {"VLLM_API_KEY": "k"}}, "would not guard the endpoint"),
-        ({"env": {"SPECFLEET_API_KEY": "k"}}, "would not guard the endpoint"),
         # Adapters.
         *(
             ({"engine": {"enable_lora": True, "lora_modules": given}, **GPU}, "/gone/sql does not exist")
@@ -388,3 +386,14 @@ def test_damage_to_any_value_gives_findings_with_lines(tmp_path_factory, pair, d
     findings = check(folder, speculation=speculation, **setup)
     for line in (*findings.problems, *findings.warnings, *findings.unchecked):
         assert re.search(r"fleet\.yaml:\d+: models\[0\]", line)
+
+
+@pytest.mark.parametrize("variable", ["VLLM_API_KEY", "SPECFLEET_API_KEY"])
+@pytest.mark.parametrize("serving_on", [None, "cpu"])
+def test_an_api_key_under_env_is_refused_by_name_and_not_shown(tmp_path, variable, serving_on):
+    holding = {"env": {variable: "sesame"}}
+    in_pool = {"drafter": SMALL_QWEN, "speculation": {"placement": "separate", "pool": holding}}
+    for keys in (holding, in_pool):
+        (problem,) = check_file(write(tmp_path, **keys), serving_on).problems
+        assert f"{variable} here would not guard the endpoint; delete it, and export it" in problem
+        assert "sesame" not in problem

@@ -75,13 +75,10 @@ def _speculation(state: SpeculationState) -> list[tuple[str, str]]:
     positions = zip(state.accepted_tokens, state.drafted_tokens, strict=True)
     return [
         ("K", f"{state.k}. {state.reason}"),
+        ("gain", _gain(state)),
         (
-            "gain",
-            f"{state.estimated_gain:.2f}x over no speculation (estimated)" if state.estimated_gain else "-",
-        ),
-        (
-            "tokens/s by K",
-            "  ".join(f"{k}: {rate:.1f}" for k, rate in sorted(state.tokens_per_s.items())) or "-",
+            "predicted tokens/s",
+            "  ".join(f"K={k}: {rate:.1f}" for k, rate in sorted(state.tokens_per_s.items())) or "-",
         ),
         ("accepted length", f"{state.accepted_length:.2f} tokens a step" if state.accepted_length else "-"),
         ("accepted/drafted", "  ".join(f"{hits}/{drafts}" for hits, drafts in positions if drafts) or "-"),
@@ -90,6 +87,15 @@ def _speculation(state: SpeculationState) -> list[tuple[str, str]]:
             f"{state.lookup_accepted_tokens}/{state.lookup_tokens}" if state.lookup_tokens else "-",
         ),
     ]
+
+
+def _gain(state: SpeculationState) -> str:
+    if state.estimated_gain is not None:
+        return f"{state.estimated_gain:.2f}x over K=0, lately"
+    if state.link and not state.link.connected:
+        return "unknown without the pool"
+    advice = "" if state.mode == "adaptive" else "; K is pinned, so free it or pin 0 for a while"
+    return f"unknown until K=0 has been timed at this load{advice}"
 
 
 def _link(link: LinkState | None) -> list[tuple[str, str]]:

@@ -67,7 +67,7 @@ def speculation_families(state: SpeculationState) -> Iterator[Metric]:
         "k": (state.k, "Draft tokens per step, as settled on or pinned."),
         "k_pinned": (state.mode != "adaptive", "1 while K is pinned."),
         "accepted_length": (state.accepted_length, "Tokens that a request gains in a step, lately."),
-        "estimated_gain": (state.estimated_gain, "Predicted throughput over that of no speculation."),
+        "estimated_gain": (state.estimated_gain, "Recent throughput over that at K=0, once it is known."),
         "drafter_useless": (state.drafter_useless, "1 while almost no draft is accepted."),
     }
     for name, (value, meaning) in gauges.items():

@@ -50,6 +50,7 @@ class SpeculationState(msgspec.Struct, frozen=True):
     tokens_per_s: dict[int, float]
     acceptance: list[float]
     estimated_gain: float | None
+    """The throughput of recent steps over that at K=0. None until K=0 has been timed at such a load."""
     drafter_useless: bool
     drafted_tokens: list[int]
     accepted_tokens: list[int]

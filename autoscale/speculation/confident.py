@@ -66,8 +66,8 @@ class ConfidenceController(Controller):
         self._tariff = Tariff(chances, float(rate * token_s), rate * row_s, rate * pass_s, rate, overall)
         return outlook
 
-    def _sentence(self, gain: float | None, useless: bool) -> str:
-        sentence = super()._sentence(gain, useless)
+    def _sentence(self, useless: bool) -> str:
+        sentence = super()._sentence(useless)
         if self._pinned is None and self._best.k:
             return f"{sentence} Each draft is longer or shorter than that, by the drafter's confidence."
         return sentence

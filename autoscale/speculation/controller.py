@@ -6,8 +6,10 @@ from collections.abc import Collection, Iterable
 import numpy as np
 
 from autoscale.speculation.acceptance import TRIAL_DRAFTS, Acceptance, Counts
+from autoscale.speculation.belief import Floats
 from autoscale.speculation.cost import StepCost, Work
 from autoscale.speculation.ease import Ease
+from autoscale.speculation.gain import GainMeter
 from autoscale.speculation.lookup import LookupTerms, lookup_terms
 from autoscale.speculation.messages import Explanation, Knowledge, Load, Plan, Reason, Step
 from autoscale.speculation.options import Forecast, Option, forecast
@@ -35,6 +37,7 @@ class Controller:
         self._ease = Ease()
         self._cost = StepCost(self._max_k)
         self._prober = Prober(seed)
+        self._gain = GainMeter()
         self._pending: dict[int, list[Step]] = {}  # By the longest draft verified.
         self._run = (0, 0)  # The latest step's setting, and how many steps in a row have had it.
         self._skipped = 0
@@ -72,6 +75,9 @@ class Controller:
         return self.plan(load).k
 
     def observe(self, step: Step) -> None:
+        work = self._work_in(step)
+        if self._cost.ready and 0 < step.seconds < math.inf:
+            self._gain.record(work, sum(step.accepted), step.seconds)
         if not step.verified:
             return
         (before, run), now = self._run, self._setting_of(step)
@@ -79,7 +85,7 @@ class Controller:
         if run > STEADY_STEPS and run % max(min(len(step.verified) // REQUESTS_PER_SAMPLE, MOST_SKIPPED), 1):
             self._skipped += 1
         else:
-            self._learn(step)
+            self._learn(step, work)
 
     def forget(self, request_id: str) -> None:
         self._ease.forget(request_id)
@@ -88,27 +94,29 @@ class Controller:
         """Hold K at a value, or free it with None. Learning goes on."""
         if k is not None and not 0 <= k <= self._max_k:
             raise ValueError(f"K must be from 0 to {self._max_k}, not {k}")
+        if k != self._pinned:
+            self._gain.restart()
         self._pinned = k
         self._steps_to_review = 0
 
     def explain(self) -> Explanation:
         rates: dict[int, float] = {}
         if self._forecast is not None and self._cost.ready:
-            for option, rate in zip(self._forecast.options, self._forecast.tokens_per_s, strict=True):
+            expected = self._expected_tokens_per_s(self._forecast)
+            for option, rate in zip(self._forecast.options, expected, strict=True):
                 if not option.trimmed or (option == self._best and self._pinned is None):
                     rates[option.k] = float(rate)
         in_force = self._best.k if self._pinned is None else self._pinned
-        gain = rates[in_force] / rates[0] if in_force in rates else None
         survival = self._acceptance.chances([in_force])[0].cumprod()[: self._max_k]
         useless = self._acceptance.useless and self._best.k == self.choices[0]
         return Explanation(
             k=self._last.k,
             best_k=self._best.k,
             pinned=self._pinned,
-            reason=self._sentence(gain, useless),
+            reason=self._sentence(useless),
             tokens_per_s=rates,
             acceptance=tuple(survival.tolist()) if self._acceptance.informed else (),
-            gain=gain,
+            gain=self._gain.read(self._cost).if_known,
             drafter_useless=useless,
         )
 
@@ -126,21 +134,25 @@ class Controller:
             self._cost.belief.adopt(knowledge.cost)
             self._steps_to_review = 0
 
+    def _expected_tokens_per_s(self, outlook: Forecast) -> Floats:
+        return outlook.tokens_per_s
+
     def _setting_of(self, step: Step) -> int:
         return step.drafted
 
-    def _learn(self, step: Step) -> None:
-        longest = min(max(set(step.verified)), self._max_k)
+    def _work_in(self, step: Step) -> Work:
+        return Work(
+            requests=len(step.verified),
+            passes=min(step.drafted, self._max_k),
+            longest=min(max(set(step.verified), default=0), self._max_k),
+            draft_tokens=sum(step.verified),
+            context_tokens=step.load.context_tokens,
+            prefill_tokens=step.load.prefill_tokens,
+            caught_up_tokens=step.caught_up_tokens,
+        )
+
+    def _learn(self, step: Step, work: Work) -> None:
         if 0 < step.seconds < math.inf:
-            work = Work(
-                requests=len(step.verified),
-                passes=min(step.drafted, self._max_k),
-                longest=longest,
-                draft_tokens=sum(step.verified),
-                context_tokens=step.load.context_tokens,
-                prefill_tokens=step.load.prefill_tokens,
-                caught_up_tokens=step.caught_up_tokens,
-            )
             self._cost.record(work, step.seconds, step.drafting_seconds)
         self._note_drafts(step)
 
@@ -174,6 +186,9 @@ class Controller:
             # Outside the budget, or the operator could wait for thousands of steps to hear of a bad drafter.
             self._trial_steps -= 1
             return [] if self._best.k else [Option(self.choices[1])]
+        if self._best.k and 0 in self.choices and self._prober.may_time_k_0:
+            needed = self._gain.read(self._cost).is_fading
+            return [Option(0)] * self._prober.time_k_0(outlook, self._best, needed)
         noise, undecided, useless = self._cost.noise, self._acceptance.undecided, self._acceptance.useless
         probe = self._prober.pick(outlook, self._best, self._rivals(), noise, wake_s, undecided, useless)
         return [probe.option] * probe.steps if probe else []
@@ -214,19 +229,21 @@ class Controller:
             if len(batches) == len(steps):
                 self._ease.record(batches, verified, accepted)
 
-    def _sentence(self, gain: float | None, useless: bool) -> str:
+    def _sentence(self, useless: bool) -> str:
         if self._pinned is not None:
             return f"K is pinned at {self._pinned}."
         if useless:
             return f"K={self._best.k}, because nearly no draft is accepted."
-        if gain is None:
+        if self._forecast is None or not self._cost.ready:
             return "Too few steps have been timed to predict throughput."
+        if self._last.reason is Reason.PROBE and self._best.k and not self._last.k:
+            return f"Timing K=0 briefly, to compare K={self._best.k} with it."
         if self._last.reason is Reason.PROBE:
             return f"Trying K={self._last.k} briefly, in case it beats K={self._best.k}."
         if not self._best.k:
             return "At this load, drafts are not expected to save more time than they cost."
         trimmed = ", with shorter drafts for hard requests," if self._best.trimmed else ""
-        return f"K={self._best.k}{trimmed} is expected to give {gain:.2f} times the throughput of K=0."
+        return f"K={self._best.k}{trimmed} is expected to be the fastest at this load."
 
 
 def _moved(before: Load, now: Load) -> bool:

@@ -105,7 +105,7 @@ class Explanation:
     acceptance: tuple[float, ...]
     """The unconditional chance that each position is accepted. Empty until a draft has been verified."""
     gain: float | None
-    """Predicted throughput of the pinned or settled K over that of K=0."""
+    """The throughput of recent steps over that of K=0. None until K=0 has been timed well enough to tell."""
     drafter_useless: bool
 
 

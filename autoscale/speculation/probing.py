@@ -15,6 +15,8 @@ SAVINGS_STEPS = 3.0  # What there is at first, and the most that is saved, unles
 SWITCH_STEPS = 0.3  # Charged on every probe, so that options that tie do not take turns for ever.
 AUDIT_SHARE = 0.004  # A model can be sure and wrong, so this share goes on trying every K in turn.
 WAKE_SHARE = 0.007  # This goes on the cheapest way out of K=0, where nothing else shows a recovery.
+TIMING_SHARE = 0.007  # At most this goes on timing K=0, which cannot win, so that the gain over it is known.
+TIMING_STEPS, TIMING_REST_STEPS = 5, 32
 
 
 class Probe(NamedTuple):
@@ -31,6 +33,7 @@ class Prober:
         self._credit = self._savings = SAVINGS_STEPS
         self._step = 0
         self._rest_until = 0
+        self._next_timing = TIMING_REST_STEPS
         self._threshold = 1.0
         self._last_draft = 0
         self._last_used: dict[int, int] = {}
@@ -41,6 +44,22 @@ class Prober:
         self._last_used[k] = self._step
         if k:
             self._last_draft = self._step
+
+    @property
+    def may_time_k_0(self) -> bool:
+        return self._step >= max(self._next_timing, self._rest_until)
+
+    def time_k_0(self, forecast: Forecast, best: Option, needed: bool) -> int:
+        """How many steps to run at K=0 now."""
+        self._next_timing = self._step + TIMING_REST_STEPS
+        if not needed:
+            return 0
+        base, rates, seconds = forecast.options.index(best), forecast.tokens_per_s, forecast.seconds
+        price = TIMING_STEPS * float(seconds[0] / seconds[base] * max(1 - rates[0] / rates[base], 0))
+        self._credit -= price
+        self._rest_until = self._step + TIMING_STEPS + REST_STEPS
+        self._next_timing += round(price / TIMING_SHARE)
+        return TIMING_STEPS
 
     def pick(
         self,

@@ -17,6 +17,7 @@ from vllm.v1.request import Request
 from autoscale.replicas import alone_per_token_s
 from autoscale.speculation import Controller, Knowledge, Step
 from autoscale.speculation.blocks import BlockController
+from autoscale.speculation.search import SearchController
 from configs.fleet import K
 from serve.engine.abilities import can_cut, can_look_up, can_sleep, drafter_reach, drafts_block, keeps_cache
 from serve.engine.instructions import Bar, Instructions, Lookup, cuts_in, instruct
@@ -120,6 +121,9 @@ class SteeredScheduler(Scheduler):
         for request in self.running:
             # A new list: under asynchronous scheduling, requests share one list of placeholders.
             request.spec_token_ids = request.spec_token_ids[: lengths.get(request.request_id, 0)]
+        if isinstance(self._controller, SearchController):
+            found = [bool(each.spec_token_ids) for each in self.running if lengths.get(each.request_id)]
+            self._controller.observe_searches(len(found), sum(found))
         self._follow_repeats()
         return self._set_lookups()
 
@@ -187,6 +191,8 @@ class SteeredScheduler(Scheduler):
         return waiting, self.max_num_running_reqs - running
 
     def _make_controller(self) -> Controller:
+        if self.vllm_config.speculative_config.method == "ngram":
+            return SearchController(range(self.num_spec_tokens + 1))
         return (BlockController if self._drafts_block else Controller)(range(self.num_spec_tokens + 1))
 
     def _bar(self, output: SchedulerOutput, lookups: list[Lookup]) -> Bar | None:

@@ -55,7 +55,7 @@ def pinned(k, streams, **options):
     ("streams", "ks", "gain"), [(1, (2, 3, 4), 1.03), (6, (1, 2), 1.03), (48, (0,), 0.97)]
 )
 def test_it_beats_the_best_fixed_k_until_the_engine_is_saturated(streams, ks, gain):
-    seeds = range(4 if streams == 1 else 1)
+    seeds = range(4 if streams < 48 else 1)
     ours = mean(throughput(ConfidenceController(range(MAX_K + 1)), streams, seed) for seed in seeds)
     assert ours > gain * max(mean(pinned(k, streams, seed=seed) for seed in seeds) for k in ks)
 
@@ -107,7 +107,8 @@ def test_drafts_that_do_not_come_are_not_counted_on():
     for controller.delivered in 1.0, 0.3:
         controller.pin(3)
         controller.plan(Load(1, 0, 100, 0))
-        gains.append(controller.explain().gain)
+        rates = controller.explain().tokens_per_s
+        gains.append(rates[3] / rates[0])
     assert gains[1] < 0.7 * gains[0]
 
 

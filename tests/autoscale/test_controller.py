@@ -87,8 +87,7 @@ def test_it_learns_while_pinned_and_acts_when_freed() -> None:
     explanation = controller.explain()
     assert {plan.k for plan in engine.plans} == {4}
     assert (explanation.pinned, explanation.best_k, explanation.drafter_useless) == (4, 0, True)
-    assert explanation.gain is not None
-    assert explanation.gain < 1
+    assert explanation.tokens_per_s[4] < explanation.tokens_per_s[0]
 
     controller.pin(None)
     engine.run([0.0], 30)

@@ -33,7 +33,8 @@ def test_where_verifying_is_free_the_whole_block_is_verified():
     controller = taught(token_s=0)
     explanation = controller.explain()
     assert explanation.best_k == MAX_K
-    assert explanation.gain == pytest.approx(sum(0.8**n for n in range(MAX_K + 1)) / 1.2, rel=0.15)
+    rates = explanation.tokens_per_s
+    assert rates[MAX_K] / rates[0] == pytest.approx(sum(0.8**n for n in range(MAX_K + 1)) / 1.2, rel=0.15)
     assert controller.least_chance() == 0
 
 

@@ -169,7 +169,8 @@ class Controller:
         """Weigh the options afresh, settle on one, and decide whether to probe another first."""
         self._ease.enrol(load.requests or ())
         self._count_pending()
-        ease = self._ease.of(load.requests) if load.requests and self._max_k else None
+        may_trim = self._max_k and not load.equal_drafts
+        ease = self._ease.of(load.requests) if load.requests and may_trim else None
         ks = sorted({0, self._pinned or 0, *self.choices})
         outlook = forecast(load, ks, self._acceptance, ease, self._cost)
         wake_s = self._cost.wake_s(load)

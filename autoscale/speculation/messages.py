@@ -32,6 +32,8 @@ class Load:
     """Requests that have room in the batch, and will decode as soon as their prefills have had their turn."""
     delivered: float = 1.0
     """The share of the drafts asked for that come, and in time."""
+    equal_drafts: bool = False
+    """The engine verifies one length in a step, so trimming a hard request's draft is no option."""
 
     @property
     def expected(self) -> int:

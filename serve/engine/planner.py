@@ -52,6 +52,9 @@ class Planner:
         self._repeats = Repeats()
         self._repeating: dict[str, Repeat] = {}
         self._lookup_lengths: Sequence[int] = ()
+        self._left_to_lookup: set[str] = set()
+        self.equal_drafts = False
+        """Whether a step's drafts must have one length. A repeat then replaces only a draft's tokens."""
         self.lengths: dict[str, int] = {}
         """How many of the drafter's tokens each request has verified in its next step."""
 
@@ -60,11 +63,12 @@ class Planner:
         self._repeating = self._repeats.follow(texts)
 
     def lookups(self) -> dict[str, tuple[Repeat, int]]:
-        """The requests that have no draft but a repeat worth verifying, with its length."""
+        """The requests whose draft is a repeat, with its length."""
         return {
-            request: (repeat, length)
+            request: (repeat, self.lengths.get(request) or length)
             for request, repeat in self._repeating.items()
-            if not self.lengths.get(request) and (length := self._lookup_length(request))
+            if (not self.lengths.get(request) or request in self._left_to_lookup)
+            and (length := self._lookup_length(request))
         }
 
     def look_up(self, texts: Sequence[tuple[str, Sequence[int]]]) -> dict[str, tuple[Repeat, int]]:
@@ -91,6 +95,7 @@ class Planner:
             reads_per_token=self._reads_per_token(batch) if ledger else 0.0,
             # A prefill is cut short when the step is full, so that is why the others wait.
             joining=prefilling + min(waiting, room) if prefilling else 0,
+            equal_drafts=self.equal_drafts,
         )
         plan = self._controller.plan(load)
         self._lookup_lengths = plan.lookup_lengths
@@ -118,6 +123,9 @@ class Planner:
             batch = [each._replace(may_speculate=False) for each in batch]
         load, plan = self.decide(batch, waiting, room, prefill_tokens, lookup)
         lengths = dict(zip(load.requests or (), plan.lengths, strict=True))
+        if self.equal_drafts:
+            self._left_to_lookup = {request for request, length in lengths.items() if not length}
+            lengths = dict.fromkeys(lengths, plan.k)
         spans: Sequence[Span] = ()
         if ledger and plan.k:
             wanted = (

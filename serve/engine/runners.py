@@ -150,6 +150,18 @@ class V2Adapter(RunnerAdapter):
         return speculator.draft_tokens[: batch.num_reqs]  # The runner blanks those beyond K.
 
 
+def wait_for_true_contexts(runner: Any) -> None:
+    """Have asynchronous V1 read each row's context back from the device. See `attention_limits`."""
+    prepare_inputs = runner._prepare_inputs
+
+    def prepare_and_wait(*args: Any, **kwargs: Any) -> Any:
+        prepared, rows = prepare_inputs(*args, **kwargs), runner.input_batch.num_reqs
+        runner.optimistic_seq_lens_cpu[:rows].copy_(runner.seq_lens[:rows])
+        return prepared
+
+    runner._prepare_inputs = prepare_and_wait
+
+
 @contextmanager
 def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
     stock = getattr(owner, name)

@@ -12,7 +12,7 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import ModelRunnerOutput
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 
 from autoscale.replicas import alone_per_token_s
 from autoscale.speculation import Controller, Knowledge, Step
@@ -20,6 +20,7 @@ from autoscale.speculation.blocks import BlockController
 from autoscale.speculation.search import SearchController
 from configs.fleet import K
 from serve.engine.abilities import can_cut, can_look_up, can_sleep, drafter_reach, drafts_block, keeps_cache
+from serve.engine.attention_limits import AttentionLimits
 from serve.engine.instructions import Bar, Instructions, Lookup, cuts_in, instruct
 from serve.engine.ledger import Ledger, Write
 from serve.engine.planner import Drafting, Planner, Scheduled
@@ -250,7 +251,45 @@ class SteeredScheduler(Scheduler):
 
 
 class AsyncSteeredScheduler(SteeredScheduler, AsyncScheduler):
-    pass
+    """Keeps a request with drafts in flight off the prefill path, where `attention_limits` says that it must.
+
+    V2 puts the rows with drafts first. So each row gets the step's one length of draft or none, and a request
+    that would be an odd row waits a step, after which the host knows its context. V1 does not order its rows
+    by length, so its worker corrects the host instead.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._draft_length = 0
+        self.set_attention_limits(AttentionLimits())
+
+    def set_attention_limits(self, limits: AttentionLimits) -> None:
+        self._equal_drafts = self._planner.equal_drafts = limits.equal_drafts and self.use_v2_model_runner
+        self._longest_decode = limits.longest_decode
+        self._cuts = can_cut(self.vllm_config) and not self._equal_drafts
+
+    def _set_drafts(self) -> list[Lookup]:
+        lookups = super()._set_drafts()
+        if self._equal_drafts:
+            step = self.current_step + 1  # vLLM has yet to count this one.
+            due = (each for each in self.running if each.next_decode_eligible_step <= step)
+            drafted = (each for each in due if not each.is_prefill_chunk and _may_speculate(each))
+            self._draft_length = min((len(request.spec_token_ids) for request in drafted), default=0)
+        return lookups
+
+    def _reserve_prefill_lookahead(self, request: Request, computed: int, tokens: int) -> int:
+        """vLLM's last word on a row's length, after its budgets and the context's end. 0 leaves it out."""
+        tokens = int(super()._reserve_prefill_lookahead(request, computed, tokens))
+        if not self._equal_drafts:
+            return tokens
+        if request.is_prefill_chunk or request.status != RequestStatus.RUNNING:
+            # In a step without drafts, V2 puts a prefill as long as the longest decode before all decodes.
+            leads = tokens == self.num_spec_tokens + 1 and not self._draft_length
+            return 0 if leads and any(map(_has_drafts_in_flight, self.running)) else tokens
+        whole = 1 + self._draft_length
+        tokens = whole if tokens >= whole else min(tokens, 1)
+        is_decode = tokens == whole <= self._longest_decode
+        return tokens if is_decode or not _has_drafts_in_flight(request) else 0
 
 
 def build_scheduler(*, vllm_config: VllmConfig, **arguments: Any) -> Any:
@@ -258,6 +297,10 @@ def build_scheduler(*, vllm_config: VllmConfig, **arguments: Any) -> Any:
     from serve.engine.schedulers import choose_scheduler  # They build on this module.
 
     return choose_scheduler(vllm_config=vllm_config, **arguments)
+
+
+def _has_drafts_in_flight(request: Request) -> bool:
+    return bool(request.num_output_placeholders > 1)
 
 
 def _may_speculate(request: Request) -> bool:

@@ -9,16 +9,19 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.core import EngineCore
 
 from serve.engine.abilities import drafts_on_request, is_pooled, pooled_head
+from serve.engine.attention_limits import strictest
 from serve.engine.drafting import ColocatedScheduler, DraftingScheduler
+from serve.engine.grammars.pacing import GrammarPacingScheduler
 from serve.engine.pooled import PooledHeadScheduler, PooledScheduler
 from serve.engine.resuming import ResumingScheduler
 from serve.engine.scheduler import UTILITY, AsyncSteeredScheduler, SteeredScheduler
 from serve.vitals import Pulse
 
 _post_step = EngineCore.post_step
+_initialize_block_size = EngineCore._initialize_effective_attention_block_size
 
 
-class _Supervised(ResumingScheduler):
+class _Supervised(GrammarPacingScheduler, ResumingScheduler):
     """What every replica's scheduler has, with or without speculation."""
 
     _scheduled_tokens = 0
@@ -35,6 +38,7 @@ class _Supervised(ResumingScheduler):
 def choose_scheduler(**arguments: Any) -> Any:
     setattr(EngineCore, UTILITY, _ask_scheduler)
     EngineCore.post_step = _draft_after_step
+    EngineCore._initialize_effective_attention_block_size = _tell_attention_limits
     kind = _kind(arguments["vllm_config"], arguments["kv_cache_config"])
     return type(kind.__name__, (_Supervised, kind), {})(**arguments)
 
@@ -53,6 +57,13 @@ def _kind(config: Any, cache: Any) -> Any:
 def _ask_scheduler(core: EngineCore, method: str, arguments: list[object]) -> object:
     """A utility call reaches methods of the engine core only. It runs between steps, so it needs no lock."""
     return msgspec.to_builtins(getattr(core.scheduler, method)(*arguments))
+
+
+def _tell_attention_limits(core: EngineCore) -> None:
+    """The core's first call once it has a scheduler. Only the workers know which backends vLLM chose."""
+    _initialize_block_size(core)
+    if isinstance(core.scheduler, AsyncSteeredScheduler):
+        core.scheduler.set_attention_limits(strictest(core.collective_rpc("attention_limits")))
 
 
 def _draft_after_step(core: EngineCore, model_executed: bool) -> None:

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import threading
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -12,9 +13,10 @@ from vllm.v1.worker.gpu_worker import Worker
 from autoscale.speculation.tariff import Tariff
 from serve.drafts import Draft, Job
 from serve.engine.abilities import is_pool, pooled_head, recorded_layers
+from serve.engine.attention_limits import AttentionLimits, limits_of
 from serve.engine.hidden_states import expose_layers, tap_layers
 from serve.engine.resuming import let_v1_resume
-from serve.engine.runners import RunnerAdapter, V1Adapter, V2Adapter
+from serve.engine.runners import RunnerAdapter, V1Adapter, V2Adapter, wait_for_true_contexts
 
 
 class SteeredWorker(Worker):
@@ -33,6 +35,16 @@ class SteeredWorker(Worker):
             self._adapter = RunnerAdapter(self.model_runner)
         if self.speculative_config:
             self._adapter = (V2Adapter if self.use_v2_model_runner else V1Adapter)(self.model_runner)
+
+    def initialize_from_config(self, *args: Any, **kwargs: Any) -> None:
+        super().initialize_from_config(*args, **kwargs)
+        is_asynchronous_v1 = isinstance(self._adapter, V1Adapter) and self.scheduler_config.async_scheduling
+        if is_asynchronous_v1 and self.attention_limits().equal_drafts:
+            wait_for_true_contexts(self.model_runner)
+
+    def attention_limits(self) -> AttentionLimits:
+        groups = chain.from_iterable(self.model_runner.attn_groups)
+        return limits_of(group.get_metadata_builder() for group in groups)
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
         if self._adapter:

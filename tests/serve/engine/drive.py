@@ -21,11 +21,14 @@ from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 from vllm.sampling_params import StructuredOutputsParams
+from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 
 from autoscale.speculation import Plan, Reason
 from autoscale.speculation.tariff import Tariff
 from configs.fleet import Model
+from serve.engine import attention_limits
 from serve.engine.abilities import can_look_up
+from serve.engine.attention_limits import NO_LIMITS, AttentionLimits
 from serve.engine.drafting import ColocatedScheduler
 from serve.engine.instructions import instructions_in
 from serve.launch import engine_options
@@ -61,9 +64,12 @@ class Driven:
             catches_up = int(bool(instructions_in(step).catch_up))
             self.steps.append(Counter(k=step.num_spec_tokens_to_schedule, passes=0, catches_up=catches_up))
 
-    def generate(self, lengths, tokens, ks, lookup=False, grammar=None):
+    def generate(self, lengths, tokens, ks, lookup=False, grammar=None, seeded=False):
         """Greedy text for prompts of these lengths, with the next of `ks` in force at each step."""
         self.steps, self.observed[:] = [], []
+        if seeded:
+            params = SamplingParams(temperature=2, seed=1, allowed_token_ids=[A, B], max_tokens=tokens)
+            self.engine.add_request(str(next(self.numbers)), {"prompt_token_ids": SAMPLED_PROMPT}, params)
         for place, length in enumerate(lengths):
             regex = StructuredOutputsParams(regex="[ab]+") if place == grammar else None
             params = SamplingParams(temperature=0, max_tokens=tokens, logprobs=0, structured_outputs=regex)
@@ -73,6 +79,7 @@ class Driven:
         while self.engine.has_unfinished_requests() or self.scheduler._in_flight:
             self.scheduler.steer(next(ks), lookup)
             done += [output for output in self.engine.step() if output.finished]
+        sampled = [each.outputs[0].token_ids for each in done if each.outputs[0].logprobs is None]
         texts = [
             {
                 "prompt": request.prompt_token_ids,
@@ -84,6 +91,7 @@ class Driven:
             }
             for request in done
             for choice in request.outputs
+            if choice.logprobs is not None
         ]
         drafts = [
             {"verified": verified, "accepted": accepted, "looked_up": request in step.looked_up}
@@ -91,7 +99,7 @@ class Driven:
             for request, verified, accepted in zip(step.requests, step.verified, step.accepted, strict=True)
         ]
         steps = [{**ran, "told": told.drafted} for ran, told in zip(self.steps, self.observed, strict=True)]
-        return {"texts": texts, "drafts": drafts, "steps": steps}
+        return {"texts": texts, "drafts": drafts, "steps": steps, "sampled": sampled}
 
 
 def spy(owner, name, see):
@@ -111,6 +119,44 @@ def with_lookup(driven):
         return driven.generate((7, 12), 18, ["adaptive"], lookup=True)
     finally:
         del driven.scheduler._controller.plan
+
+
+def with_odd_rows(driven, limits):
+    """Trimming, lookups, a grammar and a seed. It counts the rows that MLA would give a false context."""
+    ks, misread = itertools.cycle(KS), []
+    builder = driven.runner.attn_groups[0][0].get_metadata_builder()
+
+    def plan(load):
+        k = next(ks)
+        lengths = tuple(0 if match > 2 else max(k - row % 2, 0) for row, match in enumerate(load.matches))
+        lengths = lengths or tuple(max(k - row % 2, 0) for row in range(load.draftable))
+        return Plan(max(lengths, default=0), lengths, Reason.BEST, (BLOCK,) * len(load.repeat_chances))
+
+    def building(common_prefix_len, common_attn_metadata, **_):
+        batch = common_attn_metadata
+        decodes, *_ = split_decodes_and_prefills(batch, limits.longest_decode, require_uniform=True)
+        misread.append(int((batch.seq_lens_cpu_upper_bound != batch.seq_lens)[decodes:].sum()))
+
+    driven.scheduler._controller.plan = plan
+    driven.scheduler.set_attention_limits(limits)
+    spy(builder, "build", building)
+    try:
+        run = driven.generate((7, 12, 9), 14, ["adaptive"], lookup=True, grammar=2, seeded=True)
+        return run | {"misread": sum(misread)}
+    finally:
+        del driven.scheduler._controller.plan, builder.build
+        driven.scheduler.set_attention_limits(NO_LIMITS)
+
+
+def as_if_mla(driven):
+    mla, ignored = AttentionLimits(True, BLOCK + 1), AttentionLimits(False, BLOCK + 1)
+    found = {"mla": with_odd_rows(driven, mla)}
+    if driven.v2:
+        found["single"] = with_odd_rows(driven, AttentionLimits())
+    else:
+        del driven.runner._prepare_inputs  # From here on, its backend is taken for what it is.
+    found["ignored"] = with_odd_rows(driven, ignored)
+    return found | {"at K=0": driven.generate((), 14, [0], seeded=True)}
 
 
 def with_a_bar(driven):
@@ -177,7 +223,10 @@ def asynchronous_peagle(root):
         check(config)
         config.scheduler_config.async_scheduling = True
 
-    with patch.object(platform, "check_and_update_config", staticmethod(keep_asynchronous)):
+    with (
+        patch.object(platform, "check_and_update_config", staticmethod(keep_asynchronous)),
+        patch.object(attention_limits, "ANY_LENGTHS", ()),
+    ):
         return Driven(root, "peagle")
 
 
@@ -190,6 +239,8 @@ def report(root, name):
         found = {
             "v2": driven.v2,
             "asynchronous": driven.asynchronous,
+            "equal_drafts": driven.scheduler._planner.equal_drafts,
+            "odd": as_if_mla(driven) if driven.asynchronous and "eagle" in name else None,
             "jumping": driven.generate((9, 30, 70), 16, KS),
             "lookup": with_lookup(driven) if can_look_up(driven.scheduler.vllm_config) else None,
             "adaptive": driven.generate((70,), 5, ["adaptive"]),

@@ -89,6 +89,7 @@ def assert_the_targets_own(heads, method, run):
 def test_output_is_the_targets_own_while_k_changes(report, heads, method, runner):
     found = report(method, runner)
     assert (found["v2"], found["asynchronous"]) == (runner == "V2", runner == "V2")
+    assert not found["equal_drafts"]  # The workers have said that the CPU's backend takes any lengths.
     for name in ("jumping", "adaptive"):
         assert_the_targets_own(heads, method, found[name])
     drafts = found["jumping"]["drafts"]
@@ -168,6 +169,23 @@ def test_peagle_is_exact_when_scheduled_asynchronously_as_on_a_gpu(report, heads
     drafts = found["jumping"]["drafts"]
     assert {draft["verified"] for draft in drafts} == set(range(BLOCK + 1))
     assert any(draft["accepted"] for draft in drafts)
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize(
+    ("name", "runner", "limits"),
+    [("eagle3", "V2", "mla"), ("eagle3", "V2", "single"), ("asynchronous_peagle", "V1", "mla")],
+)
+def test_odd_rows_get_their_true_context_and_the_same_text(report, heads, name, runner, limits):
+    """The CPU's backend computes. What MLA would make of each batch is worked out beside it."""
+    runs = report(name, runner)["odd"]
+    run = runs[limits]
+    assert run["misread"] == 0 < runs["ignored"]["misread"]
+    assert_the_targets_own(heads, "eagle3", run)
+    assert run["sampled"] == runs["at K=0"]["sampled"]
+    assert set(*run["sampled"]) == {A, B}
+    looked_up = {draft["looked_up"] for draft in run["drafts"] if draft["accepted"]}
+    assert looked_up >= ({True, False} if (runner, limits) == ("V2", "mla") else {False})
 
 
 @pytest.mark.engine

@@ -95,17 +95,21 @@ def _with_keys(options: Options, option: str, keys: Options) -> Options:
 
 
 def plain_options(model: Model) -> Options:
-    """The model on stock vLLM with our worker's cures, and no speculation."""
+    """The model with our worker, for its cures, and no speculation."""
+    worker = "cpu_worker.CpuWorker" if model.on_cpu else "worker.SteeredWorker"
+    return stock_options(model) | {"worker_cls": f"serve.engine.{worker}"}
+
+
+def stock_options(model: Model) -> Options:
+    """The model on vLLM as it comes, which runs no code of ours."""
     options: Options = {
         "model": model.model,
         "served_model_name": model.name,
         "tensor_parallel_size": model.tensor_parallel,
-        "worker_cls": "serve.engine.worker.SteeredWorker",
         "allowed_media_domains": ["none.invalid"],  # An empty list would let clients have any URL fetched.
     }
     if model.on_cpu:
         options |= _CPU_DEFAULTS
-        options["worker_cls"] = "serve.engine.cpu_worker.CpuWorker"
         options["kv_cache_memory_bytes"] = cpu_kv_bytes(model)
     if model.tensor_parallel > 1:
         options["distributed_executor_backend"] = "mp"  # Ray has already given the replica its devices.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from configs.errors import UserError
 from configs.fleet import K_LIMIT, Model, Speculation
 from configs.pool import pool_cores
-from serve.launch import Options, engine_environment, plain_options, speculative_config
+from serve.launch import Options, engine_environment, plain_options, speculative_config, stock_options
 
 DEFAULT_RIVALS = "none,vllm:1,vllm:3,vllm:5,vllm:7,table"
 _WITHOUT_K = ("none", "table", "colocated", "colocated:all")
@@ -57,7 +57,8 @@ class Rival:
             model = self.beside(model)
         if self.kind == "ngram":
             model = model.model_copy(update={"speculation": Speculation(method="ngram")})
-        options = plain_options(model)
+        # On a CPU, stock vLLM speculates wrongly and slowly, so there a rival gets our worker's cures.
+        options = plain_options(model) if model.on_cpu else stock_options(model)
         if self.kind == "none" or model.speculation is None:
             return model, options
         config = speculative_config(model.speculation, self.k or max(1, *best_k_by_batch.values()))

@@ -35,7 +35,7 @@ def verify(
     )
     subject = Subject(source, model, None).local_model()
     tolerance = tolerance_for(subject) if tolerance is None else tolerance
-    evidence = gather(subject, scenarios, repeats, tolerance)
+    evidence = gather(subject, scenarios, repeats)
     checks = judge(evidence, tolerance, min_speed)
     ok = all(check.ok for check in checks)
     if as_json:

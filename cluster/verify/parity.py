@@ -1,9 +1,13 @@
-"""Greedy streams from the fleet while its K changes, and plain vLLM's opinion of each of their tokens."""
+"""Greedy streams from the fleet while its K changes, and plain vLLM's opinion of each of their tokens.
+
+Plain vLLM reads a whole stream as a prompt, so one differing token does not hide the rest. Reading and
+generating round differently, as verifying and generating do, so its own streams show how many may differ.
+"""
 
 import asyncio
 import contextlib
 import itertools
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,12 +24,11 @@ from serve.reports import SpeculationState
 
 STREAMS = 8
 STEPS_AT_EACH_K = 4
-TOP_LOGPROBS = 20
 _POLL_S = 0.01
 _GREEDY = {"temperature": 0, "repetition_penalty": 1, "return_token_ids": True}
 
-Continuation = list[tuple[int, dict[int, float]]]
-"""Greedy tokens, each with the logprobs of the likeliest at its position."""
+Logprobs = Sequence[Mapping[int, float]]
+"""For each token of a stream: its logprob, and that of the likeliest token at its position."""
 
 
 @dataclass
@@ -77,45 +80,46 @@ async def stream_while_k_changes(
     return streams, Drafting(steps, sum(state.drafted_tokens), sum(state.accepted_tokens))
 
 
-async def compare_streams(plain: Endpoint, streams: Sequence[Stream], tolerance: float) -> list[Divergence]:
+async def stream_again(plain: Endpoint, streams: Sequence[Stream], max_tokens: int) -> list[Stream]:
+    """The same prompts, as many at a time."""
+    again = [Stream(stream.prompt) for stream in streams]
     async with session() as http:
-
-        async def continuation(prompt: list[int], count: int) -> Continuation:
-            request = {"prompt": prompt, "max_tokens": count, "logprobs": TOP_LOGPROBS, **_GREEDY}
-            request["return_tokens_as_token_ids"] = True
-            async with _post(http, plain, "/v1/completions", request) as response:
-                (choice,) = (await response.json())["choices"]
-            return [
-                (token, {int(name.removeprefix("token_id:")): value for name, value in top.items()})
-                for token, top in zip(choice["token_ids"], choice["logprobs"]["top_logprobs"], strict=True)
-            ]
-
-        found = await asyncio.gather(
-            *(divergences(number, stream, continuation, tolerance) for number, stream in enumerate(streams))
-        )
-    return [each for of_stream in found for each in of_stream]
+        for start in range(0, len(again), STREAMS):
+            await asyncio.gather(*(_fill(http, plain, each, max_tokens) for each in again[start:][:STREAMS]))
+    return again
 
 
-async def divergences(
-    number: int,
-    stream: Stream,
-    continuation: Callable[[list[int], int], Awaitable[Continuation]],
-    tolerance: float,
-) -> list[Divergence]:
-    """After a near-tie the reference goes on from our token, so that the rest is checked too."""
-    found: list[Divergence] = []
-    done = 0
-    while done < len(stream.tokens) and all(each.is_near_tie(tolerance) for each in found):
-        theirs = await continuation(stream.prompt + stream.tokens[:done], len(stream.tokens) - done)
-        if not theirs:
-            raise UserError("plain vLLM answered with no tokens")
-        for ours, (token, logprobs) in zip(stream.tokens[done:], theirs, strict=False):
-            done += 1
-            if ours != token:
-                gap = logprobs[token] - logprobs[ours] if ours in logprobs else None
-                found.append(Divergence(number, done - 1, ours, token, gap))
-                break
-    return found
+async def compare_streams(plain: Endpoint, streams: Sequence[Stream]) -> tuple[int, list[Divergence]]:
+    async with session() as http:
+        async with _post(http, plain, "/tokenize", {"prompt": "a"}) as response:
+            longest_prompt = (await response.json())["max_model_len"] - 1
+        streams = [Stream(each.prompt, each.tokens[: longest_prompt - len(each.prompt)]) for each in streams]
+        return divergences(streams, [await _logprobs(http, plain, stream) for stream in streams])
+
+
+def divergences(streams: Sequence[Stream], logprobs: Sequence[Logprobs]) -> tuple[int, list[Divergence]]:
+    """How many tokens there are, and those that differ. A text that comes again is no new evidence."""
+    seen, found = set(), []
+    for number, (stream, of_stream) in enumerate(zip(streams, logprobs, strict=True)):
+        text = hash(tuple(stream.prompt))
+        for position, (token, by_token) in enumerate(zip(stream.tokens, of_stream, strict=True)):
+            text, best = hash((text, token)), max(by_token, key=by_token.__getitem__)
+            if text not in seen and (gap := by_token[best] - by_token[token]) != 0:
+                found.append(Divergence(number, position, token, best, gap))
+            seen.add(text)
+    return len(seen), found
+
+
+async def _logprobs(http: aiohttp.ClientSession, plain: Endpoint, stream: Stream) -> Logprobs:
+    if not stream.tokens:
+        return []
+    request = {"prompt": stream.prompt + stream.tokens, "max_tokens": 1, "prompt_logprobs": 1}
+    async with _post(http, plain, "/v1/completions", request) as response:
+        (choice,) = (await response.json())["choices"]
+    return [
+        {int(token): entry["logprob"] for token, entry in by_token.items()}
+        for by_token in choice["prompt_logprobs"][len(stream.prompt) :]
+    ]
 
 
 async def _state(client: FleetClient) -> SpeculationState:

@@ -15,14 +15,14 @@ from cluster.bench.workloads import load_prompts
 from cluster.client import FleetClient
 from cluster.console import progress
 from cluster.processes import owning_descendants
-from cluster.verify.parity import TOP_LOGPROBS, compare_streams, stream_while_k_changes
-from cluster.verify.verdict import Evidence, Speed
+from cluster.verify.parity import compare_streams, stream_again, stream_while_k_changes
+from cluster.verify.verdict import Control, Evidence, Speed
 from configs.errors import UserError
 from configs.fleet import Fleet, Model
-from serve.launch import plain_options
+from serve.launch import stock_options
 
 
-def gather(model: Model, scenarios: Sequence[Scenario], repeats: int, tolerance: float) -> Evidence:
+def gather(model: Model, scenarios: Sequence[Scenario], repeats: int) -> Evidence:
     phases = [phase for scenario in scenarios for phase in scenario.phases]
     workloads = map(load_prompts, dict.fromkeys(phase.workload for phase in phases))
     prompts = [prompt for row in itertools.zip_longest(*workloads) for prompt in row if prompt]
@@ -36,14 +36,15 @@ def gather(model: Model, scenarios: Sequence[Scenario], repeats: int, tolerance:
                 )
             ours = [_speed(fleet, scenario, repeats) for scenario in scenarios]
         stock = on_its_own_cores(model).model_copy(update={"speculation": None})
-        with vllm_server(stock, plain_options(stock) | {"max_logprobs": TOP_LOGPROBS}) as server:
+        with vllm_server(stock, stock_options(stock) | {"max_logprobs": 1}) as server:
             plain = Endpoint(server.url, model.name)
             with progress("Comparing tokens"):
-                divergences = asyncio.run(compare_streams(plain, streams, tolerance))
+                own = asyncio.run(stream_again(plain, streams, phases[0].max_tokens))
+                tokens, divergences = asyncio.run(compare_streams(plain, streams))
+                control = Control(*asyncio.run(compare_streams(plain, own)))
             theirs = [_speed(plain, scenario, repeats) for scenario in scenarios]
     speeds = list(map(Speed, (scenario.name for scenario in scenarios), ours, theirs))
-    tokens = sum(len(stream.tokens) for stream in streams)
-    return Evidence(runner, len(streams), tokens, divergences, drafting, speeds)
+    return Evidence(runner, len(streams), tokens, divergences, control, drafting, speeds)
 
 
 def _speed(endpoint: Endpoint, scenario: Scenario, repeats: int) -> float:

@@ -1,23 +1,31 @@
 """From what was seen to pass or fail."""
 
+import math
 from dataclasses import dataclass
 
 from configs.fleet import Model
 
+FALSE_ALARMS = 0.001  # The chance that luck alone fails a fleet which is as exact as plain vLLM.
+
 
 @dataclass(frozen=True)
 class Divergence:
-    """A token of ours that plain vLLM, after the same tokens, did not choose."""
+    """A streamed token that is not the one which plain vLLM finds likeliest after the same tokens."""
 
     stream: int
     position: int
     ours: int
     theirs: int
-    gap: float | None
-    """In plain vLLM's logprobs, from its choice down to ours. None if ours is not among its likeliest."""
+    gap: float
+    """In plain vLLM's logprobs, from its choice down to the streamed token."""
 
-    def is_near_tie(self, tolerance: float) -> bool:
-        return self.gap is not None and self.gap <= tolerance
+
+@dataclass(frozen=True)
+class Control:
+    """Plain vLLM's own streams, put to the same test. It shows what rounding alone does."""
+
+    tokens: int
+    divergences: list[Divergence]
 
 
 @dataclass(frozen=True)
@@ -40,7 +48,9 @@ class Evidence:
     runner: str
     streams: int
     tokens: int
+    """A token that several streams have after the same text counts once."""
     divergences: list[Divergence]
+    control: Control
     drafting: Drafting | None
     """None for a model without speculation."""
     speeds: list[Speed]
@@ -67,20 +77,44 @@ def judge(evidence: Evidence, tolerance: float, min_speed: float) -> list[Check]
 
 
 def _parity(evidence: Evidence, tolerance: float) -> Check:
-    wrong = [each for each in evidence.divergences if not each.is_near_tie(tolerance)]
-    if wrong:
-        first = wrong[0]
-        gap = "is not among its likeliest" if first.gap is None else f"is {first.gap:.3g} lower in logprob"
+    control = evidence.control
+    if not (evidence.tokens and control.tokens):
+        return Check("parity", False, f"{'plain vLLM' if evidence.tokens else 'the fleet'} gave no tokens")
+    share = evidence.tokens / (evidence.tokens + control.tokens)
+    rates = (
+        f"{_rate(len(evidence.divergences), evidence.tokens)} greedy tokens differ from plain vLLM's choice, "
+        f"against {_rate(len(control.divergences), control.tokens)} of its own"
+    )
+    wide = [each for each in evidence.divergences if each.gap > tolerance]
+    own_wide = sum(each.gap > tolerance for each in control.divergences)
+    if wide and (not own_wide or _is_more_than_luck(len(wide), own_wide, share)):
+        first = wide[0]
         detail = (
-            f"{len(wrong)} of {evidence.streams} streams differ by more than a near-tie ({tolerance:g}); "
-            f"at token {first.position} of stream {first.stream}, plain vLLM chose {first.theirs}, "
-            f"and our {first.ours} {gap}"
+            f"{len(wide)} tokens differ by more than a near-tie ({tolerance:g}), against {own_wide} of plain "
+            f"vLLM's own; at token {first.position} of stream {first.stream}, it chose {first.theirs}, "
+            f"and our {first.ours} is {first.gap:.3g} lower in logprob"
         )
         return Check("parity", False, detail)
-    detail = f"{evidence.tokens} greedy tokens in {evidence.streams} streams are plain vLLM's"
-    if gaps := [each.gap or 0 for each in evidence.divergences]:
-        detail += f", but for {len(gaps)} near-ties (widest logprob gap {max(gaps):.3g})"
-    return Check("parity", evidence.tokens > 0, detail)
+    if _is_more_than_luck(len(evidence.divergences), len(control.divergences), share):
+        return Check("parity", False, f"{rates}, which is more than luck explains")
+    if evidence.divergences:
+        rates += f"; the widest logprob gap is {max(each.gap for each in evidence.divergences):.3g}"
+    return Check("parity", True, rates)
+
+
+def _rate(count: int, total: int) -> str:
+    return f"{count} of {total} ({count / total:.2%})"
+
+
+def _is_more_than_luck(ours: int, theirs: int, share: float) -> bool:
+    """A one-sided binomial test. At equal rates, each difference is ours with our `share` of the tokens."""
+    total = ours + theirs
+
+    def chance(count: int) -> float:
+        ways = math.lgamma(total + 1) - math.lgamma(count + 1) - math.lgamma(total - count + 1)
+        return math.exp(ways + count * math.log(share) + (total - count) * math.log(1 - share))
+
+    return sum(map(chance, range(ours, total + 1))) < FALSE_ALARMS
 
 
 def _k_changes(drafting: Drafting) -> Check:

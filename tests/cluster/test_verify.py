@@ -1,24 +1,33 @@
-import asyncio
 import dataclasses
 import json
 import subprocess
 import sys
+from unittest.mock import MagicMock
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
+from cluster.bench.rivals import Rival
 from cluster.bench.runs import Subject
+from cluster.bench.scenario import scenarios_for
 from cluster.cli import app
 from cluster.verify import trial
 from cluster.verify.parity import Stream, divergences
-from cluster.verify.verdict import Divergence, Drafting, Evidence, Speed, judge, tolerance_for
+from cluster.verify.verdict import Control, Divergence, Drafting, Evidence, Speed, judge, tolerance_for
 from configs.fleet import Model
+
+
+def differing(count, gap=0.125):
+    return [Divergence(0, position, 1, 2, gap) for position in range(count)]
+
 
 GOOD = Evidence(
     runner="V2, asynchronous",
     streams=8,
     tokens=800,
     divergences=[Divergence(0, 5, 1, 2, 0.125)],
+    control=Control(800, []),
     drafting=Drafting({7: 4, 0: 4, 1: 5}, 100, 60),
     speeds=[Speed("chat", 150, 100)],
 )
@@ -30,7 +39,18 @@ GOOD = Evidence(
         ({}, []),
         ({"drafting": None}, []),
         ({"divergences": [*GOOD.divergences, Divergence(3, 9, 1, 2, 0.75)]}, ["parity"]),
-        ({"divergences": [Divergence(3, 9, 1, 2, None)]}, ["parity"]),
+        ({"divergences": [Divergence(3, 9, 1, 2, 9999.0)]}, ["parity"]),
+        ({"divergences": differing(800)}, ["parity"]),
+        ({"divergences": differing(10)}, ["parity"]),
+        ({"divergences": differing(40), "control": Control(800, differing(8))}, ["parity"]),
+        ({"divergences": differing(40), "control": Control(800, differing(36))}, []),
+        ({"divergences": differing(40), "control": Control(8000, differing(40))}, ["parity"]),
+        ({"divergences": differing(3, 1.0), "control": Control(800, differing(2, 1.0))}, []),
+        (
+            {"divergences": differing(30, 1.0), "control": Control(800, differing(30) + differing(2, 1.0))},
+            ["parity"],
+        ),
+        ({"control": Control(0, [])}, ["parity"]),
         ({"tokens": 0}, ["parity"]),
         ({"drafting": Drafting({7: 4, 0: 0}, 100, 60)}, ["K changes"]),
         ({"drafting": Drafting({7: 4}, 100, 0)}, ["drafts"]),
@@ -47,23 +67,52 @@ def test_float32_leaves_no_room_for_the_ties_of_bfloat16():
     assert [judge(GOOD, tolerance_for(model), 0.9)[0].ok for model in (half, full)] == [True, False]
 
 
-async def counting(prompt, count):
-    """A reference that counts up. Skipping one number is a near-tie, and skipping two is not."""
-    return [(n, {n: -1.0, n + 1: -1.25, n + 2: -4.0}) for n in range(prompt[-1] + 1, prompt[-1] + 1 + count)]
+@pytest.mark.parametrize(("rate", "passes"), [(0.01, 200), (0.03, 0)])
+def test_plain_vllms_own_rate_of_near_ties_passes_and_three_times_that_fails(rate, passes):
+    rng = np.random.default_rng(0)
+
+    def trial():
+        ours, own = (differing(rng.binomial(8000, chance)) for chance in (rate, 0.01))
+        return dataclasses.replace(GOOD, tokens=8000, divergences=ours, control=Control(8000, own))
+
+    assert sum(judge(trial(), 0.5, 0.9)[0].ok for _ in range(200)) == passes
 
 
-@pytest.mark.parametrize(
-    ("tokens", "expected"),
-    [
-        ([1, 2, 3], []),
-        ([1, 3, 4, 6], [(1, 0.25), (3, 0.25)]),
-        ([1, 3, 4, 7, 99], [(1, 0.25), (3, 3.0)]),
-        ([50, 99], [(0, None)]),
-    ],
-)
-def test_tokens_after_a_near_tie_are_still_checked(tokens, expected):
-    found = asyncio.run(divergences(0, Stream([0], tokens), counting, 0.5))
-    assert [(each.position, each.gap) for each in found] == expected
+def test_every_token_is_checked_but_a_tie_does_not_differ_and_a_repeated_text_counts_once():
+    logprobs = [{1: -1.0}, {2: -1.0, 3: -1.25}, {9: -1.0, 4: -1.0}, {5: -1.0, 7: -4.0}]
+    streams = [Stream([0], [1, 3, 4, 7]), Stream([0], [1, 3, 4, 5]), Stream([8], [1, 3])]
+    assert divergences(streams, [logprobs, logprobs, logprobs[:2]]) == (
+        7,
+        [Divergence(0, 1, 3, 2, 0.25), Divergence(0, 3, 7, 5, 3.0), Divergence(2, 1, 3, 2, 0.25)],
+    )
+
+
+@pytest.mark.parametrize("accelerator", ["cpu", "MI355X"])
+def test_the_reference_is_given_no_class_of_ours(monkeypatch, accelerator):
+    class Started(Exception):
+        pass
+
+    def vllm_server(_, options):
+        raise Started(options)
+
+    async def no_streams(*_):
+        return [], None
+
+    for name in ("fleet_server", "FleetClient", "owning_descendants", "_speed"):
+        monkeypatch.setattr(trial, name, MagicMock(**{"return_value.__exit__.return_value": False}))
+    monkeypatch.setattr(trial, "stream_while_k_changes", no_streams)
+    monkeypatch.setattr(trial, "vllm_server", vllm_server)
+    model = Model(name="m", model="a/b", accelerator=accelerator, speculation={"drafter": "a/c"})
+    with pytest.raises(Started) as started:
+        trial.gather(model, scenarios_for(["chat"], "1", None, None, {}), 1)
+    assert not {"worker_cls", "scheduler_cls", "speculative_config"} & set(started.value.args[0])
+
+
+@pytest.mark.parametrize("rival", ["none", "vllm:3", "ngram:3", "table"])
+def test_a_rival_on_gpus_runs_vllms_own_worker(rival):
+    model = Model(name="m", model="a/b", accelerator="MI355X", speculation={"drafter": "a/c"})
+    _, options = Rival.parse(rival).launch(model, {1: 3})
+    assert not {"worker_cls", "scheduler_cls"} & set(options)
 
 
 @pytest.mark.parametrize(("floor", "status", "verdict"), [("0.9", 0, "passed"), ("2", 1, "FAILED")])
@@ -98,3 +147,4 @@ def test_a_real_fleet_passes(tiny, tmp_path):
     ]
     assert list(report["evidence"]["drafting"]["steps_by_pinned_k"]) == ["4", "0", "2", "1"]
     assert report["evidence"]["tokens"] > 500
+    assert report["evidence"]["control"]["tokens"] == report["evidence"]["tokens"]

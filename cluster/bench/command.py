@@ -67,6 +67,9 @@ def bench(
     routing: Annotated[
         bool, typer.Option("--routing", help="Hold conversations with two replicas, routed and at random.")
     ] = False,
+    neighbours: Annotated[
+        bool, typer.Option("--neighbours", help="Time one key's stream while another sends costly requests.")
+    ] = False,
 ) -> None:
     """Measure throughput and latency, alone or beside plain vLLM."""
     from cluster.bench import runs
@@ -84,13 +87,16 @@ def bench(
         return
     sizes = {"requests": requests, "max_tokens": max_tokens, "temperature": temperature}
     subject = runs.Subject(target, model, k, not no_lookup)
-    if overload or routing:
-        if overload == routing or suite or trace or rate or compare or against or plot:
-            raise UserError("--overload and --routing each run alone: no suite, trace, rate, rival or plot")
+    solos = {runs.overload: overload, runs.routing: routing, runs.neighbours: neighbours}
+    if chosen := [run for run, is_chosen in solos.items() if is_chosen]:
+        if len(chosen) > 1 or suite or trace or rate or compare or against or plot:
+            raise UserError(
+                "--overload, --routing and --neighbours each run alone: no suite, trace, rate, rival or plot"
+            )
         phases = scenarios_for(workload or [], concurrency or "8", None, None, sizes)
         if len(phases) > 1:
             raise UserError("give one workload and one concurrency")
-        (runs.overload if overload else runs.routing)(subject, phases[0].phases[0], repeats, output)
+        chosen[0](subject, phases[0].phases[0], repeats, output)
         return
     if suite:
         given = sizes | {"workload": workload, "concurrency": concurrency, "rate": rate, "trace": trace}

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import re
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from cluster.bench.controller_time import measure_controller
 from cluster.bench.figures import LatencyTarget
 from cluster.bench.gateway import measure_gateway
 from cluster.bench.link_time import measure_link
+from cluster.bench.neighbours import TwoKeys, measure_neighbours
 from cluster.bench.overload import measure_overload
 from cluster.bench.routing import measure_routing
 from cluster.bench.scenario import Phase, Scenario
@@ -144,12 +146,25 @@ def routing(subject: Subject, phase: Phase, repeats: int, output: Output) -> Non
     output.show("routing", result, lambda: tables.show_routing(result))
 
 
-@contextlib.contextmanager
-def _replicas(subject: Subject, count: int) -> Iterator[tuple[Endpoint, Server]]:
+def neighbours(subject: Subject, phase: Phase, repeats: int, output: Output) -> None:
+    model = _with_replicas(subject, 1)
+    with tempfile.TemporaryDirectory() as folder, owning_descendants():
+        keys = TwoKeys.written_to(file := Path(folder, "keys.yaml"))
+        with fleet_server(Fleet(models=[model]), "--keys", str(file)) as server:
+            result = asyncio.run(measure_neighbours(Endpoint(server.url, model.name), keys, phase, repeats))
+    output.show("neighbours", result, lambda: tables.show_neighbours(result))
+
+
+def _with_replicas(subject: Subject, count: int) -> Model:
     if subject.is_url:
         raise UserError("this benchmark starts its own servers, so it needs a fleet file, not a URL")
     policy = Policy.model_validate({"version": 1, "min_replicas": count, "max_replicas": count})
-    model = subject.local_model().model_copy(update={"autoscale": policy})
+    return subject.local_model().model_copy(update={"autoscale": policy})
+
+
+@contextlib.contextmanager
+def _replicas(subject: Subject, count: int) -> Iterator[tuple[Endpoint, Server]]:
+    model = _with_replicas(subject, count)
     with owning_descendants(), fleet_server(Fleet(models=[model])) as server, progress("Measuring") as tick:
         while len(FleetClient(server.url).report().models[0].replicas) < count:
             tick()

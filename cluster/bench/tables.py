@@ -11,6 +11,7 @@ from cluster.bench.controller_time import ControllerTime
 from cluster.bench.figures import Percentiles
 from cluster.bench.gateway import GatewayLoad
 from cluster.bench.link_time import LinkTime
+from cluster.bench.neighbours import Neighbours
 from cluster.bench.overload import Overload
 from cluster.bench.routing import Routing
 from cluster.bench.single import Measurement
@@ -61,6 +62,30 @@ def show_overload(result: Overload) -> None:
                 " ".join(f"{each / GIB:.2f}" for each in result.memory_bytes),
             ),
         ),
+    )
+
+
+def show_neighbours(result: Neighbours) -> None:
+    usual_s = result.alone_s.median
+    rows = (
+        (
+            each.request,
+            " ".join(map(str, each.statuses)),
+            f"{each.stream_s:.2f}",
+            f"{each.stream_s.high / usual_s:.1f}",
+            f"{each.growth_bytes / GIB:.2f}",
+        )
+        for each in result.disturbances
+    )
+    _show(
+        (
+            "another key sends",
+            "status",
+            "a short stream, s\nmedian (range)",
+            "slowest,\nto usual",
+            "growth,\nGiB",
+        ),
+        (("nothing", "", f"{result.alone_s:.2f}", "", ""), *rows),
     )
 
 

@@ -5,6 +5,7 @@ Each test takes the cluster as the one before left it.
 
 import json
 import shlex
+import subprocess
 
 import pytest
 import yaml
@@ -62,13 +63,19 @@ class Cluster:
 
     def deploy(self, text):
         (self.head.home / "next.yaml").write_text(text)
-        return self.note(self.head.run("specfleet deploy next.yaml --json", check=False))
+        done = self.note(self.head.run("specfleet deploy next.yaml --json", check=False))
+        (self.head.home / "next.yaml").unlink()
+        return done
 
     def holders(self, *secrets):
         """The files in the hosts' homes and in Ray's folders that hold any of these."""
-        patterns = shlex.join(f"--regexp={secret}" for secret in secrets)
-        finding = f"grep -rlF {patterns} ~ /tmp/ray /tmp/specfleet-*"
-        return [path for host in self.hosts for path in host.run(finding, check=False).stdout.split()]
+        finding = shlex.join(["grep", "-rlF", *(f"--regexp={secret}" for secret in secrets)])
+        found = []
+        for host in self.hosts:
+            found += host.run(f"{finding} /tmp/ray /tmp/specfleet-*", check=False).stdout.split()
+            # From outside, where the Python that the tests run on is not mounted in the home.
+            found += subprocess.run([*shlex.split(finding), host.home], capture_output=True).stdout.split()
+        return found
 
     def note(self, done):
         self.printed += done.stdout + done.stderr
@@ -219,7 +226,8 @@ def test_a_key_that_is_dropped_from_the_files_is_revoked(cluster):
 def test_ray_down_leaves_no_process_no_state_and_no_secret(cluster):
     assert all(host.processes() for host in cluster.hosts)
     kept = [cluster.head.home / name for name in (".ray/auth_token", ".specfleet/state/api-key")]
-    secrets = [*(path.read_text().strip() for path in kept), "PRIVATE KEY", hub.TOKEN, ENGINE_SECRET]
+    ssh_key = (cluster.head.home / "ray_bootstrap_key.pem").read_text().splitlines()[3]
+    secrets = [*(path.read_text().strip() for path in kept), ssh_key, hub.TOKEN, ENGINE_SECRET]
     assert all(map(cluster.holders, secrets))
     cluster.operator.run("ray down -y cluster.yaml")
     eventually(lambda: not any(host.processes() for host in cluster.hosts))

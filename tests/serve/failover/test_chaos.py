@@ -1,18 +1,20 @@
 """Two replicas and a pool on real Ray: guarded, watched, flooded, killed and updated."""
 
+import asyncio
 import contextlib
+import itertools
 import json
 import re
 import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
 import psutil
 import pytest
 
+from cluster.bench.traffic import session
 from serve.gateway.routes import MODEL_ROUTES
 from serve.pool.process import PROCESS_NAME
 from tests.cluster.monitoring.live import assert_panels_and_rules, watching
@@ -143,17 +145,24 @@ def test_every_panel_and_rule_has_data_also_at_k_0(fleet):
 
 
 def test_a_flood_is_answered_or_told_when_to_return_and_costs_no_replica(fleet):
-    """Field case 20, for an overloaded engine."""
-    before, room = replicas(fleet).keys(), 2 * (BATCH + QUEUE)
-    with ThreadPoolExecutor(5 * room) as pool:
-        answers = list(
-            pool.map(lambda _: fleet.post(COMPLETIONS, **SHORT | {"max_tokens": 60}), range(5 * room))
-        )
-    assert {(each.status_code, "retry-after" in each.headers) for each in answers} == {
-        (200, False),
-        (429, True),
-    }
-    assert sum(each.is_success for each in answers) >= room
+    async def flood():
+        async with session() as http:
+
+            async def answer(method, path, **arguments):
+                url = fleet.server.url + path
+                async with http.request(method, url, headers=key_of("ops"), **arguments) as response:
+                    await response.read()
+                    return response.status, "retry-after" in response.headers
+
+            body = SHORT | {"max_tokens": 60}
+            asking = asyncio.gather(*(answer("POST", COMPLETIONS, json=body) for _ in range(800)))
+            while not (await asyncio.wait([asking], timeout=0.2))[0]:
+                assert await answer("GET", "/health") == (200, False)
+            return asking.result()
+
+    before, answers = replicas(fleet).keys(), asyncio.run(flood())
+    assert set(answers) == {(200, False), (429, True)}
+    assert answers.count((200, False)) >= 2 * (BATCH + QUEUE)
     assert replicas(fleet).keys() == before
 
 
@@ -195,12 +204,15 @@ def test_a_deadly_request_never_takes_the_last_replica_and_crashes_cost_the_draf
     def disabled():
         return [each for each in replicas(fleet).values() if each["drafter_disabled"]]
 
+    numbers = itertools.count()
     with watching(fleet.server.url, key_of("scraper")["x-api-key"]) as prometheus, steady(fleet, 1):
         while fleet.metric("specfleet_engine_crashes") < 3:
-            answer = fleet.post(COMPLETIONS, prompt=[13, 13, 13])
+            deadly = {"prompt": [13, 13, 13], "user": str(next(numbers))}
+            answer = fleet.post(COMPLETIONS, **deadly)
             assert (answer.status_code, answer.headers["x-should-retry"]) == (500, "false")
             assert "2 engines died" in answer.json()["error"]["message"]
             eventually(lambda: is_whole(fleet), START_S)
+            assert "refused for 30 minutes" in fleet.post(COMPLETIONS, **deadly).json()["error"]["message"]
         assert disabled()[0]["speculation"] is None
         eventually(lambda: prometheus.alerts() >= {"SpecfleetDrafterDisabled", "SpecfleetEngineCrashing"}, 90)
 

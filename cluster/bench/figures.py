@@ -58,6 +58,8 @@ class Figures:
     """Counts only the answers that met the latency target."""
     first_token_s: Percentiles | None
     per_token_s: Percentiles | None
+    answer_tokens: float | None = None
+    """The mean length of the answers."""
 
     @classmethod
     def of(cls, runs: Sequence[PhaseRun], target: LatencyTarget) -> "Figures":
@@ -72,6 +74,7 @@ class Figures:
             / sum(r.seconds for r in runs),
             first_token_s=Percentiles.of(answer.first_token_s for answer in answers),
             per_token_s=Percentiles.of(answer.per_token_s for answer in answers),
+            answer_tokens=statistics.fmean(answer.tokens for answer in answers) if answers else None,
         )
 
 

@@ -59,6 +59,12 @@ def calibrate(path: Path, lengths: Lengths, batch_limit: int) -> tuple[Calibrate
     return engine, checks
 
 
+def measured_answer_tokens(path: Path) -> int | None:
+    """None for a result that holds no lengths."""
+    means = [mean for each in _read(path) if (mean := each.figures.answer_tokens)]
+    return max(1, round(fmean(means))) if means else None
+
+
 def _read(path: Path) -> list[Measurement]:
     try:
         return msgspec.json.decode(read_text(path, MAX_BYTES), type=_BenchResult).measurements

@@ -63,7 +63,8 @@ def simulate(
         typer.Option(min=1, max=MAX_TOKENS, help="By default 1000. --calibrate keeps the benchmark's."),
     ] = None,
     answer_tokens: Annotated[
-        int | None, typer.Option(min=1, max=MAX_TOKENS, help="By default 300, or 64 with --calibrate.")
+        int | None,
+        typer.Option(min=1, max=MAX_TOKENS, help="By default 300, or the benchmark's with --calibrate."),
     ] = None,
     acceptance: Acceptance = None,
     calibrate: Annotated[Path | None, typer.Option(help="The output of `specfleet bench --json`.")] = None,

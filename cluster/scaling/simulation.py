@@ -14,7 +14,7 @@ from autoscale.simulation.fleet import simulate
 from autoscale.simulation.outcome import Outcome
 from autoscale.simulation.traces import BUILT_IN, Trace
 from cluster.console import progress
-from cluster.scaling.calibration import Check, calibrate
+from cluster.scaling.calibration import Check, calibrate, measured_answer_tokens
 from cluster.scaling.engines import batch_limit, device_name, estimated
 from cluster.scaling.figures import Figures, Run, Simulation
 from cluster.scaling.limits import context_problems, estimate_problems, setups_of
@@ -48,7 +48,9 @@ class Question:
 
 def answer(question: Question) -> Simulation:
     _refuse_mistakes(question)
-    usual_answer = BENCH_ANSWER_TOKENS if question.bench_result else ANSWER_TOKENS
+    usual_answer = ANSWER_TOKENS
+    if question.bench_result:
+        usual_answer = measured_answer_tokens(question.bench_result) or BENCH_ANSWER_TOKENS
     lengths = Lengths(question.prompt_tokens or PROMPT_TOKENS, question.answer_tokens or usual_answer)
     engines, basis, checks = _engines(question, lengths)
     names = [name for each in question.traces for name in ([each] if _is_file(each) else each.split(","))]

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from cluster.bench.figures import Figures, LatencyTarget
+from cluster.bench.hostile import hostile_requests
 from cluster.bench.rivals import Rival, table
 from cluster.bench.scenario import scenarios_for
 from cluster.bench.suite import check_contests, load_suite
@@ -175,6 +176,14 @@ def test_routing_is_paired_with_chance(cramped):
     times = bench(cramped, "--routing", "--concurrency=2", "--max-tokens=4", "--repeats=1")["routing"]
     ratio, routed, at_random = (times[key]["median"] for key in ("ratio", "routed_s", "random_s"))
     assert ratio == pytest.approx(at_random / routed)
+
+
+@pytest.mark.engine
+@pytest.mark.long
+def test_a_neighbour_is_timed_beside_every_costly_request(cramped):
+    beside = bench(cramped, "--neighbours", "--max-tokens=4", "--repeats=1")["neighbours"]["disturbances"]
+    assert len(beside) == len(hostile_requests(256))
+    assert all(each["statuses"] and max(each["statuses"]) < 500 for each in beside)
 
 
 @pytest.mark.engine

@@ -69,6 +69,14 @@ def test_a_calibrated_simulation_has_the_measured_speed(tmp_path):
     assert "chat, 4 at once" in run(line)
 
 
+@pytest.mark.parametrize(("recorded", "simulated"), [(200.2, 200), (None, 64)])
+def test_a_calibrated_simulation_has_the_benchmark_s_length_of_answers(tmp_path, recorded, simulated):
+    result = saved(tmp_path, [measured(streams) for streams in (1, 4)])
+    field = f',"answer_tokens":{recorded}' if recorded else ""
+    result.write_text(result.read_text().replace(',"answer_tokens":64.0', field))
+    assert run(f"simulate cpu-demo --calibrate {result} --json")["lengths"]["answer"] == simulated
+
+
 def test_a_plan_weighs_the_recipe_s_drafters_in_every_placement_that_they_allow():
     plan = run("plan gemma-4-31b --rate 100 --runners-up 99 --json")
     layouts = [plan["best"], *plan["runners_up"]]

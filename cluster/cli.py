@@ -6,21 +6,21 @@ from typing import Annotated
 
 import typer
 
-from cluster import file_commands
-from cluster.arguments import Json, KeysFile, Source, TlsCert, TlsKey
-from cluster.bench.command import bench
-from cluster.check import check
-from cluster.client import DEFAULT_PORT, FleetClient
-from cluster.console import err, out, print_json
-from cluster.deploy.command import deploy
-from cluster.launch import command as launch_commands
-from cluster.monitoring.command import dashboards
-from cluster.scaling import command as scaling_commands
-from cluster.train import command as train_commands
-from cluster.verify.command import verify
+from cluster.commands import cluster as launch_commands
+from cluster.commands import files
+from cluster.commands import simulate as scaling_commands
+from cluster.commands import train as train_commands
+from cluster.commands.arguments import Json, KeysFile, Source, TlsCert, TlsKey
+from cluster.commands.bench import bench
+from cluster.commands.check import check
+from cluster.commands.dashboards import dashboards
+from cluster.commands.deploy import deploy
+from cluster.commands.verify import verify
+from cluster.common.client import DEFAULT_PORT, FleetClient
+from cluster.common.console import err, out, print_json
 from configs.errors import UserError
-from configs.fleet import parse_k
-from configs.loading import DEFAULT_RECIPE
+from configs.load.loading import DEFAULT_RECIPE
+from configs.schema.fleet import parse_k
 
 app = typer.Typer(
     help="Serve LLMs with speculative decoding that tunes itself.",
@@ -49,7 +49,7 @@ def serve(
     tls_key: TlsKey = None,
 ) -> None:
     """Serve a fleet on this host, in the foreground."""
-    from cluster import foreground
+    from cluster.local import foreground
 
     foreground.serve(source, host, port, gateways, allow_anonymous, keys, tls_cert, tls_key)
 
@@ -62,7 +62,7 @@ def status(
     as_json: Json = False,
 ) -> None:
     """Show each replica's K, acceptance, latency and load."""
-    from cluster import status
+    from cluster.commands import status
 
     client = _client(url, port)
     if as_json:
@@ -104,7 +104,7 @@ def k(
 
 
 app.command()(check)
-app.add_typer(file_commands.app)
+app.add_typer(files.app)
 app.add_typer(scaling_commands.app)
 app.add_typer(train_commands.app)
 app.command()(bench)

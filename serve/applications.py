@@ -12,16 +12,18 @@ from typing import Any
 
 from ray import serve
 
-from configs.fleet import QUEUE_LIMIT, Fleet, Model
-from configs.pool import pool_model, pool_name, pool_policy, pool_replicas
-from configs.snapshots import portable
-from serve import placement, replica_config, target
+from configs.models.snapshots import portable
+from configs.schema.fleet import QUEUE_LIMIT, Fleet, Model
+from configs.schema.pool import pool_model, pool_name, pool_policy, pool_replicas
+from serve.autoscaling.settings import by_policy, exactly, held_without_policy, on_every_node
 from serve.gateway import GATEWAY_APPLICATION as GATEWAY_APPLICATION
 from serve.gateway import GATEWAY_DEPLOYMENT, Listener
 from serve.gateway import deployment as gateway
 from serve.gateway.targets import TARGET_DEPLOYMENT, application_name
 from serve.pool.deployment import POOL_DEPLOYMENT, Pool
-from serve.scaling.settings import by_policy, exactly, held_without_policy, on_every_node
+from serve.ray import placement
+from serve.replica.deployment import Target, live_settings
+from serve.state import replica_config
 
 MAX_ONGOING_REQUESTS = 4 * QUEUE_LIMIT  # A replica bounds its own queue, so Serve holds nothing back.
 DRAIN_S = 600
@@ -75,7 +77,12 @@ def model_application(
     version, policy = _target_version(model, on_disk), model.autoscale
     count = by_policy(policy, model, False, version, fixed or {}) if policy else exactly(1)
     deployment = _engine_deployment(
-        model, target.Target, TARGET_DEPLOYMENT, version, user_config=target.live_settings(model), **count
+        model,
+        Target,
+        TARGET_DEPLOYMENT,
+        version,
+        user_config=live_settings(model),
+        **count,
     )
     arguments = version, model.speculation and model.speculation.drafter, pool_name(model)
     return _application(application_name(model.name), deployment, version, *arguments)

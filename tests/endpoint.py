@@ -9,8 +9,8 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from cluster.bench.servers import Server, fleet_server, vllm_server
-from configs.checkpoints import fetched
-from configs.fleet import Fleet, Model
+from configs.models.checkpoints import fetched
+from configs.schema.fleet import Fleet, Model
 
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # Where cores are shared, an engine's threads only wait for each other.
 

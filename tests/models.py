@@ -3,7 +3,7 @@
 import copy
 import shutil
 
-from configs.checkpoints import Checkpoint
+from configs.models.checkpoints import Checkpoint
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"

@@ -8,7 +8,7 @@ from copy import deepcopy
 
 from autoscale.replicas.reports import Report
 from autoscale.speculation import Controller, Load
-from configs.policy import Policy
+from configs.schema.policy import Policy
 
 FULLEST = 0.9  # Of the largest batch. Arrivals are uneven, so a fuller one queues.
 LEAST_SLOWDOWN = 1.25  # Where even a lone request misses the target, emptier replicas would not help.

@@ -10,7 +10,7 @@ from autoscale.replicas.capacity import capacity_per_s, misses_target
 from autoscale.replicas.reports import WINDOW_S, PoolUse, Report
 from autoscale.replicas.schedule import minimum_at
 from autoscale.replicas.trend import Trend, blend, follow
-from configs.policy import Policy
+from configs.schema.policy import Policy
 
 CAPACITY_MEMORY_S = 20.0
 QUEUE_CLEARING_S = 300.0  # Replicas that would clear a queue sooner are spare by the time they have started.

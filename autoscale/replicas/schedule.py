@@ -3,7 +3,7 @@
 from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
-from configs.policy import DAYS, Policy, Window
+from configs.schema.policy import DAYS, Policy, Window
 
 
 def minimum_at(policy: Policy, now_s: float) -> int:

@@ -12,7 +12,7 @@ from autoscale.simulation.engine import Engine, Pace, finished_per_s, report_of
 from autoscale.simulation.pool import Pool
 from autoscale.simulation.roster import Roster
 from autoscale.simulation.traces import TICK_S, Trace
-from configs.policy import Policy
+from configs.schema.policy import Policy
 
 READING_NOISE = 0.03  # In a reported time per token.
 

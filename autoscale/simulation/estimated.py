@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from autoscale.simulation.engine import Lengths, Pace, accepted_length
 from autoscale.simulation.settling import settled_k
-from configs.memory import DEFAULT_CPU_KV_BYTES, GPU_BYTES
+from configs.models.memory import DEFAULT_CPU_KV_BYTES, GPU_BYTES
 
 LAYER_S = 50e-6  # Kernel launches and sampling, for each layer of a pass.
 EXCHANGE_S = 20e-6  # For each layer, and each doubling of the ranks.

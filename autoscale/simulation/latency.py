@@ -8,7 +8,7 @@ import numpy as np
 
 from autoscale.simulation.engine import Pace
 from autoscale.simulation.traces import Floats
-from configs.policy import Policy
+from configs.schema.policy import Policy
 
 GOAL = 0.99  # The share of requests that should meet both targets.
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from autoscale.replicas import pool_for
 from autoscale.simulation.estimated import EstimatedEngine
 from autoscale.simulation.sizing import sized
-from configs.policy import Policy
+from configs.schema.policy import Policy
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from autoscale.replicas import Claim, Memory, PoolUse, Replicas, decide_pool
 from autoscale.simulation.roster import Roster
-from configs.policy import Policy
+from configs.schema.policy import Policy
 
 
 class Pool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from autoscale.replicas import Memory, Replicas, decide
 from autoscale.simulation.engine import Engine, Pace, report_of, steady_batch
 from autoscale.simulation.latency import GOAL, Latencies
-from configs.policy import MAX_REPLICAS, Policy
+from configs.schema.policy import MAX_REPLICAS, Policy
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterable
 
 from autoscale.speculation.controller import Controller
 from autoscale.speculation.cost import Work
+from autoscale.speculation.marginal import Calibration, MarginalCosts
 from autoscale.speculation.messages import Load, Plan, Reason, Step
 from autoscale.speculation.options import Forecast
-from autoscale.speculation.tariff import Calibration, Tariff
 
 MOST_SCORED = 32  # In a larger batch, requests take turns.
 
@@ -21,7 +21,7 @@ class ConfidenceController(Controller):
     def __init__(self, choices: Iterable[int] = (0, 1, 2, 3, 5, 7), seed: int = 0) -> None:
         super().__init__(choices, seed)
         self._calibration = Calibration()
-        self._tariff = Tariff.free()
+        self._costs = MarginalCosts.free()
         self._turn = 0
 
     def plan(self, load: Load) -> Plan:
@@ -32,7 +32,7 @@ class ConfidenceController(Controller):
             return plan
         # A request that was given less than K is a hard one, or is repeating itself, and keeps its limit.
         lengths = bytes(plan.lengths).replace(bytes([plan.k]), bytes([self._max_k]))
-        return Plan(self._max_k, tuple(lengths), plan.reason, plan.lookup_lengths, self._tariff)
+        return Plan(self._max_k, tuple(lengths), plan.reason, plan.lookup_lengths, self._costs)
 
     def _setting_of(self, step: Step) -> int:
         return min(step.drafted, 1)
@@ -63,7 +63,9 @@ class ConfidenceController(Controller):
         pass_s, row_s = self._cost.pass_s
         token_s = max(whole_s - short_s, 0.0) / whole.draft_tokens
         chances, overall = tuple(self._calibration.chances), self._calibration.overall
-        self._tariff = Tariff(chances, float(rate * token_s), rate * row_s, rate * pass_s, rate, overall)
+        self._costs = MarginalCosts(
+            chances, float(rate * token_s), rate * row_s, rate * pass_s, rate, overall
+        )
         return outlook
 
     def _sentence(self, useless: bool) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from operator import mul
 
-from autoscale.speculation.tariff import Tariff
+from autoscale.speculation.marginal import MarginalCosts
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Plan:
     reason: Reason
     lookup_lengths: tuple[int, ...] = ()
     """For a request that gets nothing from the drafter: how much of its repeat to verify, by its match."""
-    tariff: Tariff | None = None
+    costs: MarginalCosts | None = None
     """If there is one, `lengths` are ceilings, and each draft ends where it stops paying."""
 
 

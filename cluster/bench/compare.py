@@ -16,9 +16,9 @@ from cluster.bench.scenario import Phase, Scenario
 from cluster.bench.servers import Server, fleet_server, vllm_server
 from cluster.bench.suite import Contest
 from cluster.bench.traffic import Endpoint, PhaseRun, send
-from cluster.client import FleetClient
+from cluster.common.client import FleetClient
 from configs.errors import UserError
-from configs.fleet import Fleet, K, Model
+from configs.schema.fleet import Fleet, K, Model
 
 THAW_S = 1.5  # A server that was frozen first runs all its overdue timers.
 POOL_START_S = 1800

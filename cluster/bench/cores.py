@@ -9,10 +9,10 @@ from collections.abc import Iterator
 import psutil
 
 from cluster.bench.servers import Server
-from cluster.processes import send
+from cluster.common.processes import send
 from configs.errors import UserError
-from configs.fleet import Model
-from configs.pool import pool_cores
+from configs.schema.fleet import Model
+from configs.schema.pool import pool_cores
 from serve.pool.process import PROCESS_NAME
 
 REPLACEMENT_S = 120

@@ -9,10 +9,10 @@ import psutil
 
 from cluster.bench.figures import Spread
 from cluster.bench.traffic import session
-from cluster.console import progress
-from cluster.embedded import embedded_cluster
-from cluster.host import reserved_port
-from configs.fleet import Model
+from cluster.common.console import progress
+from cluster.common.host import reserved_port
+from cluster.local.embedded import embedded_cluster
+from configs.schema.fleet import Model
 
 RUN_S = 4
 LOADS = ((64, 50), (256, 50), (256, 100))

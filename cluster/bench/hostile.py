@@ -7,9 +7,9 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from serve.admission import max_text_bytes
 from serve.gateway.asked import MAX_BAD_WORDS_BYTES, MAX_N, MAX_SEQUENCES
 from serve.gateway.limits import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_MEMBERS, MAX_VALUES
+from serve.protocol.admission import max_text_bytes
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 MESSAGES, COUNT = "/v1/messages", "/v1/messages/count_tokens"

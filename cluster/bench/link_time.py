@@ -9,15 +9,15 @@ import time
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
-from autoscale.speculation.tariff import Tariff
+from autoscale.speculation.marginal import MarginalCosts
 from cluster.bench.figures import Spread
 from configs.errors import UserError
-from serve.drafts import Guess, Job
+from serve.link.client import PoolClient
+from serve.link.connection import Address
 from serve.pool.batcher import Capacity, Pass
-from serve.pool.client import PoolClient
-from serve.pool.link import Address
 from serve.pool.loop import serve_targets
-from serve.reports import PoolLoad
+from serve.protocol.drafts import Guess, Job
+from serve.protocol.reports import PoolLoad
 
 REQUESTS, K, VOCABULARY, STEPS = 32, 7, 150_000, 300
 VERIFY_S = 0.01
@@ -62,7 +62,7 @@ def _pool(secret: bytes, port: Connection) -> None:
 
 
 def _run(address: Address, chance: random.Random) -> tuple[float, float]:
-    client, tariff = PoolClient(VOCABULARY), Tariff.free()
+    client, costs = PoolClient(VOCABULARY), MarginalCosts.free()
     client.connect(address)
     while not client.is_ready:
         if problem := client.state().problem:
@@ -73,7 +73,7 @@ def _run(address: Address, chance: random.Random) -> tuple[float, float]:
     for _ in range(STEPS):
         jobs = [Job(request, client.sent.get(request, 0), tokens, K) for request, tokens in news.items()]
         began = time.perf_counter()
-        drafts = client.ask(jobs, tariff, wait_s=5.0)
+        drafts = client.ask(jobs, costs, wait_s=5.0)
         waits.append(time.perf_counter() - began)
         for draft in drafts:
             news[draft.request] = [*draft.tokens[: chance.randint(0, K)], chance.randrange(VOCABULARY)]

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from configs.errors import UserError
-from configs.fleet import K_LIMIT, Model, Speculation
-from configs.pool import pool_cores
-from serve.launch import Options, engine_environment, plain_options, speculative_config, stock_options
+from configs.schema.fleet import K_LIMIT, Model, Speculation
+from configs.schema.pool import pool_cores
+from serve.engine.options import Options, engine_environment, plain_options, speculative_config, stock_options
 
 DEFAULT_RIVALS = "none,vllm:1,vllm:3,vllm:5,vllm:7,table"
 _WITHOUT_K = ("none", "table", "colocated", "colocated:all")

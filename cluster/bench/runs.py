@@ -26,13 +26,13 @@ from cluster.bench.servers import Server, fleet_server
 from cluster.bench.single import measure, only_model
 from cluster.bench.suite import Contest, check_contests
 from cluster.bench.traffic import Endpoint
-from cluster.client import FleetClient
-from cluster.console import err, print_json, progress
-from cluster.foreground import download, runnable_fleet
-from cluster.processes import owning_descendants
+from cluster.common.client import FleetClient
+from cluster.common.console import err, print_json, progress
+from cluster.common.processes import owning_descendants
+from cluster.local.foreground import download, runnable_fleet
 from configs.errors import UserError
-from configs.fleet import Fleet, Model, parse_k
-from configs.policy import Policy
+from configs.schema.fleet import Fleet, Model, parse_k
+from configs.schema.policy import Policy
 
 FORMAT_VERSION = 1
 

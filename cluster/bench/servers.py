@@ -15,14 +15,14 @@ from pathlib import Path
 
 import psutil
 
-from cluster.client import FleetClient
-from cluster.console import progress
-from cluster.host import default_accelerator
-from cluster.processes import end, send
+from cluster.common.client import FleetClient
+from cluster.common.console import progress
+from cluster.common.host import default_accelerator
+from cluster.common.processes import end, send
 from configs.errors import UserError
-from configs.fleet import Fleet, Model
+from configs.schema.fleet import Fleet, Model
+from serve.engine.options import VLLM_VERSION, command_line, engine_environment
 from serve.gateway import VLLM_KEY_VARIABLE, environments_secret
-from serve.launch import VLLM_VERSION, command_line, engine_environment
 
 STOP_TIMEOUT_S = 30
 # Every user can read a command line, and an engine's options may hold a secret such as `hf_token`.

@@ -11,11 +11,11 @@ import aiohttp
 from cluster.bench.figures import Figures, LatencyTarget
 from cluster.bench.scenario import Scenario
 from cluster.bench.traffic import Endpoint, send, session
-from cluster.client import FleetClient, base_url, refusal_message
-from cluster.console import err
-from cluster.urls import https_note
+from cluster.common.client import FleetClient, base_url, refusal_message
+from cluster.common.console import err
+from cluster.common.urls import https_note
 from configs.errors import UserError
-from serve.reports import SpeculationState
+from serve.protocol.reports import SpeculationState
 
 K_PERIOD_S = 1.0
 

@@ -10,9 +10,9 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from cluster.bench.rivals import TABLE, Rival
 from cluster.bench.scenario import Phase, Scenario, check_prompts, load_trace, located
 from configs.errors import UserError
-from configs.fleet import Count, K, Model, Section, parse_k
-from configs.loading import validated
-from configs.yaml_file import read_yaml
+from configs.files.yaml_file import read_yaml
+from configs.load.loading import validated
+from configs.schema.fleet import Count, K, Model, Section, parse_k
 
 BUILT_IN_SUITE, POOL_SUITE = "standard", "pool"
 

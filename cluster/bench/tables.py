@@ -15,8 +15,8 @@ from cluster.bench.neighbours import Neighbours
 from cluster.bench.overload import Overload
 from cluster.bench.routing import Routing
 from cluster.bench.single import Measurement
-from cluster.console import out
-from configs.memory import GIB
+from cluster.common.console import out
+from configs.models.memory import GIB
 
 
 def show_measurements(measurements: Sequence[Measurement]) -> None:

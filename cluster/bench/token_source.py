@@ -8,9 +8,9 @@ from collections.abc import AsyncIterator
 
 from starlette.types import Receive, Scope, Send
 
-from serve.exchange import answer, current_exchange
-from serve.frames import Tokens
-from serve.replica_port import bind_to_node_address
+from serve.protocol.exchange import answer, current_exchange
+from serve.protocol.frames import Tokens
+from serve.ray.replica_port import bind_to_node_address
 
 _CHUNK = (  # As long as vLLM's, with the time at which it was due for its text.
     b'data: {"id":"chatcmpl-0000000000000000","object":"chat.completion.chunk","created":1700000000,"model":'

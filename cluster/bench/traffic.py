@@ -11,8 +11,8 @@ import msgspec
 
 from cluster.bench.scenario import Phase, Scenario
 from cluster.bench.workloads import Conversation, load_prompts
-from cluster.client import base_url, key_headers, refusal_message
-from cluster.urls import https_note, redirect_error
+from cluster.common.client import base_url, key_headers, refusal_message
+from cluster.common.urls import https_note, redirect_error
 from configs.errors import UserError
 
 SILENCE_LIMIT_S = 900

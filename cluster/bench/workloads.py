@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 
 from configs.errors import UserError
-from configs.text_file import read_text
+from configs.files.text_file import read_text
 
 Conversation = list[dict[str, Any]]
 

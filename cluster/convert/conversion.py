@@ -12,12 +12,12 @@ from cluster.convert.script import Script
 from cluster.convert.shell import UNKNOWN
 from configs.checks import options
 from configs.checks.setup import Setup
-from configs.credentials import hidden, is_secret
 from configs.errors import UserError
-from configs.fleet import Fleet
-from configs.loading import validated
-from configs.methods import METHODS
-from configs.yaml_file import dump_yaml, parse_yaml, spelt
+from configs.files.yaml_file import dump_yaml, parse_yaml, spelt
+from configs.load.loading import validated
+from configs.schema.credentials import hidden, is_secret
+from configs.schema.fleet import Fleet
+from configs.schema.methods import METHODS
 
 _KEY_CURE = "the fleet asks for no key until you set SPECFLEET_API_KEY where you serve"
 _NEEDS_SHELL = "a shell variable or command, a `~` or a wildcard; write its value"

@@ -8,10 +8,10 @@ from typing import Any
 
 from cluster.convert.script import Server
 from cluster.convert.shell import UNKNOWN
-from configs.checks.vllm_names import OPTIONS
 from configs.errors import UserError
-from configs.memory import parse_size
-from configs.yaml_file import parse_yaml, read_yaml, spelt
+from configs.files.yaml_file import parse_yaml, read_yaml, spelt
+from configs.models.memory import parse_size
+from configs.schema.vllm_names import OPTIONS
 
 Flags = dict[str, Any]
 

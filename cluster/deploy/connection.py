@@ -10,8 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from cluster import host
-from cluster.client import DEFAULT_PORT
+from cluster.common import host
+from cluster.common.client import DEFAULT_PORT
 from configs.errors import UserError
 
 CONNECT_TIMEOUT_S = 5

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from autoscale.placement import Spot, choose
 from cluster.deploy.nodes import Node
 from configs.errors import UserError
-from configs.memory import GIB
+from configs.models.memory import GIB
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from cluster import host
-from cluster.client import DEFAULT_PORT
-from cluster.listening import certificate
+from cluster.common import host
+from cluster.common.client import DEFAULT_PORT
+from cluster.common.listening import certificate
 from configs.errors import UserError
 from serve.gateway import Listener
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from configs.errors import UserError
-from configs.fleet import RAY_ACCELERATOR_TYPES
-from serve.placement import DRAFTERS, ROLE_LABEL
+from configs.schema.fleet import RAY_ACCELERATOR_TYPES
+from serve.ray.placement import DRAFTERS, ROLE_LABEL
 
 T = TypeVar("T")
 ANSWER_TIMEOUT_S = 180

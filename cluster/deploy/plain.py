@@ -7,16 +7,16 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from cluster.console import err, print_json
+from cluster.common.console import err, print_json
 from cluster.deploy import listening, references
 from cluster.deploy.running import GATEWAY
 from cluster.deploy.wanted import engines_of
-from configs import snapshots
 from configs.errors import UserError
-from configs.fleet import Model
-from configs.pool import pool_name
+from configs.models import snapshots
+from configs.schema.fleet import Model
+from configs.schema.pool import pool_name
 from serve.gateway import Listener
-from serve.hooks import serve_settings
+from serve.ray.hooks import serve_settings
 
 
 def print_config(models: Sequence[Model], options: listening.Options, as_json: bool) -> None:
@@ -42,7 +42,8 @@ def config(models: Sequence[Model], listener: Listener) -> dict[str, Any]:
 
 def build(arguments: dict[str, Any]) -> Any:
     """Serve calls this on the cluster. Each replica then downloads the weights that its host lacks."""
-    from serve import applications, pins, replica_config
+    from serve import applications
+    from serve.state import pins, replica_config
 
     models = [_model(references.filled(each)) for each in arguments["models"]]
     on_disk, name = list(map(snapshots.pinned, models)), arguments["application"]

@@ -9,10 +9,10 @@ from typing import Any
 
 import yaml
 
-from configs.catalogue import RECIPES
-from configs.credentials import is_private_option
 from configs.errors import UserError
-from configs.fleet import Model
+from configs.load.catalogue import RECIPES
+from configs.schema.credentials import is_private_option
+from configs.schema.fleet import Model
 
 _REFERENCE = re.compile(r"\$\{(json:)?(SPECFLEET_\w+)\}")
 

@@ -6,8 +6,8 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from cluster import failures
-from cluster.console import progress
+from cluster.common import failures
+from cluster.common.console import progress
 from cluster.deploy import running
 from cluster.deploy.connection import raylets
 from cluster.deploy.nodes import Node, live_nodes, outcomes, visiting
@@ -114,7 +114,7 @@ def sync_k(names: Collection[str]) -> None:
 
 
 def _wake(application: str) -> None:
-    from serve import live_state
+    from serve.state import live_state
 
     asyncio.run(live_state.knock(application))
 

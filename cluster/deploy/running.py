@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cluster.deploy.fit import Need
-from configs.fleet import RAY_ACCELERATOR_TYPES
+from configs.schema.fleet import RAY_ACCELERATOR_TYPES
 from serve.gateway import GATEWAY_APPLICATION
 
 GATEWAY = GATEWAY_APPLICATION

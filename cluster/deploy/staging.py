@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from cluster.console import progress
+from cluster.common.console import progress
 from cluster.deploy.nodes import Node, Visit, results
-from configs.checkpoints import Checkpoint
 from configs.errors import UserError
-from configs.snapshots import local
+from configs.models.checkpoints import Checkpoint
+from configs.models.snapshots import local
 
 SPARE_BYTES = 1 << 30
 POLL_S = 2

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
-from cluster import host
+from cluster.common import host
 from cluster.deploy.connection import raylets
 from cluster.deploy.nodes import Node
 from configs.checks import masks

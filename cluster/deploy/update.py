@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cluster import keys
-from cluster.console import err
+from cluster.common import keys
+from cluster.common.console import err
+from cluster.common.listening import require_guard
 from cluster.deploy import listening, rollout, running, staging, survey
 from cluster.deploy.connection import Raylet
 from cluster.deploy.fit import Room
@@ -14,15 +15,16 @@ from cluster.deploy.plan import Action, Change, Plan, plan_for
 from cluster.deploy.running import GATEWAY
 from cluster.deploy.wanted import Engine, engines_of
 from cluster.launch import records
-from cluster.listening import require_guard
-from configs import snapshots
-from configs.checkpoints import checkpoints_of
-from configs.credentials import scrubbed
 from configs.errors import UserError
-from configs.fleet import K, Model
-from configs.keys import Key
-from configs.memory import cpu_bytes
-from serve import applications, hooks, live_state, pins, replica_config
+from configs.models import snapshots
+from configs.models.checkpoints import checkpoints_of
+from configs.models.memory import cpu_bytes
+from configs.schema.credentials import scrubbed
+from configs.schema.fleet import K, Model
+from configs.schema.keys import Key
+from serve import applications
+from serve.ray import hooks
+from serve.state import live_state, pins, replica_config
 
 
 @dataclass(frozen=True)

@@ -3,15 +3,15 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from cluster import host
-from cluster.console import err
+from cluster.common import host
+from cluster.common.console import err
 from cluster.deploy.fit import Need
+from configs.checks.preflight import check_file
 from configs.errors import UserError
-from configs.fleet import Model
-from configs.loading import load_fleet
-from configs.pool import PoolModel, pool_model, pool_name, pool_policy, pool_replicas
-from configs.preflight import check_file
-from configs.resolution import resolved
+from configs.load.loading import load_fleet
+from configs.models.resolution import resolved
+from configs.schema.fleet import Model
+from configs.schema.pool import PoolModel, pool_model, pool_name, pool_policy, pool_replicas
 
 
 @dataclass(frozen=True)

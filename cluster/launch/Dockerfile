@@ -18,7 +18,7 @@ COPY serve serve
 # Ray and the rest take the versions that the tests run with. vLLM and torch stay the image's own.
 RUN grep -oE '^[a-z0-9._-]+==[^ ]+' cpu.lock > pins.txt \
     && python3 -m pip install --no-cache-dir --constraint pins.txt . transformers \
-    && python3 -c 'from cluster.host import require_pinned_vllm; require_pinned_vllm()'
+    && python3 -c 'from cluster.common.host import require_pinned_vllm; require_pinned_vllm()'
 
 # Under /root/.cache, which is kept on the host, with vLLM's own compile cache and the weights.
 ENV TRITON_CACHE_DIR=/root/.cache/triton TORCH_EXTENSIONS_DIR=/root/.cache/torch_extensions

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from cluster.console import progress
+from cluster.common.console import progress
 from cluster.deploy.nodes import live_nodes
 from cluster.launch import autoscaler, records
 

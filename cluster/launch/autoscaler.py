@@ -8,10 +8,10 @@ from pathlib import Path
 
 import psutil
 
+from cluster.common.processes import end
 from cluster.deploy.connection import Raylet
 from cluster.launch.daemons import rays_folder
 from cluster.launch.ray_file import BOOTSTRAP
-from cluster.processes import end
 
 
 def restart(head: Raylet, cluster_name: str) -> None:

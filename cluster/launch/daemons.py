@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from cluster.common.failures import last_error
+from cluster.common.private import private_temporary_folder
 from cluster.deploy.connection import Raylet, raylets
-from cluster.failures import last_error
 from cluster.launch.host_list import Host
 from cluster.launch.ray_file import SHARED_RAY_FOLDER
-from cluster.private import private_temporary_folder
 from configs.errors import UserError
-from serve.placement import ROLE_LABEL
+from serve.ray.placement import ROLE_LABEL
 
 HEAD_ABSENCE_S = 7 * 86_400
 

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from cluster.console import err, progress
+from cluster.common.console import err, progress
 from cluster.deploy import running
 from cluster.deploy.fit import Room
 from cluster.deploy.nodes import Node, live_nodes

@@ -5,10 +5,11 @@ import secrets
 from dataclasses import astuple
 from pathlib import Path
 
-from cluster import keys
-from cluster.console import err, out
+from cluster.commands.deploy import TIMEOUT_S, show
+from cluster.common import keys
+from cluster.common.console import err, out
+from cluster.common.private import write_private
 from cluster.deploy import listening, rollout, running
-from cluster.deploy.command import TIMEOUT_S, show
 from cluster.deploy.connection import Raylet
 from cluster.deploy.nodes import live_nodes
 from cluster.deploy.running import GATEWAY
@@ -16,10 +17,9 @@ from cluster.deploy.update import Outcome, Update
 from cluster.deploy.wanted import checked_models
 from cluster.launch import arrival, head, records, sent_files
 from cluster.launch.ray_file import FILES, HOME
-from cluster.private import write_private
 from configs.errors import UserError
-from configs.keys import Key, digest, load_keys
-from configs.loading import load_fleet
+from configs.load.loading import load_fleet
+from configs.schema.keys import Key, digest, load_keys
 
 SETUP_LIMIT_S = 3600
 

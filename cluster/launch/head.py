@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from cluster.console import err
+from cluster.common.console import err
 from cluster.deploy.connection import Raylet, answers, raylets
 from cluster.launch import autoscaler, daemons, leaving, public_addresses, records, sent_files, ssh_key
 from cluster.launch.ray_file import BOOTSTRAP, BOOTSTRAP_KEY, HOME, container_files, listed_hosts

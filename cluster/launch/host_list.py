@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from configs.errors import UserError
-from configs.fleet import ACCELERATORS
-from serve.placement import DRAFTERS
+from configs.schema.fleet import ACCELERATORS
+from serve.ray.placement import DRAFTERS
 
 MAX_HOSTS = 1024
 MAX_BYTES = 1 << 20

@@ -3,7 +3,7 @@
 import ipaddress
 from collections.abc import Sequence
 
-from cluster.host import resolve_address
+from cluster.common.host import resolve_address
 from cluster.launch.host_list import Host
 
 

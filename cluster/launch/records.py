@@ -7,7 +7,7 @@ import msgspec
 
 from cluster.deploy.fit import Need
 from cluster.launch.host_list import Host
-from configs.checkpoints import Checkpoint
+from configs.models.checkpoints import Checkpoint
 
 T = TypeVar("T")
 TIMEOUT_S = 30

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import yaml
 
-from cluster.private import private_folder, write_private
+from cluster.common.private import private_folder, write_private
 from configs.errors import UserError
-from configs.keys import Key
+from configs.schema.keys import Key
 
 FLEET, KEYS, TLS_CERT, TLS_KEY, HUB_TOKEN = "fleet.yaml", "keys", "tls-cert", "tls-key", "hf-token"
 API_KEY = "api-key"

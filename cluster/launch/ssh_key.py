@@ -10,7 +10,7 @@ from typing import Any
 
 from cluster.launch.ray_file import listed_hosts
 from configs.errors import UserError
-from configs.yaml_file import read_yaml
+from configs.files.yaml_file import read_yaml
 
 FOLDER = "~/.ssh/specfleet"
 TIMEOUT_S = 60

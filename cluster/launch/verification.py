@@ -10,7 +10,7 @@ from cluster.deploy.fit import Need
 from cluster.deploy.nodes import Node, Visit, live_nodes, outcomes, visiting
 from cluster.launch import links, records
 from cluster.launch.host_list import Host
-from configs.checkpoints import Checkpoint
+from configs.models.checkpoints import Checkpoint
 
 T = TypeVar("T")
 

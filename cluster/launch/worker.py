@@ -4,13 +4,13 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from cluster.console import err
+from cluster.common.console import err
 from cluster.deploy import staging
 from cluster.launch import daemons, records
 from cluster.launch.host_list import Host
 from configs.checks import masks
 from configs.errors import UserError
-from serve.placement import DRAFTERS
+from serve.ray.placement import DRAFTERS
 
 
 def join(command: Sequence[str], head: str) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import yaml
 
+from cluster.common.private import write_private
 from cluster.deploy.fit import Need, Room
 from cluster.deploy.nodes import Node
 from cluster.deploy.survey import ROOT
@@ -19,15 +20,14 @@ from cluster.launch import host_list, public_addresses, sent_files, ssh_key
 from cluster.launch.host_list import Host, HostList
 from cluster.launch.ray_file import FILES, SOURCE_PARTS, Launch, content
 from cluster.launch.sent_files import SentFile
-from cluster.private import write_private
 from configs.checks.files import adapter_paths
+from configs.checks.preflight import check_file
 from configs.errors import UserError
-from configs.fleet import Fleet
-from configs.keys import Key
-from configs.loading import load_fleet
-from configs.preflight import check_file
-from configs.text_file import decoded, read_text
-from serve.placement import DRAFTERS
+from configs.files.text_file import decoded, read_text
+from configs.load.loading import load_fleet
+from configs.schema.fleet import Fleet
+from configs.schema.keys import Key
+from serve.ray.placement import DRAFTERS
 
 _OPTION_FILES = (sent_files.KEYS, sent_files.TLS_CERT, sent_files.TLS_KEY)
 """Each is named after its option of `deploy`."""

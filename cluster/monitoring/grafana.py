@@ -10,10 +10,10 @@ import msgspec
 from grafana_api.grafana_api import GrafanaException  # type: ignore[import-untyped]
 from grafana_api.grafana_face import GrafanaFace  # type: ignore[import-untyped]
 
+from cluster.common.urls import https_note, is_local, parse_url
 from cluster.monitoring.dashboards import Dashboard
-from cluster.urls import https_note, is_local, parse_url
-from configs.credentials import HIDDEN
 from configs.errors import UserError
+from configs.schema.credentials import HIDDEN
 
 TOKEN_VARIABLE = "GRAFANA_TOKEN"
 TIMEOUT_S = 20

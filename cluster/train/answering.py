@@ -7,11 +7,11 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from cluster.train.run import Answers, Folder, Plan, Progress, Sample, replacing, write
-from configs.checkpoints import Checkpoint, fetched
 from configs.errors import UserError
-from configs.fleet import Model
-from serve.engine.recording import Question, Recorder
-from serve.launch import Options, recording_options
+from configs.models.checkpoints import Checkpoint, fetched
+from configs.schema.fleet import Model
+from serve.engine.offline.recording import Question, Recorder
+from serve.engine.options import Options, recording_options
 
 SHORTEST_ANSWER = 8
 # More requests would only preempt each other in a small cache. Small blocks waste less of it.

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cluster.bench.workloads import Conversation
 from cluster.train.run import Folder, Recipe
-from configs.model_config import ModelConfig
+from configs.models.model_config import ModelConfig
 
 _BYTES_PER_TOKEN = 3
 _TEMPLATE_TOKENS = 32

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from rich import progress as bars
 
-from cluster.console import err
+from cluster.common.console import err
 from cluster.train.run import Folder, Progress, read
 
 _LINE_PERIOD_S = 30

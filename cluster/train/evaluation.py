@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from cluster import host
 from cluster.bench.compare import WARM_UP, Runner, await_pool, pair, runner
 from cluster.bench.cores import confine, spared_cores
 from cluster.bench.figures import LatencyTarget, Spread, tokens_per_s
@@ -17,17 +16,18 @@ from cluster.bench.scenario import Phase, Scenario
 from cluster.bench.servers import Server, fleet_server
 from cluster.bench.single import measure
 from cluster.bench.traffic import Endpoint
-from cluster.client import FleetClient
-from cluster.console import err, progress
-from cluster.foreground import download
-from cluster.processes import owning_descendants
+from cluster.common import host
+from cluster.common.client import FleetClient
+from cluster.common.console import err, progress
+from cluster.common.processes import owning_descendants
+from cluster.local.foreground import download
 from cluster.train.migration import migrate
 from cluster.train.prompts import MOST_HELD_OUT, Prompts, json_lines, read_workloads
 from cluster.train.run import Folder
 from cluster.train.subject import Subject
 from cluster.train.verdict import Score as Score
 from configs.errors import UserError
-from configs.fleet import Fleet, Model, Speculation
+from configs.schema.fleet import Fleet, Model, Speculation
 
 NO_SPECULATION = "no speculation"
 _STREAMS_FOR_ACCEPTANCE = 16

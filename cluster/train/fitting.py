@@ -14,10 +14,10 @@ from speculators.train.trainer import Trainer, TrainerConfig
 from cluster.train import heads
 from cluster.train.run import Answers, Folder, Outcome, Plan, Progress, read, replacing, write
 from cluster.train.samples import Samples
-from configs.checkpoints import fetched
 from configs.errors import UserError
-from configs.fleet import Model
-from configs.methods import METHODS
+from configs.models.checkpoints import fetched
+from configs.schema.fleet import Model
+from configs.schema.methods import METHODS
 
 DEFAULT_PASSES = 4
 WARM_UP_SHARE = 0.05

@@ -15,9 +15,9 @@ from speculators.train.vocab_mapping import build_vocab_mappings_from_distributi
 
 from cluster.train.algorithms import ALGORITHMS
 from cluster.train.run import Folder, Recipe, replacing
-from configs.checkpoints import Checkpoint
-from configs.fleet import Model, is_true
-from configs.methods import METHODS
+from configs.models.checkpoints import Checkpoint
+from configs.schema.fleet import Model, is_true
+from configs.schema.methods import METHODS
 
 # Both need Triton, and flex attention has no backward pass on a CPU.
 _ON_CPU = {"loss_implementation": "eager", "draft_attn_impl": "sdpa"}

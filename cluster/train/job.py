@@ -10,8 +10,8 @@ from typing import Any
 from cluster.train.run import Folder, Progress, read_if_there, write
 from cluster.train.stage import ANSWER, FIT
 from configs.errors import UserError
-from configs.fleet import RAY_ACCELERATOR_TYPES, Model
-from serve.launch import engine_environment
+from configs.schema.fleet import RAY_ACCELERATOR_TYPES, Model
+from serve.engine.options import engine_environment
 
 POLL_S = 0.5
 RETRIES = 3

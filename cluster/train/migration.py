@@ -4,8 +4,8 @@ import contextlib
 
 from filelock import FileLock, Timeout
 
-from cluster.console import err
-from cluster.private import private_folder
+from cluster.common.console import err
+from cluster.common.private import private_folder
 from cluster.train.run import PRIVATE_PARTS, WORK, Folder
 from configs.errors import UserError
 

@@ -9,11 +9,11 @@ from pathlib import Path
 from cluster.train.algorithms import ALGORITHMS
 from cluster.train.prompts import Split
 from cluster.train.run import Recipe
-from configs.checkpoints import Checkpoint, checkpoints_of
-from configs.drafters import longest_draft, method_of, tapped_layers
 from configs.errors import UserError
-from configs.fleet import Model
-from configs.model_config import ModelConfig
+from configs.models.checkpoints import Checkpoint, checkpoints_of
+from configs.models.drafters import longest_draft, method_of, tapped_layers
+from configs.models.model_config import ModelConfig
+from configs.schema.fleet import Model
 
 FEWEST_LAYERS = 4
 FINE_TUNING_LR = 2e-4

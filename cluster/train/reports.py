@@ -10,7 +10,7 @@ from rich import box
 from rich.table import Column, Table
 from rich.text import Text
 
-from cluster.console import out, print_json
+from cluster.common.console import out, print_json
 from cluster.train.disk import size_of, spoken
 from cluster.train.evaluation import Contest
 from cluster.train.run import Folder, Outcome

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from cluster.private import IGNORE_FILE, private_folder
+from cluster.common.private import IGNORE_FILE, private_folder
 from cluster.train.prompts import Split, json_lines
 from cluster.train.run import Folder, Outcome, Plan, Recipe, read_if_there, replacing, write
 from configs.errors import UserError

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from cluster.console import err
+from cluster.common.console import err
 from configs.errors import UserError
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from cluster.host import require_pinned_vllm
+from cluster.common.host import require_pinned_vllm
 from cluster.train.run import Folder, Plan, Progress, read, write
 from configs.errors import UserError
 

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from cluster.host import default_accelerator
+from cluster.common.host import default_accelerator
+from configs.checks.preflight import preflight
 from configs.errors import UserError
-from configs.fleet import Fleet, Model, Speculation
-from configs.loading import FleetFile, load_fleet
-from configs.methods import METHODS
-from configs.preflight import preflight
-from configs.resolution import resolved
+from configs.load.loading import FleetFile, load_fleet
+from configs.models.resolution import resolved
+from configs.schema.fleet import Fleet, Model, Speculation
+from configs.schema.methods import METHODS
 
 
 @dataclass(frozen=True)

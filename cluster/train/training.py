@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from cluster import host
-from cluster.console import err
+from cluster.common import host
+from cluster.common.console import err
+from cluster.common.processes import interrupt_on_stop_signals
 from cluster.deploy import connection
-from cluster.embedded import embedded_cluster
-from cluster.foreground import download
-from cluster.processes import interrupt_on_stop_signals
+from cluster.local.embedded import embedded_cluster
+from cluster.local.foreground import download
 from cluster.train import disk, resuming
 from cluster.train.display import following
 from cluster.train.job import run_stages
@@ -19,9 +19,9 @@ from cluster.train.prompts import Split, read_workloads, split
 from cluster.train.run import Folder, Outcome, Plan, read
 from cluster.train.stage import require_speculators
 from cluster.train.subject import Subject
-from configs.checkpoints import Checkpoint, checkpoints_of
 from configs.errors import UserError
-from configs.fleet import Fleet, Model
+from configs.models.checkpoints import Checkpoint, checkpoints_of
+from configs.schema.fleet import Fleet, Model
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,11 @@ import msgspec
 
 from cluster.bench.traffic import Endpoint, session
 from cluster.bench.workloads import Conversation
-from cluster.client import FleetClient, refusal_message
+from cluster.common.client import FleetClient, refusal_message
 from cluster.verify.verdict import Divergence, Drafting
 from configs.errors import UserError
-from configs.fleet import Speculation
-from serve.reports import SpeculationState
+from configs.schema.fleet import Speculation
+from serve.protocol.reports import SpeculationState
 
 STREAMS = 8
 STEPS_AT_EACH_K = 4

@@ -12,14 +12,14 @@ from cluster.bench.scenario import Scenario
 from cluster.bench.servers import fleet_server, vllm_server
 from cluster.bench.traffic import Endpoint, send
 from cluster.bench.workloads import load_prompts
-from cluster.client import FleetClient
-from cluster.console import progress
-from cluster.processes import owning_descendants
+from cluster.common.client import FleetClient
+from cluster.common.console import progress
+from cluster.common.processes import owning_descendants
 from cluster.verify.parity import compare_streams, stream_again, stream_while_k_changes
 from cluster.verify.verdict import Control, Evidence, Speed
 from configs.errors import UserError
-from configs.fleet import Fleet, Model
-from serve.launch import stock_options
+from configs.schema.fleet import Fleet, Model
+from serve.engine.options import stock_options
 
 
 def gather(model: Model, scenarios: Sequence[Scenario], repeats: int) -> Evidence:

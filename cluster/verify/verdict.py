@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from configs.fleet import Model
+from configs.schema.fleet import Model
 
 FALSE_ALARMS = 0.001  # The chance that luck alone fails a fleet which is as exact as plain vLLM.
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from configs.checks.parallelism import GPUS_PER_HOST, tensor_parallel_sizes
 from configs.checks.setup import Finding, Setup
-from configs.footprint import is_estimable, kv_values, weight_bytes
-from configs.memory import DEFAULT_CPU_KV_BYTES, GIB, GPU_BYTES, parse_size
+from configs.models.footprint import is_estimable, kv_values, weight_bytes
+from configs.models.memory import DEFAULT_CPU_KV_BYTES, GIB, GPU_BYTES, parse_size
 
 _VLLM_SHARE = 0.92
 

@@ -4,12 +4,12 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from configs.checkpoint_files import WEIGHTS, files_in, matching
-from configs.checkpoints import checkpoints_of
 from configs.checks.setup import DRAFTER, TARGET, Finding, Setup
 from configs.errors import UserError
-from configs.fleet import Model
-from configs.model_config import ModelConfig
+from configs.models.checkpoint_files import WEIGHTS, files_in, matching
+from configs.models.checkpoints import checkpoints_of
+from configs.models.model_config import ModelConfig
+from configs.schema.fleet import Model
 
 ADAPTERS = ("engine", "lora_modules")
 

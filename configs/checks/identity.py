@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import PurePath
 
 from configs.checks.setup import DRAFTER, METHOD, SPECULATION, TARGET, Finding, Setup
-from configs.drafters import method_of, unknown_architecture, unsupported, why_no_mtp
-from configs.methods import METHODS, WHOLE_MODEL
-from configs.model_config import ModelConfig
+from configs.models.drafters import method_of, unknown_architecture, unsupported, why_no_mtp
+from configs.models.model_config import ModelConfig
+from configs.schema.methods import METHODS, WHOLE_MODEL
 
 _SIZES = (
     "vocab_size",

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from configs.checks.setup import DRAFTER, DRAFTER_ENGINE, SPECULATION, Finding, Setup
-from configs.drafters import block_size, longest_draft
-from configs.model_config import ModelConfig
+from configs.models.drafters import block_size, longest_draft
+from configs.models.model_config import ModelConfig
 
 _ALREADY_SCALED = ("su", "longrope", "llama3", "yarn", "deepseek_yarn", "deepseek_llama_scaling")
 """The kinds of RoPE whose `factor` vLLM takes to be part of `max_position_embeddings`."""

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from configs.checks.setup import DRAFTER_ENGINE, Finding, Setup
-from configs.checks.vllm_names import OPTIONS, REMOVED_OPTIONS, REMOVED_SPECULATIVE_KEYS, SPECULATIVE_KEYS
 from configs.errors import UserError
-from configs.fleet import Model, suggestion
-from configs.memory import cpu_kv_bytes, parse_size
+from configs.models.memory import cpu_kv_bytes, parse_size
+from configs.schema.fleet import Model, suggestion
+from configs.schema.vllm_names import OPTIONS, REMOVED_OPTIONS, REMOVED_SPECULATIVE_KEYS, SPECULATIVE_KEYS
 
 _COUNTS = ("max_num_seqs", "pipeline_parallel_size", "data_parallel_size")
 _IN_A_PROXY = "delete it, and set that in a proxy in front of the endpoint"

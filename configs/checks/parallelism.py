@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from configs.checks.runtime import forced_runner
 from configs.checks.setup import DRAFTER_ENGINE, Finding, Setup
-from configs.model_config import ModelConfig
+from configs.models.model_config import ModelConfig
 
 GPUS_PER_HOST = 8
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from configs.checks.setup import DRAFTER_ENGINE, METHOD, SPECULATION, Finding, Key, Setup
-from configs.checks.vllm_names import ATTENTION_BACKENDS
-from configs.drafters import attends_both_ways, needs_v2
-from configs.fleet import BIASED_BY_TRIMMING, RAY_ACCELERATOR_TYPES, Model, suggestion
-from configs.methods import Runner
-from configs.model_config import ModelConfig
+from configs.models.drafters import attends_both_ways, needs_v2
+from configs.models.model_config import ModelConfig
+from configs.schema.fleet import BIASED_BY_TRIMMING, RAY_ACCELERATOR_TYPES, Model, suggestion
+from configs.schema.methods import Runner
+from configs.schema.vllm_names import ATTENTION_BACKENDS
 
 RUNNER_VARIABLE = "VLLM_USE_V2_MODEL_RUNNER"
 CAUSAL_ONLY_BACKENDS = ("ROCM_AITER_UNIFIED_ATTN", "HPC_ATTN", "TURBOQUANT", "ULTRAQUANT")

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from configs.checks import capacity, options, parallelism, runtime
 from configs.checks.setup import DRAFTER, DRAFTER_ENGINE, SPECULATION, Finding, Setup
-from configs.pool import pool_model
+from configs.schema.pool import pool_model
 
 PLACEMENT, POOL = (*SPECULATION, "placement"), (*SPECULATION, "pool")
 _COLOCATED = "use `placement: colocated`"

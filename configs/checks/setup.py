@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from configs.drafters import method_of
-from configs.fleet import Model
-from configs.memory import parse_size
-from configs.methods import METHODS, Method
-from configs.model_config import ModelConfig
+from configs.models.drafters import method_of
+from configs.models.memory import parse_size
+from configs.models.model_config import ModelConfig
+from configs.schema.fleet import Model
+from configs.schema.methods import METHODS, Method
 
 Key = tuple[str | int, ...]
 TARGET, SPECULATION = ("model",), ("speculation",)

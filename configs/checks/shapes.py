@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from configs.checks.setup import DRAFTER, Finding, Setup
-from configs.drafters import tapped_layers
+from configs.models.drafters import tapped_layers
 
 _CURE = "use a drafter made for this target"
 

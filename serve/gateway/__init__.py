@@ -4,7 +4,7 @@ import ipaddress
 import os
 from dataclasses import dataclass
 
-from configs.keys import Key, digest
+from configs.schema.keys import Key, digest
 
 API_KEY_VARIABLE = "SPECFLEET_API_KEY"
 VLLM_KEY_VARIABLE = "VLLM_API_KEY"

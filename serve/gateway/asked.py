@@ -7,8 +7,8 @@ import msgspec
 from msgspec import Raw
 
 from autoscale.routing import Prefix, prefix_of
-from serve.errors import Refusal
-from serve.launch import MAX_STOP_STRINGS
+from serve.engine.options import MAX_STOP_STRINGS
+from serve.protocol.errors import Refusal
 
 MAX_N = 256
 MAX_SEQUENCES = 2048

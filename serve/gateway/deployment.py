@@ -13,11 +13,10 @@ import ray
 from ray import serve
 from ray.serve._private.logging_utils import get_serve_logs_dir
 
-from configs.fleet import Model
-from configs.pool import pool_name
-from serve import live_state
-from serve.gateway import GATEWAY_APPLICATION, GATEWAY_DEPLOYMENT, Listener, environments_keys, journal
-from serve.gateway.guard import Keyring
+from configs.schema.fleet import Model
+from configs.schema.pool import pool_name
+from serve.gateway import GATEWAY_APPLICATION, GATEWAY_DEPLOYMENT, Listener, access_log, environments_keys
+from serve.gateway.auth import Keyring
 from serve.gateway.host_memory import HostMemory
 from serve.gateway.peers import Peers, Standings
 from serve.gateway.routes import Routes
@@ -25,9 +24,10 @@ from serve.gateway.scrapes import Scrapes
 from serve.gateway.server import KEEP_ALIVE_S as KEEP_ALIVE_S
 from serve.gateway.server import Server, listen
 from serve.gateway.targets import Targets
-from serve.replica_port import bind_to_node_address
-from serve.replicas import Replicas
-from serve.reports import GatewayReport
+from serve.protocol.reports import GatewayReport
+from serve.ray.replica_port import bind_to_node_address
+from serve.ray.replicas import Replicas
+from serve.state import live_state
 
 KEYS_PERIOD_S = 2.0
 LOG_BYTES, OLD_LOGS = 64 << 20, 4
@@ -58,7 +58,7 @@ class Gateway:
         bind_to_node_address()
         self._listener = listener or Listener(host, port, allow_anonymous=True)
         self._id = serve.get_replica_context().replica_tag
-        self._counts: journal.Counts = Counter()
+        self._counts: access_log.Counts = Counter()
         self._keyring = Keyring(
             await live_state.keys.get() or environments_keys(), self._listener.may_be_open
         )
@@ -129,6 +129,8 @@ class Gateway:
 
 
 def _log_requests_to(path: Path) -> None:
-    journal.logger.addHandler(RotatingFileHandler(path, maxBytes=LOG_BYTES, backupCount=OLD_LOGS, delay=True))
-    journal.logger.setLevel(logging.INFO)
-    journal.logger.propagate = False
+    access_log.logger.addHandler(
+        RotatingFileHandler(path, maxBytes=LOG_BYTES, backupCount=OLD_LOGS, delay=True)
+    )
+    access_log.logger.setLevel(logging.INFO)
+    access_log.logger.propagate = False

@@ -14,16 +14,16 @@ import msgspec
 from msgspec.structs import replace
 
 from autoscale.routing import Router
-from configs.policy import Policy
-from serve.errors import Refusal, Stalled, Unreachable
-from serve.frames import Call, Frame, Loss, decode_frame, encode
+from configs.schema.policy import Policy
 from serve.gateway import RANDOM_ROUTING
-from serve.gateway.journal import current_visit
+from serve.gateway.access_log import current_visit
 from serve.gateway.quarantine import QUARANTINE_S, Quarantine, Standing, fingerprint
 from serve.gateway.roster import Roster
 from serve.gateway.silence import Listening
 from serve.gateway.suspicion import HostState, Suspicion, is_to_blame
-from serve.transcript import Transcript
+from serve.protocol.errors import Refusal, Stalled, Unreachable
+from serve.protocol.frames import Call, Frame, Loss, decode_frame, encode
+from serve.protocol.transcript import Transcript
 
 MAX_WAITING = 1024
 MAX_WAITING_BYTES = 512 << 20

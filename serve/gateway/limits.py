@@ -9,8 +9,8 @@ import numpy as np
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from serve.admission import SMALL_BODY_BYTES
-from serve.errors import Refusal
+from serve.protocol.admission import SMALL_BODY_BYTES
+from serve.protocol.errors import Refusal
 
 MAX_BODY_BYTES = 32 << 20
 MAX_TENANT_BYTES = 1 << 30

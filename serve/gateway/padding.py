@@ -8,7 +8,7 @@ import contextlib
 import time
 from collections.abc import AsyncGenerator, Callable
 
-from serve.frames import Frame
+from serve.protocol.frames import Frame
 
 AFTER_S = 4.0  # Just under a heartbeat. Most streams have ended by then.
 PADDING = Frame((b":" + b" " * 4093 + b"\n\n") * 64)

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from serve.gateway.quarantine import Standing
 from serve.gateway.suspicion import HostState
-from serve.replicas import Replicas
+from serve.ray.replicas import Replicas
 
 Standings = dict[str, dict[bytes, Standing]]
 """By model, and by a request's fingerprint."""

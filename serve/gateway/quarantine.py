@@ -6,7 +6,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 
-from serve.frames import Call
+from serve.protocol.frames import Call
 
 QUARANTINE_S = 1800
 REMEMBERED = 1 << 16

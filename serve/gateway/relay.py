@@ -7,9 +7,9 @@ from collections.abc import AsyncGenerator
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from serve.errors import Refusal
-from serve.frames import Frame
-from serve.gateway.journal import CLIENT_LEFT, current_visit
+from serve.gateway.access_log import CLIENT_LEFT, current_visit
+from serve.protocol.errors import Refusal
+from serve.protocol.frames import Frame
 
 
 class Relay(Response):

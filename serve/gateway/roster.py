@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
-from serve.admission import Occupancy
-from serve.frames import Admission, Call, Capacity
+from serve.protocol.admission import Occupancy
+from serve.protocol.frames import Admission, Call, Capacity
 
 FRESH_S = 1.0
 SHUN_S = 5.0

@@ -14,18 +14,18 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from configs.fleet import parse_k
-from serve import live_state
-from serve.errors import Refusal
-from serve.frames import Call
+from configs.schema.fleet import parse_k
+from serve.gateway.access_log import Counts, Journal, current_visit
 from serve.gateway.asked import Asked
-from serve.gateway.guard import Keyring, RequireKey, refusal_response
-from serve.gateway.journal import Counts, Journal, current_visit
+from serve.gateway.auth import Keyring, RequireKey, refusal_response
 from serve.gateway.limits import Bodies, read_json
 from serve.gateway.relay import Relay
 from serve.gateway.scrapes import Scrapes
 from serve.gateway.targets import Targets
-from serve.reports import FleetReport, ModelReport
+from serve.protocol.errors import Refusal
+from serve.protocol.frames import Call
+from serve.protocol.reports import FleetReport, ModelReport
+from serve.state import live_state
 
 _GENERATING_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
 MODEL_ROUTES = (*_GENERATING_ROUTES, "/v1/messages/count_tokens", "/tokenize", "/detokenize")

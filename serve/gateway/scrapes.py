@@ -9,12 +9,12 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from configs.policy import Policy
-from serve import live_state
+from configs.schema.policy import Policy
 from serve.gateway import Listener
 from serve.gateway.targets import Targets
-from serve.metrics import exposition, gateway_families, joined, model_families, pool_families
-from serve.replicas import Replicas
+from serve.protocol.metrics import exposition, gateway_families, joined, model_families, pool_families
+from serve.ray.replicas import Replicas
+from serve.state import live_state
 
 _ONE_REPLICA = Policy.model_validate({"version": 1, "min_replicas": 1, "max_replicas": 1})
 

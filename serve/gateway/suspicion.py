@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from serve.errors import Refusal
-from serve.frames import Loss
+from serve.protocol.errors import Refusal
+from serve.protocol.frames import Loss
 
 MAX_DEATHS = 4
 MAX_BLAMES = 2

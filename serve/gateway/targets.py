@@ -4,18 +4,18 @@ import hashlib
 import re
 from collections.abc import AsyncGenerator, Collection
 
-from configs.fleet import Model
-from configs.pool import pool_name
-from serve import live_state
-from serve.frames import Call, Frame
+from configs.schema.fleet import Model
+from configs.schema.pool import pool_name
 from serve.gateway.dispatch import Dispatcher
 from serve.gateway.padding import padded
 from serve.gateway.peers import Peers
 from serve.gateway.quarantine import Standing
 from serve.gateway.suspicion import HostState
 from serve.pool.deployment import POOL_DEPLOYMENT
-from serve.replicas import ASK_TIMEOUT_S, Replicas
-from serve.reports import PoolReport
+from serve.protocol.frames import Call, Frame
+from serve.protocol.reports import PoolReport
+from serve.ray.replicas import ASK_TIMEOUT_S, Replicas
+from serve.state import live_state
 
 TARGET_DEPLOYMENT = "target"
 POOL_TIMEOUT_S = ASK_TIMEOUT_S / 3  # A pool's report waits for no engine.

@@ -9,11 +9,11 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from autoscale.speculation.tariff import Tariff
-from serve.drafts import Guess, Row
-from serve.pool import wire
+from autoscale.speculation.marginal import MarginalCosts
+from serve.link import wire
+from serve.link.wire import LinkError
 from serve.pool.sequence import Blocks, Line, Sequence
-from serve.pool.wire import LinkError
+from serve.protocol.drafts import Guess, Row
 
 MOST_REQUESTS = 4096  # Of one target.
 MOST_BRANCHES = 7
@@ -86,7 +86,7 @@ class Batcher:
         for job in ask.jobs:
             if not job.start:
                 self._end(sequences, [job.request])
-                sequences[job.request] = Sequence(self._blocks, ask.tariff)
+                sequences[job.request] = Sequence(self._blocks, ask.costs)
             if job.request not in sequences or job.start != sequences[job.request].received:
                 raise LinkError("a text does not go on from where it stopped")
             if max(job.tokens, default=0) >= (
@@ -94,7 +94,7 @@ class Batcher:
             ):  # A tokenizer may have more.
                 job.tokens[:] = [min(token, size - 1) for token in job.tokens]
             sequence = sequences[job.request]
-            sequence.extend(job, ask.tariff)
+            sequence.extend(job, ask.costs)
             sequence.touched = now
             wanted[job.request] = sequence
         if len(sequences) > MOST_REQUESTS:
@@ -102,7 +102,7 @@ class Batcher:
         wanted = {request: sequence for request, sequence in wanted.items() if sequence.length}
         if ask.wait_s > 0:
             begun = [sequence for sequence in wanted.values() if sequence.trunk.ahead]
-            prepared = len(begun) - len(self._unfinished(begun, ask.tariff))
+            prepared = len(begun) - len(self._unfinished(begun, ask.costs))
             self._waiting[target] = _Waiting(wanted, ask, now, prepared)
         else:
             for sequence in wanted.values():
@@ -137,18 +137,18 @@ class Batcher:
     def _needed_by(self, waiting: _Waiting) -> list[tuple[Sequence, Line]]:
         if self._clock() + self._pass_s > waiting.since + PATIENCE_SHARE * waiting.ask.wait_s:
             return []
-        needed = self._unfinished(waiting.sequences.values(), waiting.ask.tariff)
+        needed = self._unfinished(waiting.sequences.values(), waiting.ask.costs)
         return [(each, each.trunk) for each in sorted(needed, key=lambda each: each.unread)]
 
-    def _unfinished(self, sequences: Iterable[Sequence], tariff: Tariff) -> list[Sequence]:
+    def _unfinished(self, sequences: Iterable[Sequence], costs: MarginalCosts) -> list[Sequence]:
         """Those whose next token is worth keeping the target waiting for."""
         short = [
             sequence
             for sequence in sequences
             if len(sequence.trunk.ahead) < sequence.length and sequence.unread <= self._capacity.tokens
         ]
-        tariff = replace(tariff, per_row=0.0, per_pass=tariff.tokens_per_s * self._pass_s)
-        chosen = set(tariff.worth_a_pass([sequence.trunk.survival for sequence in short]))
+        costs = replace(costs, per_row=0.0, per_pass=costs.tokens_per_s * self._pass_s)
+        chosen = set(costs.worth_a_pass([sequence.trunk.survival for sequence in short]))
         return [each for row, each in enumerate(short) if row in chosen or not each.trunk.ahead]
 
     def _reply(self, target: Hashable) -> None:

@@ -8,14 +8,14 @@ import ray
 from ray import serve
 
 from autoscale.replicas import PoolUse
-from configs.snapshots import on_this_host
-from serve import live_state, replica_config
-from serve.boundary import boundary
-from serve.launch import pool_environment, pool_options
+from configs.models.snapshots import on_this_host
+from serve.autoscaling.meters import Rates
+from serve.engine.options import pool_environment, pool_options
 from serve.pool.process import PoolProcess
-from serve.replica_port import bind_to_node_address
-from serve.reports import PoolReport
-from serve.scaling.meters import Rates
+from serve.protocol.reports import PoolReport
+from serve.ray.boundary import boundary
+from serve.ray.replica_port import bind_to_node_address
+from serve.state import live_state, replica_config
 
 POOL_DEPLOYMENT = "pool"
 
@@ -23,7 +23,7 @@ POOL_DEPLOYMENT = "pool"
 @boundary
 class Pool:
     async def __init__(self, version: str, name: str) -> None:  # type: ignore[misc]
-        """Its model is the pool's own, from `configs.pool.pool_model`."""
+        """Its model is the pool's own, from `configs.schema.pool.pool_model`."""
         bind_to_node_address()
         self._model = await asyncio.to_thread(replica_config.load, version)
         model = await asyncio.to_thread(on_this_host, self._model)

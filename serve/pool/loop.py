@@ -4,11 +4,11 @@ import gc
 import time
 from collections.abc import Callable, Hashable
 
-from serve.drafts import Guess
-from serve.pool import wire
+from serve.link import wire
+from serve.link.listener import Listener, Peer
 from serve.pool.batcher import Batcher, Capacity, Pass
-from serve.pool.listener import Listener, Peer
-from serve.reports import PoolLoad
+from serve.protocol.drafts import Guess
+from serve.protocol.reports import PoolLoad
 
 REPORT_PERIOD_S = 0.5
 

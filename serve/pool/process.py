@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from multiprocessing.connection import Connection
 
 from serve.pool.loop import serve_targets
-from serve.reports import PoolLoad
+from serve.protocol.reports import PoolLoad
 
 PROCESS_NAME = "DrafterPool"
 FROZEN_S = 30.0
@@ -57,7 +57,7 @@ class PoolProcess:
 def _main(options: Mapping[str, object], host: str, pool: str, secret: bytes, reports: Connection) -> None:
     logging.basicConfig(format=f"({PROCESS_NAME}) %(levelname)s %(message)s")
     try:
-        from serve.engine.pool_engine import PoolEngine  # vLLM reads its environment on import.
+        from serve.engine.pool.engine import PoolEngine  # vLLM reads its environment on import.
 
         engine = PoolEngine(options, PROCESS_NAME)
     except Exception as error:

@@ -8,8 +8,8 @@ import heapq
 import math
 from dataclasses import dataclass, field
 
-from autoscale.speculation.tariff import Tariff
-from serve.drafts import Draft, Guess, Job, Row
+from autoscale.speculation.marginal import MarginalCosts
+from serve.protocol.drafts import Draft, Guess, Job, Row
 
 LEAST_BRANCH_CHANCE = 0.02
 
@@ -52,12 +52,12 @@ class Line:
 
 
 class Sequence:
-    def __init__(self, blocks: Blocks, tariff: Tariff) -> None:
+    def __init__(self, blocks: Blocks, costs: MarginalCosts) -> None:
         self.received = 0
         self.text: list[int] = []
         self.trunk = Line()
         self.branches: list[Line] = []
-        self.tariff = tariff
+        self.costs = costs
         self.length = 0
         self.touched = 0.0
         self.may_branch = False
@@ -68,10 +68,10 @@ class Sequence:
     def unread(self) -> int:
         return max(len(self.text) - self.trunk.read, 0)
 
-    def extend(self, job: Job, tariff: Tariff) -> None:
+    def extend(self, job: Job, costs: MarginalCosts) -> None:
         """Take the tokens that the target has committed, and keep whatever foresaw them."""
         self.received += len(job.tokens)
-        self.tariff, self.length, self.may_branch = tariff, job.length, False
+        self.costs, self.length, self.may_branch = costs, job.length, False
         trunk = self.trunk
         best = max((trunk, *self.branches), key=lambda line: _common(line.ahead, job.tokens))
         if best is not trunk and best.copy_of is None:
@@ -96,12 +96,12 @@ class Sequence:
 
     def is_wanted(self, line: Line) -> bool:
         """Whether a further token could pay for its verification."""
-        return len(line.ahead) - line.base < self.length and self.tariff.prospect(line.survival) > 0
+        return len(line.ahead) - line.base < self.length and self.costs.prospect(line.survival) > 0
 
     def draft(self, request: str) -> tuple[Draft, int]:
         """And how much of it the target will verify. One token more goes along, for the target to score."""
         trunk = self.trunk
-        verified, _ = self.tariff.appraise(self._chances(trunk)[: self.length])
+        verified, _ = self.costs.appraise(self._chances(trunk)[: self.length])
         end = min(verified + 1, self.length)
         return Draft(
             request, trunk.ahead[:end], [guess.confidences[0] for guess in trunk.guesses[:end]]
@@ -155,7 +155,7 @@ class Sequence:
         if not row.own_states:
             del self._states[: len(row.states)]
         if line.read == len(self.text) + len(line.ahead):
-            chance = self.tariff.chance(guess.confidences[0])
+            chance = self.costs.chance(guess.confidences[0])
             if len(line.ahead) < line.base:
                 line.weight *= chance
             else:
@@ -177,7 +177,7 @@ class Sequence:
             self.text, self._states = [], bytearray()
 
     def _chances(self, line: Line) -> list[float]:
-        return [self.tariff.chance(guess.confidences[0]) for guess in line.guesses]
+        return [self.costs.chance(guess.confidences[0]) for guess in line.guesses]
 
 
 def _common(one: list[int], other: list[int]) -> int:

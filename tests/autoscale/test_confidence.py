@@ -9,8 +9,8 @@ import pytest
 from autoscale.speculation import Controller, Load, Step
 from autoscale.speculation.confident import ConfidenceController
 from autoscale.speculation.cost import StepCost, Work
+from autoscale.speculation.marginal import Calibration, MarginalCosts
 from autoscale.speculation.remote import RemoteController
-from autoscale.speculation.tariff import Calibration, Tariff
 
 MAX_K = 7
 
@@ -21,17 +21,17 @@ def throughput(controller, streams, seed=0, honesty=1.0, wait_s=None, steps=250,
     load, tokens, elapsed_s = Load(streams, 0, 100 * streams, 0, names), 0, 0.0
     for number in range(steps):
         plan = controller.plan(load)
-        tariff, drafts, survivals = plan.tariff or Tariff.free(), [[] for _ in names], [1.0] * streams
+        costs, drafts, survivals = plan.costs or MarginalCosts.free(), [[] for _ in names], [1.0] * streams
         rows, drafting_s = [row for row, length in enumerate(plan.lengths) if length], 0.0
         while rows:
             drafting_s = wait_s or drafting_s + 0.01 + 0.001 * len(rows)
             for row in rows:
                 confidence = rng.choice([0.98, rng.uniform(0.1, 0.7)])
                 drafts[row].append((confidence, rng.random() < confidence * honesty))
-                survivals[row] *= tariff.chance(confidence)
+                survivals[row] *= costs.chance(confidence)
             rows = [row for row in rows if len(drafts[row]) < plan.lengths[row]]
-            rows = [rows[index] for index in tariff.worth_a_pass([survivals[row] for row in rows])]
-        verified = tuple(tariff.appraise(tariff.chance(c) for c, _ in draft)[0] for draft in drafts)
+            rows = [rows[index] for index in costs.worth_a_pass([survivals[row] for row in rows])]
+        verified = tuple(costs.appraise(costs.chance(c) for c, _ in draft)[0] for draft in drafts)
         right = [[*(hit for _, hit in draft), False].index(False) for draft in drafts]
         accepted = tuple(map(min, verified, right))
         trials = {name: d[: a + 1] for name, d, a in zip(names, drafts, accepted, strict=True) if d}
@@ -98,7 +98,7 @@ def test_a_probe_is_verified_whatever_the_prices_say():
     throughput(controller, 48, steps=60)
     plans = (controller.plan(Load(48, 0, 4800, 0)) for _ in range(2000))
     probe = next(plan for plan in plans if plan.k)
-    assert (probe.k, probe.tariff) == (1, None)
+    assert (probe.k, probe.costs) == (1, None)
 
 
 def test_drafts_that_do_not_come_are_not_counted_on():
@@ -116,15 +116,15 @@ def test_a_pinned_k_is_drafted_whole():
     controller = ConfidenceController(range(MAX_K + 1))
     controller.pin(3)
     plan = controller.plan(Load(2, 0, 10, 0))
-    assert (plan.k, plan.lengths, plan.tariff) == (3, (3, 3), None)
+    assert (plan.k, plan.lengths, plan.costs) == (3, (3, 3), None)
 
 
 def test_calibration_follows_the_target_and_not_the_drafter():
     calibration = Calibration()
     for number in range(400):
         calibration.record(0.99, accepted=number % 2 == 0)
-    tariff = replace(Tariff.free(), chances=tuple(calibration.chances), verifying=0.2)
-    assert tariff.appraise(map(tariff.chance, [0.99] * 5))[0] == 2
+    costs = replace(MarginalCosts.free(), chances=tuple(calibration.chances), verifying=0.2)
+    assert costs.appraise(map(costs.chance, [0.99] * 5))[0] == 2
 
 
 @pytest.mark.parametrize(("wait_s", "drafts"), [(0.002, True), (0.6, False)])
@@ -140,7 +140,9 @@ def test_another_pass_is_made_on_easy_text_and_not_on_hard():
         calibration = Calibration()
         for number in range(300):
             calibration.record(0.5, accepted=number % 10 < accepted_of_ten)
-        return replace(Tariff.free(), verifying=0.6, next_chance=calibration.overall).worth_a_pass([0.8])
+        return replace(MarginalCosts.free(), verifying=0.6, next_chance=calibration.overall).worth_a_pass(
+            [0.8]
+        )
 
     assert (extends(9), extends(6)) == ([0], [])
 

@@ -22,7 +22,7 @@ from autoscale.replicas import (
 )
 from autoscale.replicas.schedule import minimum_at
 from autoscale.speculation import Controller, Load, Step
-from configs.policy import Policy
+from configs.schema.policy import Policy
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150)
 

@@ -18,7 +18,7 @@ from autoscale.simulation.planner import Candidate, ranked
 from autoscale.simulation.sizing import sized
 from autoscale.simulation.traces import TICK_S, Trace
 from autoscale.simulation.tuning import Search
-from configs.policy import resolve_policy
+from configs.schema.policy import resolve_policy
 
 TARGET = Size(weight_bytes=60e9, active_parameters=30e9, layers=60, kv_bytes=100e3)
 DRAFTER = Drafter(TARGET.times(0.04), drafts_block=False, acceptance=0.8, choices=tuple(range(6)))

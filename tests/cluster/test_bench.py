@@ -12,9 +12,9 @@ from cluster.bench.suite import check_contests, load_suite
 from cluster.bench.traffic import Answer, PhaseRun
 from cluster.bench.workloads import load_prompts, workload_names
 from configs.errors import UserError
-from configs.fleet import Model
-from configs.loading import load_fleet
-from serve.launch import engine_options
+from configs.load.loading import load_fleet
+from configs.schema.fleet import Model
+from serve.engine.options import engine_options
 from tests.endpoint import ONE_THREAD
 
 PROMPTS = [[{"role": "user", "content": text}] for text in ("Hi, Zoë", "Two\nlines")]

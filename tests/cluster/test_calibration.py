@@ -13,7 +13,7 @@ from cluster.bench.figures import Figures, LatencyTarget
 from cluster.bench.scenario import Phase
 from cluster.bench.single import Measurement
 from cluster.bench.traffic import Answer, PhaseRun
-from cluster.scaling.calibration import calibrate
+from cluster.simulate.calibration import calibrate
 from configs.errors import UserError
 
 LENGTHS = Lengths(prompt=40, answer=64)

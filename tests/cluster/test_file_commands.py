@@ -7,10 +7,10 @@ import yaml
 from typer.testing import CliRunner
 
 from cluster.cli import app
+from cluster.commands.resolve import launches, shell_command
 from cluster.convert.flags import LIST_FLAGS
-from cluster.resolve import launches, shell_command
 from configs.errors import UserError
-from configs.loading import load_fleet, recipe_names
+from configs.load.loading import load_fleet, recipe_names
 
 
 def run(*words, stdin=None):

@@ -1,8 +1,8 @@
 import pytest
 
-from cluster import host
+from cluster.common import host
 from configs.errors import UserError
-from configs.fleet import Fleet
+from configs.schema.fleet import Fleet
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 
 COMMAND = """
 import os, signal, time
-from cluster.processes import owning_descendants
+from cluster.common.processes import owning_descendants
 
 def stop():
     signal.raise_signal({number})

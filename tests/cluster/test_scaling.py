@@ -10,14 +10,14 @@ from autoscale.simulation.deployment import Service
 from autoscale.simulation.engine import Lengths
 from autoscale.simulation.traces import Trace
 from cluster.cli import app
-from cluster.scaling import limits
-from cluster.scaling.engines import estimated
-from cluster.scaling.sizes import facts_of, known_context
-from configs.checkpoints import Checkpoint
+from cluster.simulate import limits
+from cluster.simulate.engines import estimated
+from cluster.simulate.sizes import facts_of, known_context
 from configs.errors import UserError
-from configs.loading import load_fleet, recipe_names
-from configs.model_config import ModelConfig
-from configs.policy import resolve_policy
+from configs.load.loading import load_fleet, recipe_names
+from configs.models.checkpoints import Checkpoint
+from configs.models.model_config import ModelConfig
+from configs.schema.policy import resolve_policy
 from tests.cluster.test_calibration import measured, saved
 from tests.configs.published import HUB
 
@@ -276,7 +276,7 @@ def test_simulating_and_planning_import_no_engine():
 
 
 def test_ray_s_default_policy_keeps_its_delays_on_simulated_time():
-    from cluster.scaling.ray_default import under_ray_default
+    from cluster.simulate.ray_default import under_ray_default
 
     engine = estimated(load_fleet("qwen3-8b").fleet.models[0], Lengths(1000, 300))
     service = Service("chat", engine, 1, resolve_policy("latency"), Trace(np.full(100, 200.0)))

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from cluster.bench.servers import free_port
-from serve.target import SYNC_PERIOD_S
+from serve.replica.deployment import SYNC_PERIOD_S
 from tests.endpoint import eventually
 
 KEY = "sesame-1234"

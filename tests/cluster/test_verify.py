@@ -15,7 +15,7 @@ from cluster.cli import app
 from cluster.verify import trial
 from cluster.verify.parity import Stream, divergences
 from cluster.verify.verdict import Control, Divergence, Drafting, Evidence, Speed, judge, tolerance_for
-from configs.fleet import Model
+from configs.schema.fleet import Model
 
 
 def differing(count, gap=0.125):

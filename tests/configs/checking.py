@@ -4,7 +4,7 @@ import json
 
 import yaml
 
-from configs.preflight import check_file
+from configs.checks.preflight import check_file
 from tests.configs.published import QWEN
 
 

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from safetensors.numpy import save
 
 from cluster.deploy import staging
-from configs.checkpoints import Checkpoint, checkpoints_of, fetched
+from configs.checks.preflight import check_file
 from configs.errors import UserError
-from configs.fleet import Model
-from configs.preflight import check_file
-from configs.snapshots import on_this_host
+from configs.models.checkpoints import Checkpoint, checkpoints_of, fetched
+from configs.models.snapshots import on_this_host
+from configs.schema.fleet import Model
 from tests.cluster.deploy.test_staging import become  # noqa: F401
 from tests.configs.checking import write
 

@@ -6,9 +6,9 @@ from huggingface_hub import constants
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from configs.catalogue import recipe_names
-from configs.methods import METHODS
-from configs.preflight import Findings, check_file
+from configs.checks.preflight import Findings, check_file
+from configs.load.catalogue import recipe_names
+from configs.schema.methods import METHODS
 from tests.configs.checking import check, write
 from tests.configs.published import (
     GEMMA,

@@ -1,7 +1,7 @@
 import pytest
 
 from configs.errors import UserError
-from configs.loading import load_fleet
+from configs.load.loading import load_fleet
 
 
 @pytest.fixture

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from configs.footprint import kv_values, weight_bytes
-from configs.model_config import ModelConfig
+from configs.models.footprint import kv_values, weight_bytes
+from configs.models.model_config import ModelConfig
 from tests.configs.published import GEMMA, GEMMA_MOE, KIMI, QWEN, QWEN_27B, QWEN_35B, QWEN_122B, QWEN_MOE
 
 

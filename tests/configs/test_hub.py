@@ -9,8 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants
 
-from configs import preflight
-from configs.checkpoints import Checkpoint
+from configs.checks import preflight
+from configs.models.checkpoints import Checkpoint
 from tests.configs.checking import write
 from tests.configs.published import QWEN, dflash
 

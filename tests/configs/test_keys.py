@@ -1,7 +1,7 @@
 import pytest
 
 from configs.errors import UserError
-from configs.keys import Key, digest, load_keys
+from configs.schema.keys import Key, digest, load_keys
 
 SECRET = "sk-never-shown"
 FILE = f"""keys:

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from configs.errors import UserError
-from configs.fleet import Fleet
-from configs.loading import load_fleet, recipe_names
+from configs.load.loading import load_fleet, recipe_names
+from configs.schema.fleet import Fleet
 
 CLEAN = """\
 version: 1

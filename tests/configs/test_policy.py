@@ -5,8 +5,8 @@ import yaml
 from jsonschema import Draft202012Validator
 
 from configs.errors import UserError
-from configs.policy import SHIPPED, policy_names, resolve_policy
-from configs.schemas import policy_schema
+from configs.load.json_schemas import policy_schema
+from configs.schema.policy import SHIPPED, policy_names, resolve_policy
 
 POLICY = "version: 1\nmin_replicas: 1\nmax_replicas: 4\n"
 

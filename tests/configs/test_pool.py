@@ -2,11 +2,11 @@
 
 import pytest
 
-from configs.fleet import Model
-from configs.methods import METHODS
-from configs.pool import every_replica, pool_model, pool_name
-from configs.preflight import Findings
-from serve.launch import engine_options, pool_options
+from configs.checks.preflight import Findings
+from configs.schema.fleet import Model
+from configs.schema.methods import METHODS
+from configs.schema.pool import every_replica, pool_model, pool_name
+from serve.engine.options import engine_options, pool_options
 from tests.configs.checking import check
 from tests.configs.published import QWEN, QWEN_27B, SMALL_QWEN
 from tests.configs.test_checks import PAIRS

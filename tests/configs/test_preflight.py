@@ -7,11 +7,11 @@ import sys
 import pytest
 from huggingface_hub import constants
 
-from configs.checkpoints import Checkpoint
-from configs.fleet import Model
-from configs.loading import load_fleet
-from configs.memory import GIB, cpu_bytes
-from configs.preflight import preflight
+from configs.checks.preflight import preflight
+from configs.load.loading import load_fleet
+from configs.models.checkpoints import Checkpoint
+from configs.models.memory import GIB, cpu_bytes
+from configs.schema.fleet import Model
 
 CONFIG = {"vocab_size": 100, "num_attention_heads": 8, "torch_dtype": "bfloat16"}
 

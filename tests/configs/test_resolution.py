@@ -2,9 +2,9 @@ import pytest
 from huggingface_hub import constants
 
 from configs.errors import UserError
-from configs.fleet import Model, Speculation
-from configs.loading import load_fleet
-from configs.resolution import resolved
+from configs.load.loading import load_fleet
+from configs.models.resolution import resolved
+from configs.schema.fleet import Model, Speculation
 from tests.configs.checking import check, write
 from tests.configs.published import (
     GEMMA,

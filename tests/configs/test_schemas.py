@@ -5,11 +5,11 @@ import pytest
 import yaml
 from jsonschema import Draft202012Validator
 
-from configs.catalogue import RECIPES
 from configs.errors import UserError
-from configs.loading import load_fleet
-from configs.policy import Policy, load_policy
-from configs.schemas import fleet_schema, policy_schema
+from configs.load.catalogue import RECIPES
+from configs.load.json_schemas import fleet_schema, policy_schema
+from configs.load.loading import load_fleet
+from configs.schema.policy import Policy, load_policy
 
 ROOT = Path(__file__).parents[2]
 KINDS = {"fleet": (fleet_schema, load_fleet), "policy": (policy_schema, load_policy)}

@@ -13,7 +13,8 @@ from vllm.model_executor.models.registry import _SPECULATIVE_DECODING_MODELS
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from configs.checks.vllm_names import (
+from configs.files.section import suggestion
+from configs.schema.vllm_names import (
     ATTENTION_BACKENDS,
     HEADS,
     MTP_TARGETS,
@@ -22,7 +23,6 @@ from configs.checks.vllm_names import (
     REMOVED_SPECULATIVE_KEYS,
     SPECULATIVE_KEYS,
 )
-from configs.section import suggestion
 
 
 def test_the_options_are_the_parsers():

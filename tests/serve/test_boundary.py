@@ -8,15 +8,15 @@ from types import ModuleType
 
 import pytest
 
-from cluster.failures import last_error
-from configs.checks import vllm_names
-from configs.credentials import PRIVATE_OPTIONS
-from configs.fleet import Model
-from serve import boundary as boundaries
-from serve.boundary import ReplicaError, boundary
+from cluster.common.failures import last_error
+from configs.schema import vllm_names
+from configs.schema.credentials import PRIVATE_OPTIONS
+from configs.schema.fleet import Model
 from serve.pool.deployment import Pool
-from serve.reports import ReplicaReport, Traffic
-from serve.target import Target
+from serve.protocol.reports import ReplicaReport, Traffic
+from serve.ray import boundary as boundaries
+from serve.ray.boundary import ReplicaError, boundary
+from serve.replica.deployment import Target
 
 
 @pytest.fixture

@@ -13,12 +13,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cluster.listening import certificate
-from configs.fleet import Model
-from serve.frames import Frame
+from cluster.common.listening import certificate
+from configs.schema.fleet import Model
 from serve.gateway import Listener, limits, padding, server
-from serve.gateway.guard import Keyring
+from serve.gateway.auth import Keyring
 from serve.gateway.routes import Routes
+from serve.protocol.frames import Frame
 
 POST = (
     b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-type: application/json\r\ncontent-length: 2\r\n\r\n"

@@ -1,9 +1,9 @@
 import asyncio
 import json
 
-from serve.errors import Refusal
-from serve.exchange import Exchange, current_exchange
-from serve.frames import Call, Tokens
+from serve.protocol.errors import Refusal
+from serve.protocol.exchange import Exchange, current_exchange
+from serve.protocol.frames import Call, Tokens
 
 CALL = Call("POST", "/v1/completions", [], b"{}")
 START = {"type": "http.response.start", "status": 200, "headers": []}

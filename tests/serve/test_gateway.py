@@ -6,14 +6,14 @@ from collections import Counter
 import pytest
 from starlette.testclient import TestClient
 
-from configs.fleet import Model
-from configs.keys import Key, digest
-from serve.errors import Refusal
-from serve.frames import Frame
+from configs.schema.fleet import Model
+from configs.schema.keys import Key, digest
 from serve.gateway import environments_keys, limits
-from serve.gateway.guard import Keyring
+from serve.gateway.auth import Keyring
 from serve.gateway.limits import MAX_BODY_BYTES
 from serve.gateway.routes import MODEL_ROUTES, Routes
+from serve.protocol.errors import Refusal
+from serve.protocol.frames import Frame
 
 
 class Echo:

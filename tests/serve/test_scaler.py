@@ -6,10 +6,10 @@ import pytest
 from ray.experimental import internal_kv
 
 from autoscale.replicas import PoolUse, Report
-from configs.policy import Policy
-from serve import live_state
-from serve.scaling import board
-from serve.scaling.scaler import Scaler, Terms
+from configs.schema.policy import Policy
+from serve.autoscaling import board
+from serve.autoscaling.scaler import Scaler, Terms
+from serve.state import live_state
 
 SWAMPED = Report(50, 8, 40, 8, 100, 0.2, 5, 0.01)
 

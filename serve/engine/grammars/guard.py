@@ -13,8 +13,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
+from serve.engine.api.tenants import tenant_of
 from serve.engine.grammars.backends import Backends
-from serve.engine.tenants import tenant_of
 
 T = TypeVar("T")
 

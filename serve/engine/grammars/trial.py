@@ -25,8 +25,8 @@ from vllm.sampling_params import SamplingParams
 from vllm.tokenizers import cached_tokenizer_from_config
 
 from serve.engine.grammars.backends import Backends
-from serve.errors import Refusal
-from serve.turns import Turns
+from serve.protocol.errors import Refusal
+from serve.protocol.turns import Turns
 
 MAX_CPU_S = 20
 MAX_BYTES = 512 << 20

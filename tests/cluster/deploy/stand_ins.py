@@ -21,8 +21,8 @@ def main(source):
 
     from cluster.deploy import rollout, running
     from cluster.deploy.wanted import engines_of
-    from configs.loading import load_fleet
-    from serve import hooks, placement
+    from configs.load.loading import load_fleet
+    from serve.ray import hooks, placement
 
     serve.start(**hooks.serve_settings())
     engines = engines_of(load_fleet(source).fleet.models)

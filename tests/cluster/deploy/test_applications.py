@@ -12,11 +12,11 @@ from typer.testing import CliRunner
 from cluster.cli import app
 from cluster.deploy import plain, rollout
 from configs.errors import UserError
-from configs.fleet import Model
-from configs.pool import pool_model
-from serve import replica_config
+from configs.schema.fleet import Model
+from configs.schema.pool import pool_model
 from serve.applications import fleet_applications, replica_models
 from serve.gateway import Listener
+from serve.state import replica_config
 
 LISTENER = Listener("127.0.0.1", 8000)
 
@@ -92,7 +92,7 @@ def test_the_settings_of_versions_that_have_gone_are_deleted(tiny, kv):
 
 
 def test_a_replica_has_its_env_before_the_libraries_that_read_theirs_on_import():
-    code = "import sys, serve.replica_config, configs.pool; print(*sys.modules)"
+    code = "import sys, serve.state.replica_config, configs.schema.pool; print(*sys.modules)"
     imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"huggingface_hub", "transformers", "torch", "vllm"} & set(imported.split())
 

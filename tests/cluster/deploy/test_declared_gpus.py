@@ -14,9 +14,9 @@ import pytest
 import yaml
 
 from cluster.bench.servers import free_port
-from cluster.embedded import _CALM, _ISOLATED
-from cluster.processes import end
-from configs.fleet import RAY_ACCELERATOR_TYPES
+from cluster.common.processes import end
+from cluster.local.embedded import _CALM, _ISOLATED
+from configs.schema.fleet import RAY_ACCELERATOR_TYPES
 from tests.cluster.launch.hosts import PYTHONPATH
 from tests.endpoint import eventually
 

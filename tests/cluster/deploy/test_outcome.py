@@ -6,10 +6,11 @@ from types import SimpleNamespace
 import pytest
 from ray import serve
 
-from cluster.deploy import command, rollout
+from cluster.commands import deploy
+from cluster.deploy import rollout
 from cluster.deploy.update import Outcome
 from configs.errors import UserError
-from configs.keys import Key
+from configs.schema.keys import Key
 
 
 class Terminal(io.StringIO):
@@ -24,15 +25,15 @@ def outcome(*downtime):
 @pytest.mark.parametrize("stdin", [None, io.StringIO(), io.StringIO("y\n")])
 def test_without_a_terminal_downtime_is_refused_and_all_else_goes_ahead(monkeypatch, stdin):
     monkeypatch.setattr("sys.stdin", stdin)
-    assert command.is_accepted(outcome())
+    assert deploy.is_accepted(outcome())
     with pytest.raises(UserError, match="add --yes"):
-        command.is_accepted(outcome("m will be down"))
+        deploy.is_accepted(outcome("m will be down"))
 
 
 @pytest.mark.parametrize(("answer", "is_accepted"), [("y\n", True), ("n\n", False), ("\n", False)])
 def test_on_a_terminal_downtime_needs_a_yes(monkeypatch, answer, is_accepted):
     monkeypatch.setattr("sys.stdin", Terminal(answer))
-    assert command.is_accepted(outcome("m will be down")) == is_accepted
+    assert deploy.is_accepted(outcome("m will be down")) == is_accepted
 
 
 def test_a_model_that_does_not_go_in_time_is_not_reported_as_removed(monkeypatch):
@@ -45,9 +46,9 @@ def test_a_model_that_does_not_go_in_time_is_not_reported_as_removed(monkeypatch
 
 def test_an_exported_key_guards_a_cluster_without_keys_and_is_never_passed_over_in_silence(capsys):
     old, new = [Key("default", "old")], [Key("default", "new")]
-    assert command.adopted(new, [], is_foreground=False) == new
-    assert command.adopted(old, old, is_foreground=False) == command.adopted([], old, False) == []
+    assert deploy.adopted(new, [], is_foreground=False) == new
+    assert deploy.adopted(old, old, is_foreground=False) == deploy.adopted([], old, False) == []
     assert not capsys.readouterr().err
     for present, is_foreground, said in ((old, False, "pass --keys"), ([], True, "stays open")):
-        assert command.adopted(new, present, is_foreground) == []
+        assert deploy.adopted(new, present, is_foreground) == []
         assert said in " ".join(capsys.readouterr().err.split())

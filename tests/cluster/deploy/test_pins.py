@@ -2,8 +2,8 @@
 
 import pytest
 
-from configs.fleet import Model
-from serve import live_state, pins
+from configs.schema.fleet import Model
+from serve.state import live_state, pins
 
 
 def model(name="m", engine=(), **speculation):

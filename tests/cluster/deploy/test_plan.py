@@ -11,7 +11,7 @@ from cluster.deploy.plan import Change, plan_for
 from cluster.deploy.running import Deployed, Replica
 from configs.checks import masks
 from configs.errors import UserError
-from configs.memory import GIB
+from configs.models.memory import GIB
 from tests.configs.checking import check
 
 

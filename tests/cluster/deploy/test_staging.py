@@ -9,10 +9,10 @@ import pytest
 from huggingface_hub import constants, hf_api
 
 from cluster.deploy import staging
-from configs import snapshots
-from configs.checkpoints import checkpoints_of
 from configs.errors import UserError
-from configs.fleet import Model
+from configs.models import snapshots
+from configs.models.checkpoints import checkpoints_of
+from configs.schema.fleet import Model
 from tests.cluster.deploy import hub
 
 SHARDS = [f"model-0000{n}-of-00002.safetensors" for n in (1, 2)]

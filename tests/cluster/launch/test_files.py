@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from cluster.launch.host_list import Host, HostList, parse
 from cluster.launch.ray_file import SOURCE, SOURCE_PARTS, listed_hosts
 from configs.errors import UserError
-from configs.loading import load_fleet
-from serve.launch import VLLM_VERSION
+from configs.load.loading import load_fleet
+from serve.engine.options import VLLM_VERSION
 from tests.cluster.launch import shipped
 
 ROOT = shipped.FOLDER.parents[1]

@@ -15,7 +15,7 @@ from cluster.cli import app
 from cluster.launch import daemons, first_deploy, head, leaving
 from cluster.launch.ray_file import BOOTSTRAP, BOOTSTRAP_KEY, FILES
 from configs.errors import UserError
-from configs.keys import RIGHTS, Key, digest, load_keys
+from configs.schema.keys import RIGHTS, Key, digest, load_keys
 
 # Runs the command in a home of that address's own, if there is one.
 _SSH = """#!/bin/bash

@@ -22,8 +22,8 @@ from cluster.train import resuming, stage, training
 from cluster.train.planning import Choices
 from cluster.train.run import Folder, Plan, read
 from cluster.train.subject import Subject
-from configs.fleet import Speculation
-from serve.launch import speculative_config
+from configs.schema.fleet import Speculation
+from serve.engine.options import speculative_config
 from tests.cluster.train.tiny import ENGINE, SIZES
 
 STEPS = 12

@@ -11,9 +11,9 @@ import yaml
 
 from cluster.train.algorithms import ALGORITHMS
 from cluster.train.run import Answers, Folder, Outcome, read
-from configs.fleet import Model
-from configs.preflight import check_file
-from serve.launch import engine_environment
+from configs.checks.preflight import check_file
+from configs.schema.fleet import Model
+from serve.engine.options import engine_environment
 from tests.heads import own_choices
 from tests.v2_on_cpu.environment import ROOT, V2_ENV
 

@@ -18,7 +18,7 @@ STEPS = 60
 SPECFLEET = [sys.executable, "-m", "cluster"]
 CLUSTER = """
 import sys
-from cluster.embedded import embedded_cluster
+from cluster.local.embedded import embedded_cluster
 with embedded_cluster():
     import ray
     print(ray.get_runtime_context().gcs_address, flush=True)

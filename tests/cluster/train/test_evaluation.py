@@ -17,7 +17,7 @@ from cluster.train import evaluation
 from cluster.train.prompts import read_workloads
 from cluster.train.verdict import Score, recommended
 from configs.errors import UserError
-from configs.fleet import Speculation
+from configs.schema.fleet import Speculation
 
 
 def evaluate(file, *words):

@@ -24,14 +24,14 @@ from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 
 from autoscale.speculation import Plan, Reason
-from autoscale.speculation.tariff import Tariff
-from configs.fleet import Model
+from autoscale.speculation.marginal import MarginalCosts
+from configs.schema.fleet import Model
 from serve.engine import attention_limits
-from serve.engine.abilities import can_look_up
 from serve.engine.attention_limits import NO_LIMITS, AttentionLimits
-from serve.engine.drafting import ColocatedScheduler
+from serve.engine.capabilities import can_look_up
 from serve.engine.instructions import instructions_in
-from serve.launch import engine_options
+from serve.engine.options import engine_options
+from serve.engine.scheduling.drafting import ColocatedScheduler
 from tests.heads import BAR, BLOCK, SAMPLED_PROMPT, A, B, speculation
 
 # Small steps, so that prefills are chunked and share their steps with decoding.
@@ -181,7 +181,7 @@ def with_a_bar(driven):
     return driven.generate((6, 11, 15), 10, [BLOCK], grammar=2) | {"rows": rows}
 
 
-class TinyTariff(Tariff):
+class TinyCosts(MarginalCosts):
     def chance(self, confidence):
         """A random model is never sure enough to leave the lowest band."""
         return 0.9 if confidence > 0.012 else 0.62
@@ -189,8 +189,8 @@ class TinyTariff(Tariff):
 
 def by_confidence(driven):
     """At fixed prices: every draft with the text before it, and the answers of a sampled request."""
-    scheduler, tariff = driven.scheduler, TinyTariff((), 0.45, 0.0, 0.0, 0.0)
-    scheduler._controller.plan = lambda load: Plan(BLOCK, (BLOCK,) * load.draftable, Reason.BEST, (), tariff)
+    scheduler, costs = driven.scheduler, TinyCosts((), 0.45, 0.0, 0.0, 0.0)
+    scheduler._controller.plan = lambda load: Plan(BLOCK, (BLOCK,) * load.draftable, Reason.BEST, (), costs)
     drafts = []
 
     def accepting(given, _):

@@ -26,13 +26,13 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.gpu.model_runner import sort_batch_req_ids
 
 from autoscale.speculation import Plan, Reason
-from configs.fleet import Model
+from configs.schema.fleet import Model
 from serve.engine.attention_limits import ANY_LENGTHS, NO_LIMITS, AttentionLimits, limits_of, strictest
-from serve.engine.confidence import shortened
 from serve.engine.instructions import instructions_in, report_cuts
-from serve.engine.resuming import GENERATED
-from serve.engine.schedulers import choose_scheduler
-from serve.launch import engine_options
+from serve.engine.options import engine_options
+from serve.engine.scheduling.resuming import GENERATED
+from serve.engine.scheduling.schedulers import choose_scheduler
+from serve.engine.workers.confidence import shortened
 from tests.heads import BLOCK, build_heads, speculation
 
 PAGE, CONTEXT = 4, 64

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from serve.engine import cpu_graphs, cpu_int8
+from serve.engine.cpu import graphs, int8
 
 
-@pytest.mark.parametrize("tokens", [1, 2, 7, cpu_int8.MOST_TOKENS])
+@pytest.mark.parametrize("tokens", [1, 2, 7, int8.MOST_TOKENS])
 @pytest.mark.parametrize(("outputs", "inputs"), [(4, 1), (100, 37), (960, 576)])
 def test_8_bit_weights_come_within_two_percent(tokens, outputs, inputs):
     torch.manual_seed(0)
@@ -14,28 +14,28 @@ def test_8_bit_weights_come_within_two_percent(tokens, outputs, inputs):
     weight[0] = 0
     x = torch.randn(tokens, 2 * inputs).bfloat16()[:, :inputs]
     exact = x.float() @ weight.float().T + bias
-    assert cpu_int8.fits(weight)
-    y = cpu_int8.with_8_bit_weights(weight, for_many_tokens=None)(x, weight, bias)
+    assert int8.fits(weight)
+    y = int8.with_8_bit_weights(weight, for_many_tokens=None)(x, weight, bias)
     assert (y - exact).norm() < 0.02 * exact.norm()
 
 
 def test_many_tokens_go_to_the_layers_own_kernel():
-    weight, x = torch.randn(8, 16).bfloat16(), torch.randn(cpu_int8.MOST_TOKENS + 1, 16).bfloat16()
-    linear = cpu_int8.with_8_bit_weights(weight, torch.nn.functional.linear)
+    weight, x = torch.randn(8, 16).bfloat16(), torch.randn(int8.MOST_TOKENS + 1, 16).bfloat16()
+    linear = int8.with_8_bit_weights(weight, torch.nn.functional.linear)
     assert torch.equal(linear(x, weight, None), torch.nn.functional.linear(x, weight))
 
 
 @torch.inference_mode()
 def test_a_recording_computes_the_same_for_new_inputs():
     weight = torch.randn(8, 16).bfloat16()
-    linear = cpu_int8.with_8_bit_weights(weight, for_many_tokens=None)
+    linear = int8.with_8_bit_weights(weight, for_many_tokens=None)
 
     def forward(x):
         left, right = linear(x * 2, weight, None).split(4, dim=1)
         return left.add_(right).float()
 
     x = torch.randn(3, 16).bfloat16()
-    with cpu_graphs._Recorder([]) as recorder:
+    with graphs._Recorder([]) as recorder:
         y = forward(x)
     x.normal_()
     for kernel in recorder.kernels:
@@ -47,6 +47,6 @@ def test_a_recording_computes_the_same_for_new_inputs():
 @pytest.mark.parametrize("forward", [lambda x: x.sum().item(), torch.nonzero, lambda x: x[1:]])
 def test_a_pass_that_a_replay_would_get_wrong_is_not_replayed(forward):
     x = torch.ones(3)
-    with cpu_graphs._Recorder([x]) as recorder:
+    with graphs._Recorder([x]) as recorder:
         forward(x)
     assert not recorder.replayable

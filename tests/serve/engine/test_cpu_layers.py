@@ -7,7 +7,7 @@ import torch
 from vllm.model_executor.layers.mamba.ops.cpu.gdn_attention import _spec_forward
 from vllm.model_executor.models.qwen3_dflash import DFlashQwen3Model
 
-from serve.engine import cpu_layers
+from serve.engine.cpu import layers
 
 HEADS, HEAD_SIZE, WIDTH, MAX_K = 2, 32, 4, 3
 CHANNELS = 3 * HEADS * HEAD_SIZE
@@ -20,7 +20,7 @@ def test_context_keys_get_their_own_layers_norm():
     keys, head._k_norm_weights, head._rms_norm_eps = torch.randn(2, 5, 2, 32), torch.randn(2, 32), 1e-6
     expected = torch.nn.functional.rms_norm(keys, [32], eps=1e-6) * head._k_norm_weights[:, None, None]
     assert not torch.allclose(head._normalize_context_k(keys), expected, atol=0.1)
-    cpu_layers.cure_context_keys(head)
+    layers.cure_context_keys(head)
     torch.testing.assert_close(head._normalize_context_k(keys), expected)
 
 
@@ -58,7 +58,7 @@ def linear_attention(verify, steps):
 @pytest.mark.parametrize("steps", [[(0, 0)] * 12, [(3, 3), (0, 0), (1, 0), (2, 2), (1, 1), (3, 0)]])
 def test_linear_attention_gives_the_same_whatever_the_drafts_lengths(steps):
     whole_drafts = linear_attention(_spec_forward, [(MAX_K, 2)] * 4)
-    torch.testing.assert_close(linear_attention(cpu_layers.verify_linear_attention, steps), whole_drafts)
+    torch.testing.assert_close(linear_attention(layers.verify_linear_attention, steps), whole_drafts)
 
 
 def test_stock_linear_attention_still_needs_whole_drafts():

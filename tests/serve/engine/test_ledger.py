@@ -1,5 +1,5 @@
 from serve.engine.instructions import Span
-from serve.engine.ledger import Ledger, Write
+from serve.engine.sources.backlog import Ledger, Write
 
 BLOCKS = {"a": [1, 2, 3], "b": [1, 2, 4], "c": [2, 5]}
 

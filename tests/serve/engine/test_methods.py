@@ -11,9 +11,9 @@ from operator import mul
 
 import pytest
 
-from configs.fleet import Model
-from configs.methods import METHODS
-from serve.launch import engine_environment
+from configs.schema.fleet import Model
+from configs.schema.methods import METHODS
+from serve.engine.options import engine_environment
 from tests.chances import pearson_p
 from tests.endpoint import ONE_THREAD
 from tests.heads import BAR, BLOCK, FOLDERS, SAMPLED_PROMPT, A, B, build_heads, own_choices

@@ -11,8 +11,8 @@ from transformers import PreTrainedTokenizerFast
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.parser import ParserManager
 
-from configs.loading import load_fleet, recipe_names
-from serve.engine.parsers import pace_parsers, paced
+from configs.load.loading import load_fleet, recipe_names
+from serve.engine.api.parsers import pace_parsers, paced
 
 PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"properties": PROPERTIES}}}]

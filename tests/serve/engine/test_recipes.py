@@ -12,10 +12,10 @@ from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
+from cluster.commands.resolve import launches
 from cluster.convert.flags import SHORT_FLAGS
-from cluster.resolve import launches
-from configs.loading import recipe_names
-from serve.engine import server
+from configs.load.loading import recipe_names
+from serve.engine.api import server
 
 SPECULATIVE_FIELDS = {field.name: field.type for field in dataclasses.fields(SpeculativeConfig)}
 

@@ -16,13 +16,13 @@ from vllm.entrypoints.serve.exception_handling.register import init_exception_ha
 from vllm.sampling_params import SamplingParams
 from vllm.v1.worker.gpu.sample import logit_bias
 
-from serve.engine import request_errors, sampler_limits
-from serve.engine.request_validation import stopping_early
-from serve.engine.tenants import separate_media
-from serve.errors import Refusal
-from serve.exchange import Exchange, current_exchange
-from serve.frames import Call
-from serve.vitals import Progress
+from serve.engine.api import request_errors, sampler_limits
+from serve.engine.api.request_validation import stopping_early
+from serve.engine.api.tenants import separate_media
+from serve.protocol.errors import Refusal
+from serve.protocol.exchange import Exchange, current_exchange
+from serve.protocol.frames import Call
+from serve.protocol.vitals import Progress
 
 FUNCTION = {"name": "f", "parameters": {"type": "object", "properties": {"a": {"default": [1]}}}}
 SOUND = {

@@ -7,10 +7,10 @@ from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_only
 from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
 
 from configs.errors import UserError
-from configs.fleet import Model
-from serve.engine import cpu_matmul, cpu_sampling
-from serve.engine.server import parse_options
-from serve.launch import engine_options
+from configs.schema.fleet import Model
+from serve.engine.api.server import parse_options
+from serve.engine.cpu import matmul, sampling
+from serve.engine.options import engine_options
 
 
 def test_stock_expansion_still_loses_the_temperatures_and_ours_does_not():
@@ -19,7 +19,7 @@ def test_stock_expansion_still_loses_the_temperatures_and_ours_does_not():
     temperatures, ends, stock = torch.tensor([0.5, 0.7, 0.0]), torch.tensor([2, 2, 3]), torch.full((3,), -9.0)
     _expand_kernel_impl(stock, temperatures, ends, 0, 1)
     assert stock.tolist() == [-9, -9, -9]
-    assert cpu_sampling.expand_batch_to_tokens(temperatures, ends, 3, 0, 1).tolist() == [0.5, 0.5, 1]
+    assert sampling.expand_batch_to_tokens(temperatures, ends, 3, 0, 1).tolist() == [0.5, 0.5, 1]
 
 
 def test_stock_top_k_still_fails_without_rows():
@@ -40,7 +40,7 @@ def test_the_cured_matmul_is_as_exact_as_bfloat16_allows(monkeypatch):
         torch.randn(5, 96).bfloat16(),
     )
     expected = x.double() @ layer.weight.double().T + layer.bias
-    with cpu_matmul.cured_16_bit_matmul():
+    with matmul.cured_16_bit_matmul():
         layers.dispatch_cpu_unquantized_gemm(layer, remove_weight=True)
     assert layer.weight.numel() == 0
     torch.testing.assert_close(

@@ -13,12 +13,12 @@ from huggingface_hub import constants
 from typer.testing import CliRunner
 from vllm.entrypoints.launchers.cli_args import make_arg_parser
 
-from cluster import host
 from cluster.cli import app
-from configs.preflight import Findings, check_file
-from serve import validation
-from serve.engine import server
-from serve.engine.validation import judge
+from cluster.common import host
+from configs.checks.preflight import Findings, check_file
+from serve.engine.api import server
+from serve.engine.offline import validation_process
+from serve.engine.offline.validation import judge
 from tests.configs.checking import write
 from tests.configs.published import QWEN_27B
 
@@ -41,9 +41,9 @@ def check(tmp_path, tiny, monkeypatch):
 
     def run(**keys):
         file = write(tmp_path, **{"model": str(tiny / "target")} | keys)
-        return check_file(file, slow_check=lambda setup: validation.vllm_findings(setup, "cpu"))
+        return check_file(file, slow_check=lambda setup: validation_process.vllm_findings(setup, "cpu"))
 
-    monkeypatch.setattr(validation, "ask", ask)
+    monkeypatch.setattr(validation_process, "ask", ask)
     monkeypatch.setattr(server, "make_arg_parser", lambda _: parser())
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     return run
@@ -165,8 +165,8 @@ def test_without_vllm_check_does_not_say_that_all_is_well(tmp_path, monkeypatch)
 
 
 def test_a_vllm_that_does_not_answer_leaves_the_model_unchecked(tmp_path, tiny, monkeypatch):
-    monkeypatch.setattr(validation, "TIMEOUT_S", 0.01)
+    monkeypatch.setattr(validation_process, "TIMEOUT_S", 0.01)
     file = write(tmp_path, model=str(tiny / "target"), **CPU)
-    findings = check_file(file, slow_check=lambda setup: validation.vllm_findings(setup, "cpu"))
+    findings = check_file(file, slow_check=lambda setup: validation_process.vllm_findings(setup, "cpu"))
     (line,) = findings.unchecked
     assert "vLLM could not judge it: it did not answer" in line

@@ -12,20 +12,20 @@ import sys
 from collections import Counter
 
 from cluster.bench.servers import started
-from configs.fleet import Model
-from configs.keys import Key, digest
-from configs.resolution import resolved
-from serve.admission import Door
-from serve.errors import Unreachable
-from serve.frames import decode_call, decode_frame
+from configs.models.resolution import resolved
+from configs.schema.fleet import Model
+from configs.schema.keys import Key, digest
+from serve.engine.options import engine_environment, engine_options
 from serve.gateway import Listener
+from serve.gateway.auth import Keyring
 from serve.gateway.dispatch import Dispatcher
-from serve.gateway.guard import Keyring
 from serve.gateway.routes import Routes
 from serve.gateway.server import Server, listen
-from serve.launch import engine_environment, engine_options
-from serve.responding import respond
-from serve.transcript import unpacked
+from serve.protocol.admission import Door
+from serve.protocol.errors import Unreachable
+from serve.protocol.frames import decode_call, decode_frame
+from serve.protocol.transcript import unpacked
+from serve.replica.responding import respond
 from tests.endpoint import endpoint_of
 
 KEYS = [Key(name, digest(name.encode())) for name in ("ours", "neighbours")]
@@ -74,7 +74,7 @@ class OneEngine:
 
 
 async def main(model, port):
-    from serve.engine.server import Engine
+    from serve.engine.api.server import Engine
 
     engine = await Engine.start(engine_options(model))
     await engine.steer(model.speculation.k, model.speculation.looks_up)
@@ -86,9 +86,9 @@ async def main(model, port):
 if __name__ == "__main__":
     import logging
 
-    from serve.gateway import journal
+    from serve.gateway import access_log
 
-    journal.logger.addHandler(logging.StreamHandler())
-    journal.logger.setLevel(logging.INFO)
+    access_log.logger.addHandler(logging.StreamHandler())
+    access_log.logger.setLevel(logging.INFO)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     asyncio.run(main(Model.model_validate_json(sys.argv[1]), int(sys.argv[-1])))

@@ -7,15 +7,15 @@ from collections import Counter
 
 import pytest
 
-from configs.policy import Policy
-from serve.admission import Door
-from serve.errors import Refusal, Unreachable
-from serve.frames import Call, Frame, Tokens, decode_call, encode
+from configs.schema.policy import Policy
 from serve.gateway import dispatch, silence
 from serve.gateway.dispatch import Dispatcher
-from serve.splice import Diverged, Splice
-from serve.transcript import unpacked
-from serve.vitals import Progress, Pulse
+from serve.protocol.admission import Door
+from serve.protocol.errors import Refusal, Unreachable
+from serve.protocol.frames import Call, Frame, Tokens, decode_call, encode
+from serve.protocol.splice import Diverged, Splice
+from serve.protocol.transcript import unpacked
+from serve.protocol.vitals import Progress, Pulse
 
 TOKENS = 6
 HARMS = {

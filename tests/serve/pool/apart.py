@@ -12,9 +12,9 @@ import time
 
 import msgspec
 
-from configs.fleet import Model
-from configs.pool import pool_model
-from serve.launch import engine_environment, engine_options, pool_environment, pool_options
+from configs.schema.fleet import Model
+from configs.schema.pool import pool_model
+from serve.engine.options import engine_environment, engine_options, pool_environment, pool_options
 
 SECRET = b"the cluster's secret"
 ENGINE = {"dtype": "float32", "kv_cache_memory_bytes": 2**24}

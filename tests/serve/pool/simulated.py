@@ -2,8 +2,8 @@
 
 import zlib
 
-from serve.drafts import Guess
 from serve.pool.batcher import Capacity
+from serve.protocol.drafts import Guess
 
 VOCABULARY = 50
 CAPACITY = Capacity(200, 4, 400, VOCABULARY, state_bytes=0, tokens=24, rows=16, rows_ahead=16)

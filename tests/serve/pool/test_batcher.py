@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import pytest
 
-from autoscale.speculation.tariff import Tariff
-from serve.drafts import Job
+from autoscale.speculation.marginal import MarginalCosts
+from serve.link.wire import Ask, LinkError
 from serve.pool.batcher import IDLE_S, MOST_REQUESTS, Batcher
-from serve.pool.choice import Choice
-from serve.pool.wire import Ask, LinkError
-from serve.reports import PoolLoad, PoolReport
+from serve.protocol.drafts import Job
+from serve.protocol.reports import PoolLoad, PoolReport
+from serve.replica.pool_choice import Choice
 from tests.serve.pool.simulated import CAPACITY, VOCABULARY, Drafter, continuation, guess_after
 
-FREE = Tariff.free()
+FREE = MarginalCosts.free()
 
 
 class Pool:
@@ -27,12 +27,12 @@ class Pool:
 
         self.batcher = Batcher(self.drafter.capacity, run, self.answers.__setitem__, lambda: self.now)
 
-    def send(self, texts, length=4, target="t", ended=(), tariff=FREE, wait_s=1.0):
+    def send(self, texts, length=4, target="t", ended=(), costs=FREE, wait_s=1.0):
         jobs = []
         for request, text in texts.items():
             start, self.sent[target, request] = self.sent.get((target, request), 0), len(text)
             jobs.append(Job(request, start, text[start:], length))
-        self.batcher.take(target, Ask(jobs, list(ended), tariff, wait_s))
+        self.batcher.take(target, Ask(jobs, list(ended), costs, wait_s))
 
     def answer(self, target="t"):
         for _ in range(1000):
@@ -57,7 +57,7 @@ class Pool:
 def test_whatever_was_prepared_a_draft_is_the_drafters_own_continuation(seed, blocks):
     rng, pool = random.Random(seed), Pool(blocks=blocks)
     texts = {target: {} for target in "ab"}
-    tariff, drafted = rng.choice([FREE, replace(FREE, verifying=0.2)]), 0
+    costs, drafted = rng.choice([FREE, replace(FREE, verifying=0.2)]), 0
     for step in range(60):
         target = rng.choice("ab")
         running = texts[target]
@@ -66,7 +66,7 @@ def test_whatever_was_prepared_a_draft_is_the_drafters_own_continuation(seed, bl
             del running[request]
         if len(running) < 3:
             running[str(step)] = rng.choices(range(VOCABULARY), k=rng.randint(1, 30))
-        for request, tokens in pool.ask(running, target, ended=ended, tariff=tariff).items():
+        for request, tokens in pool.ask(running, target, ended=ended, costs=costs).items():
             text = running[request]
             assert tokens == continuation(text, len(tokens))
             drafted += len(tokens)

@@ -12,15 +12,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autoscale.speculation.tariff import Tariff
-from serve.drafts import Draft, Job
-from serve.pool import listener, loop, wire
-from serve.pool.client import PoolClient
-from serve.pool.link import Address
+from autoscale.speculation.marginal import MarginalCosts
+from serve.link import listener, wire
+from serve.link.client import PoolClient
+from serve.link.connection import Address
+from serve.pool import loop
+from serve.protocol.drafts import Draft, Job
 from tests.endpoint import eventually
 from tests.serve.pool.simulated import CAPACITY, VOCABULARY, Drafter, continuation
 
-SECRET, FREE = b"secret", Tariff.free()
+SECRET, FREE = b"secret", MarginalCosts.free()
 JOB = Job("r", 0, [1, 2, 3], 4)
 ASK = wire.Ask([JOB], [], FREE, 5.0)
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=300)
@@ -117,10 +118,10 @@ def assert_it_still_drafts(pool):
         (SECRET, wire.encode(wire.Ask([Job("r", 0, [1] * 401, 1)], [], FREE, 1)), "reach of 400"),
         (SECRET, wire.encode(wire.Ask([Job("r", 0, [1], 1, b"x")], [], FREE, 1)), "hidden states"),
         (SECRET, wire.encode(wire.Ask([Job("r", 5, [1], 1)], [], FREE, 1)), "does not go on"),
-        (SECRET, wire.encode(wire.Ask([JOB], [], replace(FREE, chances=(1,)), 1)), "tariff"),
+        (SECRET, wire.encode(wire.Ask([JOB], [], replace(FREE, chances=(1,)), 1)), "costs"),
         (SECRET, wire.encode(wire.Ask([JOB], [], FREE, float("nan"))), "the wait"),
         *(
-            (SECRET, wire.encode(wire.Ask([JOB], [], replace(FREE, **{name: float("inf")}), 1)), "tariff")
+            (SECRET, wire.encode(wire.Ask([JOB], [], replace(FREE, **{name: float("inf")}), 1)), "costs")
             for name in vars(FREE)
             if name != "chances"
         ),

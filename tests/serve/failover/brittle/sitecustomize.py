@@ -9,7 +9,7 @@ _load = SourceFileLoader.exec_module
 
 def _load_with_bug(loader, module):
     _load(loader, module)
-    if module.__name__ == "serve.engine.cpu_worker":
+    if module.__name__ == "serve.engine.cpu.worker":
         execute = module.CpuWorker.execute_model
 
         def execute_or_fail(worker, step):

@@ -1,0 +1,43 @@
+"""`specfleet recipes`: what ships, in a list or one at a time."""
+
+from dataclasses import dataclass
+
+from configs.load.catalogue import recipe_names
+from configs.load.loading import load_fleet
+from configs.schema.credentials import hidden
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    model: str
+    accelerator: str | None
+    tensor_parallel: int
+    method: str | None
+    drafter: str | None
+    max_k: int | None
+
+
+def listing() -> list[Recipe]:
+    return [_described(name) for name in recipe_names()]
+
+
+def table(recipes: list[Recipe]) -> str:
+    """Plain columns, so that no name is ever wrapped or cut."""
+    rows = [("recipe", "target", "TP", "max_k", "drafter")]
+    rows += [(r.name, r.model, str(r.tensor_parallel), str(r.max_k), r.drafter or "its own") for r in recipes]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    note = "A name may leave out the method (for a target's first) and the GPU (for MI355X)."
+    return "\n".join([*lines, "", note, "No GPU recipe has been run on hardware by this project.", ""])
+
+
+def written_out(name: str) -> object:
+    """A fleet file that needs no other."""
+    return hidden(load_fleet(name).fleet.model_dump(exclude_unset=True))
+
+
+def _described(name: str) -> Recipe:
+    (model,) = load_fleet(name).fleet.models
+    drafting = (s.method, s.drafter, s.max_k) if (s := model.speculation) else (None, None, None)
+    return Recipe(name, model.model, model.accelerator, model.tensor_parallel, *drafting)

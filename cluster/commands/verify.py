@@ -1,0 +1,49 @@
+"""The options of `specfleet verify`. `docs/commands.md` explains them."""
+
+from typing import Annotated
+
+import typer
+
+from cluster.bench.scenario import scenarios_for
+from cluster.commands.arguments import Json, Source
+from cluster.common.console import out, print_json
+
+
+def verify(
+    source: Source,
+    model: Annotated[str | None, typer.Option(help="Needed if there are several.")] = None,
+    workload: Annotated[
+        list[str] | None, typer.Option(help="As for `bench`. By default chat and code.")
+    ] = None,
+    concurrency: Annotated[str, typer.Option(help="Streams at once, for speed.")] = "1,16",
+    max_tokens: Annotated[int, typer.Option(min=16, help="For each answer.")] = 256,
+    repeats: Annotated[int, typer.Option(min=1, max=1000, help="Of each speed run.")] = 3,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(min=0, help="The widest logprob gap that is a near-tie: 0.5, or 0.001 in float32."),
+    ] = None,
+    min_speed: Annotated[float, typer.Option(min=0, help="The lowest ratio to plain vLLM to pass.")] = 0.9,
+    as_json: Json = False,
+) -> None:
+    """Check parity, K changes and speed against plain vLLM, on this host. Exits 1 if one fails."""
+    from cluster.bench.runs import Subject
+    from cluster.verify.trial import gather
+    from cluster.verify.verdict import judge, tolerance_for
+
+    scenarios = scenarios_for(
+        workload or ["chat", "code"], concurrency, None, None, {"max_tokens": max_tokens}
+    )
+    subject = Subject(source, model, None).local_model()
+    tolerance = tolerance_for(subject) if tolerance is None else tolerance
+    evidence = gather(subject, scenarios, repeats)
+    checks = judge(evidence, tolerance, min_speed)
+    ok = all(check.ok for check in checks)
+    if as_json:
+        print_json({"ok": ok, "checks": checks, "evidence": evidence})
+    else:
+        for check in checks:
+            out.print(f"{'pass' if check.ok else 'FAIL'}  {check.name}: {check.detail}")
+        out.print("The servers ran one after the other, so the speed ratios are not interleaved.")
+        verdict = f"{subject.name} ({evidence.runner}) {'passed' if ok else 'FAILED'}"
+        out.print(verdict, style="bold green" if ok else "bold red")
+    raise typer.Exit(0 if ok else 1)

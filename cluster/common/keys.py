@@ -1,0 +1,24 @@
+"""Getting API keys from the operator to the gateways, which learn only their digests."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from configs.schema.keys import Key, load_keys
+from serve.gateway import environments_keys
+
+
+def read(path: Path | None) -> list[Key]:
+    return [*environments_keys(), *(load_keys(path) if path else ())]
+
+
+def publish(keys: Sequence[Key]) -> None:
+    """To the cluster that this process is connected to. Its gateways take them up within seconds."""
+    from serve.state import live_state  # Imports Ray.
+
+    live_state.keys.write(list(keys))
+
+
+def published() -> list[Key]:
+    from serve.state import live_state
+
+    return live_state.keys.read() or []

@@ -1,0 +1,1 @@
+"""`specfleet serve`: a fleet on a Ray cluster of this one host."""

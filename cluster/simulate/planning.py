@@ -1,0 +1,62 @@
+"""`specfleet plan`: the best layout for a load, and the runners-up."""
+
+from dataclasses import dataclass
+
+from autoscale.simulation.engine import Lengths
+from autoscale.simulation.latency import GOAL
+from autoscale.simulation.planner import Candidate, Layout, ranked
+from cluster.simulate.engines import device_name, estimated, layouts_of
+from cluster.simulate.limits import estimate_problems, setups_of
+from configs.errors import UserError
+from configs.schema.fleet import Model
+from configs.schema.policy import MAX_REPLICAS, Policy
+
+
+@dataclass(frozen=True)
+class Plan:
+    simulated: bool
+    model: str
+    accelerator: str
+    requests_per_s: float
+    lengths: Lengths
+    first_token_ms: float
+    per_token_ms: float
+    best: Layout
+    runners_up: list[Layout]
+
+
+def plan(
+    model: Model, policy: Policy, rate: float, lengths: Lengths, acceptance: float | None, runners_up: int
+) -> Plan:
+    device = device_name(model)
+    if model.on_cpu:
+        raise UserError(f"{model.name} runs on a CPU, and a plan counts GPUs; use `simulate --trace steady`")
+    fitting = _candidates(model, lengths)
+    layouts = ranked(fitting, policy, rate, acceptance)
+    if not layouts:
+        paces = [each.engine.pace(0, acceptance) for each in fitting]
+        raise UserError(
+            f"no layout of up to {MAX_REPLICAS:,} replicas "
+            f"gives {GOAL:.0%} of {rate:g} requests a second a first token in "
+            f"{policy.first_token_ms:g} ms and the rest in {policy.per_token_ms:g} ms each; "
+            "a lone request's simulated means are at best "
+            f"{1000 * min(pace.first_token_s(0) for pace in paces):.0f} and "
+            f"{1000 * min(pace.alone_s for pace in paces):.1f} ms"
+        )
+    targets = policy.first_token_ms, policy.per_token_ms
+    return Plan(True, model.name, device, rate, lengths, *targets, layouts[0], layouts[1 : 1 + runners_up])
+
+
+def _candidates(model: Model, lengths: Lengths) -> list[Candidate]:
+    """The layouts that could serve such requests."""
+    candidates, without_drafter = [], ""
+    for setup in setups_of(list(layouts_of(model, lengths))):
+        speculation = setup.model.speculation
+        if problem := next(estimate_problems(setup, lengths), None):
+            without_drafter = without_drafter if speculation else problem
+        else:
+            method, drafter = (speculation.method, speculation.drafter) if speculation else (None, None)
+            candidates.append(Candidate(method, drafter, estimated(setup.model, lengths)))
+    if not candidates:
+        raise UserError(f"{model.name}, at any TP: {without_drafter}")
+    return candidates

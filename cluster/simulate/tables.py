@@ -1,0 +1,122 @@
+"""Simulations and plans, for a terminal."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from autoscale.simulation.latency import GOAL
+from autoscale.simulation.outcome import NEVER_S
+from autoscale.simulation.planner import Layout
+from cluster.bench.figures import Percentiles
+from cluster.common.console import out
+from cluster.simulate.figures import Contest, Figures, Simulation
+from cluster.simulate.planning import Plan
+
+
+def show_simulation(simulation: Simulation) -> None:
+    out.print(
+        f"SIMULATED, with an engine {simulation.engine} and answers of {simulation.lengths.answer} tokens."
+    )
+    for run in simulation.runs:
+        for figures in run.models:
+            out.print(f"\n{figures.model} on {run.trace}", style="bold")
+            _show(_lines(figures))
+        if run.against_ray:
+            _show_contest(run.against_ray)
+    if simulation.calibration_checks:
+        rows = [
+            (
+                each.scenario,
+                each.figure,
+                f"{each.measured:.1f}",
+                f"{each.predicted:.1f}",
+                f"{each.error:+.0%}",
+            )
+            for each in simulation.calibration_checks
+        ]
+        out.print()
+        _show([("left out of the fit", "", "measured", "simulated", "error"), *rows])
+
+
+def show_plan(plan: Plan) -> None:
+    out.print(
+        f"SIMULATED, with engines estimated for {plan.accelerator}.\n"
+        f"{plan.model}: {plan.requests_per_s:g} requests a second, of {plan.lengths.prompt} tokens in and "
+        f"{plan.lengths.answer} out.\n{GOAL:.0%} get a first token in {plan.first_token_ms:g} ms, "
+        f"and the rest in {plan.per_token_ms:g} ms each.\n"
+    )
+    header = ("", "GPUs", "TP", "replicas", "method", "placement", "K", "first, ms", "per token, ms")
+    _show([header, ("best", *_cells(plan.best)), *(("", *_cells(each)) for each in plan.runners_up)])
+    if plan.best.drafter:
+        out.print(f"\nThe best drafts with {plan.best.drafter}.")
+
+
+def _lines(figures: Figures) -> Iterable[tuple[str, str]]:
+    peak = f"{figures.peak_requests_per_s:,.2f}"
+    targets = (
+        f"{figures.first_token_target_ms:g} ms to a first token and {figures.per_token_target_ms:g} per token"
+    )
+    yield "requests", f"{figures.requests:,} in {figures.hours:.3g} h, at up to {peak} a second"
+    if figures.refused:
+        yield "refused", f"{figures.refused:,}, with a 429"
+    if figures.first_token_s or figures.refused:
+        yield "attainment", f"{_floored(figures.attainment)} within {targets}"
+    yield "first token", _milliseconds(figures.first_token_s)
+    yield "per token", _milliseconds(figures.per_token_s)
+    yield "replicas", f"{figures.fewest_replicas} to {figures.most_replicas}"
+    if figures.pool_hours:
+        yield "drafter pool", f"{figures.pool_hours:,.1f} replica-hours"
+    yield "cost", f"{figures.gpu_hours:,.1f} GPU-hours, {figures.replica_hours:,.1f} replica-hours"
+
+
+def _show_contest(contest: Contest) -> None:
+    sides = {"specfleet": contest.ours, "Ray's default": contest.ray_default}
+    sides["Ray's default, target only"] = contest.ray_default_target_only
+    rows = [(name, _floored(side.attainment), f"{side.replica_hours:,.1f}") for name, side in sides.items()]
+    if contest.ideal_replica_hours:
+        rows.append(("ideal", _floored(GOAL), f"{contest.ideal_replica_hours:,.1f}"))
+    out.print()
+    _show([("tuned for this trace", "attainment", "replica-hours"), *rows])
+    if contest.saving is None:
+        out.print(f"They cannot be compared, because one does not reach {GOAL:.0%}.")
+    else:
+        fewer = "fewer" if contest.saving >= 0 else "more"
+        out.print(f"specfleet takes {abs(contest.saving):.1%} {fewer} hours than Ray's default.")
+    for name, side in sides.items():
+        out.print(
+            f"{name}: {', '.join(f'{key}={value}' for key, value in side.settings.items())}", style="dim"
+        )
+
+
+def _cells(layout: Layout) -> tuple[str, ...]:
+    return (
+        str(layout.gpus),
+        str(layout.tensor_parallel),
+        f"{layout.replicas} + {layout.pool_replicas} pool" if layout.pool_replicas else str(layout.replicas),
+        layout.method or "none",
+        layout.placement or "",
+        f"{layout.k:g}",
+        f"{layout.first_token_ms:.0f}",
+        f"{layout.per_token_ms:.1f}",
+    )
+
+
+def _milliseconds(times: Percentiles | None) -> str:
+    if times is None:
+        return "no requests"
+    return ", ".join(
+        f"{name} never" if seconds > NEVER_S / 2 else f"{name} {1000 * seconds:,.1f} ms"
+        for name, seconds in vars(times).items()
+    )
+
+
+def _floored(share: float) -> str:
+    """So that a near miss is not shown as 99.00%."""
+    return f"{math.floor(share * 10_000 + 1e-9) / 10_000:.2%}"
+
+
+def _show(rows: Iterable[Sequence[str]]) -> None:
+    """Plain columns, so that no figure is ever wrapped or cut."""
+    cells = list(rows)
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        out.print("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -1,0 +1,1 @@
+"""From a fleet file or a recipe's name to a fleet."""

@@ -1,0 +1,1 @@
+"""What fleet, policy and key files may say."""

@@ -1,0 +1,393 @@
+"""The fleet file's schema. `docs/fleet-file.md` describes each key."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    GetPydanticSchema,
+    JsonValue,
+    PlainSerializer,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    ValidationInfo,
+    WithJsonSchema,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
+from pydantic_core import InitErrorDetails, core_schema
+
+from configs.errors import UserError
+from configs.files.section import Section as Section
+from configs.files.section import suggestion as suggestion
+from configs.files.section import underscored
+from configs.schema.methods import METHODS, NATIVE, WHOLE_MODEL
+from configs.schema.policy import Policy, resolve_policy
+
+K = int | Literal["adaptive"]
+Mistake = tuple[tuple[str | int, ...], str]
+"""The key at fault, and the cause with its cure."""
+K_LIMIT = 32
+DEFAULT_MAX_K = 7
+QUEUE_LIMIT = 8192
+
+RAY_ACCELERATOR_TYPES = {"MI355X": "AMD-Instinct-MI355X-OAM", "MI300X": "AMD-Instinct-MI300X-OAM"}
+ACCELERATORS = ("cpu", "gpu", *RAY_ACCELERATOR_TYPES)
+
+BIASED_BY_TRIMMING = "probabilistic drafts that are trimmed by confidence would bias the output; remove this"
+
+_METHOD_ALIASES = {alias: name for name, method in METHODS.items() for alias in method.aliases}
+_K_SCHEMA = {
+    "anyOf": [{"type": "integer", "minimum": 0, "maximum": K_LIMIT}, {"enum": ["adaptive", "off", False]}]
+}
+_ENV_SCHEMA = {"type": ["string", "number", "boolean"]}
+
+_SET_ELSEWHERE = {
+    "model": "use the model's `model`",
+    "served_model_name": "use the model's `name`",
+    "tensor_parallel_size": "use the model's `tensor_parallel`",
+    "speculative_config": "use the model's `speculation`",
+    **dict.fromkeys(("spec_method", "spec_model", "spec_tokens"), "use the model's `speculation`"),
+    "host": "use `specfleet serve --host`",
+    "port": "use `specfleet serve --port`",
+    "api_key": "set SPECFLEET_API_KEY",
+    "scheduler_cls": "remove it",
+    "worker_cls": "remove it",
+    **dict.fromkeys(("ssl_keyfile", "ssl_certfile"), "for TLS, use `specfleet serve --tls-cert --tls-key`"),
+    **dict.fromkeys(
+        ("allowed_origins", "allowed_methods", "allowed_headers"),
+        "CORS belongs to a proxy in front of the endpoint",
+    ),
+}
+_POOL_SET_ELSEWHERE = _SET_ELSEWHERE | {
+    "model": "use `drafter`",
+    "tensor_parallel_size": "use the pool's `tensor_parallel`",
+    "worker_extension_cls": "remove it",
+}
+_DRAFTER_SET_ELSEWHERE = {
+    "model": "use `drafter`",
+    "method": "use `method`",
+    "num_speculative_tokens": "use `max_k`",
+    "num_speculative_tokens_per_batch_size": "use `k`",
+    "tensor_parallel_size": "a drafter is split as its target is, or by its pool's `tensor_parallel`",
+}
+
+
+def parse_k(value: object) -> K:
+    """Read K as people write it: a number, `adaptive` or `off` (which YAML reads as false)."""
+    word = str(value).strip().lower()
+    if word == "adaptive":
+        return "adaptive"
+    if word in ("off", "false"):
+        return 0
+    if re.fullmatch(r"[0-9]{1,6}", word):
+        return int(word)
+    raise ValueError(f"K must be a whole number, `adaptive` or `off`, not {value!r}")
+
+
+def _one_of(names: Iterable[str], aliases: Mapping[str, str] | None = None) -> GetPydanticSchema:
+    """One of `names`, however it is cased and divided."""
+
+    def bare(name: str) -> str:
+        return re.sub(r"[-_ ]", "", name.lower())
+
+    listed = list(names)
+    by_bare_name = {bare(spelling): name for spelling, name in (aliases or {}).items()}
+    by_bare_name |= {bare(name): name for name in listed}
+
+    def canonical(value: str) -> str:
+        if bare(value) not in by_bare_name:
+            raise ValueError(f"{value!r} is not supported; use one of {', '.join(listed)}")
+        return by_bare_name[bare(value)]
+
+    return GetPydanticSchema(
+        lambda source, handler: core_schema.no_info_after_validator_function(canonical, handler(source)),
+        lambda *_: {"type": "string", "enum": listed},
+    )
+
+
+def _refuse(mistakes: Iterable[Mistake]) -> None:
+    """Raise them all at once, each at its own key."""
+    details = [
+        InitErrorDetails(type="value_error", loc=key, input=None, ctx={"error": ValueError(text)})
+        for key, text in mistakes
+    ]
+    if details:
+        raise ValidationError.from_exception_data("fleet", details)
+
+
+def _vllm_options(set_elsewhere: Mapping[str, str]) -> AfterValidator:
+    def checked(options: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        options = underscored(options)
+        cures = {key: set_elsewhere.get(key.partition(".")[0]) for key in options}
+        _refuse(((key,), f"`{key}` cannot be set here; {cure}") for key, cure in cures.items() if cure)
+        return options
+
+    return AfterValidator(checked)
+
+
+def _locate_checkpoint(name: str, info: ValidationInfo) -> str:
+    """Make a folder absolute, from the fleet file's own folder. Leave a hub name alone."""
+    try:
+        path = Path((info.context or {}).get("folder", "."), Path(name).expanduser())
+        if name.startswith(("~", ".", "/")) or path.is_dir():
+            return str(path.resolve())
+    except (OSError, RuntimeError) as error:  # Such as `~` before a user that does not exist.
+        raise ValueError(f"{name!r} cannot be found ({error}); give the folder's full path") from None
+    return name
+
+
+def _named_policy(value: object, info: ValidationInfo) -> object:
+    if isinstance(value, dict):
+        return {"version": 1} | value
+    if not isinstance(value, str):
+        return value or None
+    try:
+        return resolve_policy(value, Path((info.context or {}).get("folder", ".")))
+    except UserError as error:
+        raise ValueError("; ".join(error.problems)) from None
+
+
+def _env_text(value: object) -> object:
+    if isinstance(value, bool):
+        return str(int(value))
+    return str(value) if isinstance(value, int | float) else value
+
+
+def _no_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, found {str(value).lower()}")
+    return value
+
+
+Checkpoint = Annotated[str, Field(min_length=1, max_length=255), AfterValidator(_locate_checkpoint)]
+Environment = dict[str, Annotated[str, BeforeValidator(_env_text), WithJsonSchema(_ENV_SCHEMA)]]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_no_boolean)]
+Autoscale = Annotated[
+    Policy | None,
+    BeforeValidator(_named_policy),
+    PlainSerializer(lambda policy: policy and policy.model_dump(mode="json", exclude_unset=True)),
+]
+
+
+class Pool(Section):
+    """Where a separate drafter runs. Models that agree on this and on the drafter share one pool."""
+
+    accelerator: Annotated[str, _one_of(ACCELERATORS)] | None = None
+    """If left out, the target's."""
+    tensor_parallel: Count = 1
+    """How many devices on one host share each layer of the drafter."""
+    replicas: Annotated[Count, Field(le=1024)] = 1
+    """Each serves any number of targets."""
+    autoscale: Autoscale = None
+    """A policy, in place of `replicas`. The pool then follows its own load."""
+    engine: Annotated[dict[str, JsonValue], _vllm_options(_POOL_SET_ELSEWHERE)] = {}
+    """Any `vllm serve` option, for the pool's engine."""
+    env: Environment = {}
+    """Environment variables for the pool's engine."""
+
+    @model_validator(mode="after")
+    def _counted_once(self) -> Self:
+        if self.autoscale and self.replicas > 1:
+            _refuse([(("replicas",), "`autoscale` sets the number of replicas; remove one of the two")])
+        return self
+
+
+class Speculation(Section):
+    """How a model's tokens are drafted."""
+
+    drafter: Checkpoint | None = None
+    """The drafter's hub name or folder. Native MTP and ngram have none."""
+    method: Annotated[str, _one_of(METHODS, _METHOD_ALIASES)] = Field(
+        default_factory=lambda given: WHOLE_MODEL if given.get("drafter") else NATIVE
+    )
+    """The drafting method. If left out, it is read from the checkpoints."""
+    placement: Annotated[str, _one_of(["colocated", "separate"])] = "colocated"
+    """Where the drafter runs: on the target's devices, or in a pool on devices of its own."""
+    pool: Pool | None = None
+    """The pool of a separate drafter. If left out, one replica on one device of the target's kind."""
+    k: Annotated[K, BeforeValidator(parse_k), WithJsonSchema(_K_SCHEMA)] = "adaptive"
+    """Draft tokens per step: a number, `adaptive` or `off`."""
+    max_k: Annotated[int, Field(ge=1, le=K_LIMIT), BeforeValidator(_no_boolean)] = Field(
+        default_factory=lambda given: max(DEFAULT_MAX_K, given["k"] if given["k"] != "adaptive" else 0)
+    )
+    """The longest draft. If left out, what the drafter's block holds, or else 7, or `k` if that is larger."""
+    lookup: bool = True
+    """Whether repeated text may be looked up in place of the drafter's draft, while K is adaptive."""
+    engine: Annotated[dict[str, JsonValue], _vllm_options(_DRAFTER_SET_ELSEWHERE)] = {}
+    """Further keys for vLLM's `--speculative-config`."""
+
+    @property
+    def names_method(self) -> bool:
+        """If not, `method` is a guess, until `resolution.resolved` has read the checkpoints."""
+        return "method" in self.model_fields_set
+
+    @property
+    def is_separate(self) -> bool:
+        return self.placement == "separate"
+
+    @property
+    def looks_up(self) -> bool:
+        """Whether repeats may stand in for the drafter. For ngram, lookup is the method itself."""
+        return self.lookup and (self.drafter is not None or METHODS[self.method].in_target)
+
+    @model_serializer(mode="wrap")
+    def _without_guesses(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """What is left to the checkpoints must still be, once this is written out and read back."""
+        guesses = {"method", "max_k"} - self.model_fields_set
+        return {key: value for key, value in serialize(self).items() if key not in guesses}
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        _refuse(self._conflicts())
+        return self
+
+    def _conflicts(self) -> Iterator[Mistake]:
+        method = METHODS[self.method]
+        if method.needs_drafter and self.drafter is None:
+            yield ("method",), f"method {self.method} needs a `drafter`: a hub name or a folder"
+        if not method.needs_drafter and self.drafter is not None:
+            cure = f"remove {self.drafter!r}, or leave `method` out to have it read from the drafter"
+            yield ("method",), f"method {self.method} uses no `drafter`; {cure}"
+        if self.is_separate and method.stays_colocated:
+            yield ("placement",), f"'separate' is not supported: {method.stays_colocated}; use `colocated`"
+        if self.pool and not self.is_separate:
+            yield ("pool",), "a colocated drafter has no pool; set `placement: separate`, or remove this"
+        if is_true(self.engine.get("enable_adaptive_verification")):
+            yield (
+                ("engine", "enable_adaptive_verification"),
+                "vLLM's adaptive verification would fight the controller that chooses K; remove this",
+            )
+        sampled = self.engine.get("draft_sample_method") == "probabilistic"
+        if sampled and method.trims_by_confidence:
+            yield ("engine", "draft_sample_method"), BIASED_BY_TRIMMING
+        elif sampled and self.is_separate:
+            yield ("engine", "draft_sample_method"), "a pool's drafts are greedy; remove this"
+        elif sampled and self.looks_up:
+            yield (
+                ("engine", "draft_sample_method"),
+                "probabilistic drafts beside prompt lookup would bias the output; "
+                "remove this, or set `lookup: false`",
+            )
+        if self.k != "adaptive" and self.k > K_LIMIT:
+            yield ("k",), f"k is {self.k}, above the limit of {K_LIMIT}; lower it"
+        elif self.k != "adaptive" and self.k > self.max_k:
+            yield ("k",), f"k is {self.k}, above max_k {self.max_k}; lower k or raise max_k"
+
+
+class Model(Section):
+    """A target, and how it is served."""
+
+    extendable = True
+
+    name: Annotated[str, Field(coerce_numbers_to_str=True)]
+    """What clients pass as `model`."""
+    model: Checkpoint
+    """The target's hub name or folder."""
+    accelerator: Annotated[str, _one_of(ACCELERATORS)] | None = None
+    """What it runs on; `gpu` is any GPU. If left out, whatever the installed vLLM is built for."""
+    tensor_parallel: Count = 1
+    """How many devices on one host share each layer."""
+    engine: Annotated[dict[str, JsonValue], _vllm_options(_SET_ELSEWHERE)] = {}
+    """Any `vllm serve` option, without its dashes."""
+    env: Environment = {}
+    """Environment variables for the engine."""
+    speculation: Speculation | None = None
+    """Leave it out for none. `{}` uses the target's own MTP layers."""
+    autoscale: Autoscale = None
+    """A shipped policy's name, a policy file, or a policy's keys. Leave it out for one replica."""
+    max_queue: Annotated[int, Field(ge=0, le=QUEUE_LIMIT), BeforeValidator(_no_boolean)] | None = None
+    """How many requests may wait at a replica, beyond its batch. If left out, two batches, and 64 or more."""
+    frozen_after_s: Annotated[Count, Field(le=86_400)] = 30
+    """An engine that has work, and neither steps nor computes for this long, is replaced."""
+
+    @field_validator("name")
+    @classmethod
+    def _printable(cls, name: str) -> str:
+        if not re.fullmatch(r"\w[\w.:/@+ -]{0,127}", name):
+            raise ValueError(
+                f"{name!r} must be 1 to 128 letters, digits or `_.:/@+-`, a letter or digit first"
+            )
+        return name
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.accelerator == "cpu"
+
+    @property
+    def min_replicas(self) -> int:
+        return self.autoscale.min_replicas if self.autoscale else 1
+
+    @property
+    def checkpoints(self) -> tuple[str, ...]:
+        """The target, then its drafter if it has one."""
+        drafter = self.speculation and self.speculation.drafter
+        return (self.model, drafter) if drafter else (self.model,)
+
+    @property
+    def gpus(self) -> int:
+        """How many GPUs one replica takes."""
+        if self.on_cpu:
+            return 0
+        return (
+            self.tensor_parallel * self.degree("pipeline_parallel_size") * self.degree("data_parallel_size")
+        )
+
+    def degree(self, option: str) -> int:
+        value = str(self.engine.get(option))
+        return int(value) if value.isdecimal() and len(value) < 7 else 1
+
+    @model_validator(mode="after")
+    def _one_scheduler_sets_k(self) -> Self:
+        if self.speculation and self.degree("data_parallel_size") > 1:
+            text = "data-parallel ranks cannot agree on K; remove data_parallel_size or speculation"
+            _refuse([(("engine", "data_parallel_size"), text)])
+        return self
+
+
+def is_true(option: object) -> bool:
+    """Whether an engine option is switched on, however the file spells that."""
+    return str(option).lower() in ("true", "1")
+
+
+def repeated_names(models: Iterable[Model]) -> list[str]:
+    counts = Counter(model.name for model in models)
+    return [f"two models are named {name!r}; rename one" for name, count in counts.items() if count > 1]
+
+
+class Fleet(Section):
+    """The models that specfleet serves behind one endpoint."""
+
+    extendable = True
+
+    version: Annotated[Count, WithJsonSchema({"const": 1})] = 1
+    """The version of this format."""
+    models: list[Model] = Field(min_length=1)
+    """Each with a name of its own."""
+
+    @field_validator("version")
+    @classmethod
+    def _readable(cls, version: int) -> int:
+        if version != 1:
+            raise ValueError(f"this specfleet reads version 1, not {version}; upgrade specfleet")
+        return version
+
+    @field_validator("models")
+    @classmethod
+    def _distinct(cls, models: list[Model]) -> list[Model]:
+        _refuse(((), text) for text in repeated_names(models))
+        return models
+
+    def defaulting_to(self, accelerator: str) -> "Fleet":
+        """This fleet, with `accelerator` for each model that names none."""
+        models = [
+            model.model_copy(update={"accelerator": model.accelerator or accelerator})
+            for model in self.models
+        ]
+        return self.model_copy(update={"models": models})

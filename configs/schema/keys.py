@@ -1,0 +1,71 @@
+"""The keys file. `docs/security.md` describes it."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, get_args
+
+from configs.errors import UserError
+from configs.files.section import suggestion
+from configs.files.yaml_file import YamlFile, read_yaml
+
+Right = Literal["generate", "metrics", "steer"]
+RIGHTS: tuple[Right, ...] = get_args(Right)
+MAX_KEYS = 1000
+_FIELDS = ("name", "key", "sha256", "may")
+
+
+@dataclass(frozen=True)
+class Key:
+    name: str
+    sha256: str
+    rights: tuple[Right, ...] = RIGHTS
+
+
+def digest(secret: bytes) -> str:
+    return hashlib.sha256(secret).hexdigest()
+
+
+def load_keys(path: Path) -> list[Key]:
+    """Checked by hand, and not by a schema, so that no message can quote a secret."""
+    try:
+        file = read_yaml(path.expanduser())
+    except UserError as error:
+        line = re.match(rf"{re.escape(str(path.expanduser()))}:\d+", str(error))
+        raise (UserError(f"{line[0]}: this is not valid YAML") if line else error) from None
+    entries = file.data.get("keys") if isinstance(file.data, dict) else None
+    if not (isinstance(entries, list) and 0 < len(entries) <= MAX_KEYS):
+        raise UserError(f"{path}: expected `keys:`, with a list of 1 to {MAX_KEYS} entries")
+    keys = [_key(file, index, entry) for index, entry in enumerate(entries)]
+    for index, key in enumerate(keys):
+        if twin := next((other for other in keys[:index] if other.sha256 == key.sha256), None):
+            raise UserError(f"{file.where(['keys', index])}: {key.name} has the same key as {twin.name}")
+    return keys
+
+
+def _key(file: YamlFile, index: int, entry: object) -> Key:
+    def mistake(problem: str) -> UserError:
+        return UserError(f"{file.where(['keys', index])}: {problem}")
+
+    if not isinstance(entry, dict) or not set(entry) <= set(_FIELDS):
+        raise mistake(f"an entry has only {', '.join(_FIELDS)}")
+    name, secret, hashed = (
+        "" if entry.get(each) is None else str(entry[each]).strip() for each in _FIELDS[:3]
+    )
+    if not re.fullmatch(r"[\w.@-]{1,64}", name):
+        raise mistake("give it a `name` of 1 to 64 letters, digits and `_.@-`")
+    if bool(secret) == bool(hashed):
+        raise mistake(f"give {name} either a `key` or its `sha256`")
+    if secret and not (isinstance(entry["key"], str) and re.fullmatch(r"[!-~]+", secret)):
+        raise mistake(f"the key of {name} must be ASCII text without spaces; put a number in quotation marks")
+    if hashed and not re.fullmatch(r"[0-9a-fA-F]{64}", hashed):
+        raise mistake(f"the sha256 of {name} must be 64 hexadecimal digits")
+    given = entry.get("may") or "generate"
+    may = [
+        str(word).strip().lower() for word in (given if isinstance(given, list) else str(given).split(","))
+    ]
+    for word in may:
+        if word not in RIGHTS:
+            raise mistake(f"{name} has an unknown right; {suggestion(word, RIGHTS)}")
+    return Key(name, hashed.lower() or digest(secret.encode()), tuple(each for each in RIGHTS if each in may))

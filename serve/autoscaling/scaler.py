@@ -1,0 +1,111 @@
+"""One deployment's replica count, from what Serve has heard of its replicas."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+from ray.exceptions import RayError
+from ray.serve.config import AutoscalingContext
+
+from autoscale.replicas import (
+    Claim,
+    Decision,
+    Memory,
+    PoolUse,
+    Replicas,
+    Report,
+    decide,
+    decide_pool,
+    mean_report,
+)
+from configs.schema.policy import Policy
+from serve.autoscaling import board
+from serve.protocol.reports import Scaling
+from serve.state import live_state
+
+PERIOD_S = 1.0
+KNOCK_LIFE_S = 10.0
+R = TypeVar("R", Report, PoolUse)
+
+
+class Terms(BaseModel):
+    policy: Policy
+    is_pool: bool
+    version: str
+    accelerator: str
+    units: int
+    """What a replica takes: GPUs, or on a CPU GiB of memory."""
+    fixed: dict[str, int]
+    """What the fleet's deployments without a policy take, by accelerator."""
+
+
+class Scaler:
+    def __init__(self, terms: Terms) -> None:
+        self._terms = terms
+        self._memory = Memory()
+        self._decided_s = self._knocked_s = 0.0
+        self._knock: str | None = None
+        self._told: Scaling | None = None
+
+    def replicas(self, context: AutoscalingContext) -> int:
+        asked: int = context.target_num_replicas
+        if abs(context.current_time - self._decided_s) >= PERIOD_S:
+            self._decided_s = context.current_time
+            with contextlib.suppress(RayError):  # Without the cluster's state, the count holds.
+                return self._decide(context, asked)
+        return asked
+
+    def _decide(self, context: AutoscalingContext, asked: int) -> int:
+        terms, name, now_s, ready = (
+            self._terms,
+            context.app_name,
+            context.current_time,
+            context.current_num_replicas,
+        )
+        if self._told is None:
+            self._told, self._knock = live_state.scaling(name).read(), live_state.knocks(name).read()
+        # A new version starts once even if it may scale to zero, so that its mistakes show at once.
+        proven = terms.version if ready else self._told.proven if self._told else ""
+        is_awaited = not ready and (proven != terms.version or self._is_knocked_for(name, now_s))
+        decision = self._decision(context, Replicas(asked, ready, queued=int(is_awaited)))
+        self._memory = decision.memory
+        claim = Claim(
+            terms.policy.priority,
+            terms.units,
+            asked,
+            decision.replicas,
+            decision.minimum,
+            decision.missing_target,
+        )
+        granted = max(
+            board.grant(name, terms.accelerator, claim, terms.fixed, now_s), terms.policy.min_replicas
+        )
+        capacity = self._memory.capacity and float(f"{self._memory.capacity:.2g}")
+        reason = decision.reason if granted >= decision.replicas else "the cluster has no room for more"
+        if (scaling := Scaling(decision.replicas, granted, reason, capacity, proven)) != self._told:
+            live_state.scaling(name).write(scaling)
+            self._told = scaling
+        return granted
+
+    def _decision(self, context: AutoscalingContext, replicas: Replicas) -> Decision:
+        policy, now_s, metrics = self._terms.policy, context.current_time, context.raw_metrics or {}
+        if self._terms.is_pool:
+            use = mean_report(_latest(PoolUse, metrics), replicas.ready, now_s)
+            return decide_pool(policy, self._memory, now_s, replicas, use)
+        report = mean_report(_latest(Report, metrics), replicas.ready, now_s)
+        return decide(policy, self._memory, now_s, replicas, report)
+
+    def _is_knocked_for(self, name: str, now_s: float) -> bool:
+        if (knock := live_state.knocks(name).read()) != self._knock:
+            self._knock, self._knocked_s = knock, now_s
+        return bool(now_s - self._knocked_s < KNOCK_LIFE_S)
+
+
+def _latest(
+    kind: type[R], metrics: Mapping[str, Mapping[object, Sequence[Any]]]
+) -> Iterator[tuple[float, R]]:
+    for replica in metrics.get(kind._fields[0], ()):
+        series = [metrics.get(field, {}).get(replica) for field in kind._fields]
+        if len(points := [each[-1] for each in series if each]) == len(series):
+            yield points[0].timestamp, kind(*(point.value for point in points))

@@ -1,0 +1,124 @@
+"""Gives the engine each request's sequences, no more at once than the request has places for."""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason
+
+from serve.engine.grammars.guard import DEAD_END, TOO_SLOW
+from serve.protocol.admission import sequences_at_once
+from serve.protocol.errors import Refusal
+from serve.protocol.exchange import Exchange
+
+MAX_LOGPROBS = 1 << 20
+"""That one answer may gather. Each takes some hundred bytes until it is sent."""
+
+
+class Feeder:
+    def __init__(
+        self, send: Callable[[EngineCoreRequest], Awaitable[None]], processor: Any, batch: int
+    ) -> None:
+        """`processor` is vLLM's. Only it sees a choice end in an answer that is not streamed."""
+        self.send, self.at_once = send, sequences_at_once(batch)
+        self.unfinished = processor.request_states
+        self.in_engine: dict[str, Sequences] = {}
+        self._by_exchange: dict[Exchange, Sequences] = {}
+        process = processor.process_outputs
+
+        def process_and_follow(outputs: list[EngineCoreOutput], *args: Any, **kwargs: Any) -> Any:
+            processed = process(outputs, *args, **kwargs)
+            for output in outputs:
+                if sequences := self.in_engine.get(output.request_id):
+                    sequences.follow(output)
+            return processed
+
+        processor.process_outputs = process_and_follow
+
+    def sequences_of(self, exchange: Exchange) -> "Sequences":
+        if exchange not in self._by_exchange:
+            self._by_exchange[exchange] = Sequences(self, exchange)
+            exchange.when_ended(lambda: self._by_exchange.pop(exchange).close())
+        return self._by_exchange[exchange]
+
+
+class Sequences:
+    """Of one request: each choice of each of its prompts."""
+
+    def __init__(self, feeder: Feeder, exchange: Exchange) -> None:
+        self._feeder, self._exchange = feeder, exchange
+        self._prompts = self._added_prompts = self._logprobs = 0
+        self._adding = asyncio.Lock()
+        self._running: set[str] = set()
+        self._waiting: deque[EngineCoreRequest] = deque()
+        self._sending: set[asyncio.Task[None]] = set()
+        self._awaits_first_token = False
+
+    def expect_prompt(self) -> int:
+        """Returns its number."""
+        self._prompts += 1
+        return self._prompts - 1
+
+    @contextlib.asynccontextmanager
+    async def adding_prompt(self) -> AsyncIterator[None]:
+        """One at a time, so that a thousand prompts do not hold the event loop together."""
+        async with self._adding:
+            yield
+            self._added_prompts += 1
+            self._admit_if_sound()
+            if self._added_prompts < self._prompts:
+                await asyncio.sleep(0)
+
+    async def submit(self, request: EngineCoreRequest) -> None:
+        params = request.sampling_params
+        if params.structured_outputs and not self._running:
+            self._awaits_first_token = True  # A grammar may allow none, and that deserves its status.
+        if params.prompt_logprobs is not None:
+            self._count_logprobs(len(request.prompt_token_ids or ()) * (params.prompt_logprobs + 1))
+        if len(self._running) < self._feeder.at_once:
+            self._take_place(request)
+            await self._feeder.send(request)
+        else:
+            self._waiting.append(request)
+
+    def follow(self, output: EngineCoreOutput) -> None:
+        if output.finish_reason == FinishReason.ERROR and output.stop_reason in (DEAD_END, TOO_SLOW):
+            self._exchange.fail(Refusal(400, output.stop_reason, "structured_outputs"))
+        if self._awaits_first_token:
+            self._awaits_first_token = False
+            self._admit_if_sound()
+        self._exchange.generating()
+        if output.new_logprobs is not None and not self._exchange.is_streaming:
+            self._count_logprobs(output.new_logprobs.logprobs.size)
+        if output.request_id not in self._feeder.unfinished:
+            self._running.remove(output.request_id)
+            del self._feeder.in_engine[output.request_id]
+            if self._waiting:
+                self._take_place(request := self._waiting.popleft())
+                self._sending.add(task := asyncio.create_task(self._send_unless_aborted(request)))
+                task.add_done_callback(self._sending.discard)
+
+    def close(self) -> None:
+        self._waiting.clear()
+        while self._running:
+            del self._feeder.in_engine[self._running.pop()]
+
+    def _admit_if_sound(self) -> None:
+        if self._added_prompts == self._prompts and not self._awaits_first_token:
+            self._exchange.admit()
+
+    def _take_place(self, request: EngineCoreRequest) -> None:
+        self._running.add(request.request_id)
+        self._feeder.in_engine[request.request_id] = self
+
+    async def _send_unless_aborted(self, request: EngineCoreRequest) -> None:
+        if request.request_id in self._feeder.unfinished:
+            await self._feeder.send(request)
+
+    def _count_logprobs(self, count: int) -> None:
+        self._logprobs += count
+        if self._logprobs > MAX_LOGPROBS:
+            limit = f"the limit of {MAX_LOGPROBS:,} log probabilities"
+            self._exchange.fail(Refusal(400, f"the answer passes {limit}; ask for fewer", "logprobs"))

@@ -1,0 +1,116 @@
+"""Between vLLM's engine and its OpenAI server: tells the exchange of admissions, token ids and the end."""
+
+import asyncio
+import contextlib
+import contextvars
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from vllm.outputs import RequestOutput
+from vllm.v1.engine import EngineCoreRequest
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from serve.engine.api.feeder import Feeder
+from serve.engine.api.replay import Replay
+from serve.engine.api.request_errors import refusal_for
+from serve.engine.api.sampler_limits import check_sampling
+from serve.engine.api.tenants import salted
+from serve.engine.grammars.trial import Trials
+from serve.protocol.exchange import Exchange, current_exchange
+from serve.protocol.frames import Tokens
+
+_replay: contextvars.ContextVar[Replay | None] = contextvars.ContextVar("replay", default=None)
+
+
+class TappedLLM(AsyncLLM):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._feeder = Feeder(self.engine_core.add_request_async, self.output_processor, self.batch)
+        self.engine_core.add_request_async = self._submit
+        process = self.input_processor.process_inputs
+
+        def process_and_check(*args: Any, **kwargs: Any) -> EngineCoreRequest:
+            request = process(*args, **kwargs)
+            check_sampling(request.sampling_params, self.vllm_config)
+            return request
+
+        self.input_processor.process_inputs = process_and_check
+
+    @property
+    def batch(self) -> int:
+        config = self.vllm_config
+        return int(config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size)
+
+    def try_grammars_with(self, trials: Trials) -> None:
+        self._trials = trials
+        self.input_processor.structured_outputs_config = None  # With it, vLLM validates them here too.
+
+    async def add_request(self, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
+        exchange = current_exchange.get()
+        exchange.prepared.set()
+        try:
+            async with self._feeder.sequences_of(exchange).adding_prompt():
+                if grammar := getattr(params, "structured_outputs", None):
+                    params.structured_outputs = await self._trials.validated(grammar, exchange.call.tenant)
+                outputs = await super().add_request(request_id, prompt, params, *args, **kwargs)
+        except Exception as error:
+            if not self.errored:
+                exchange.fail(refusal_for(error))
+            raise
+        return _replay.get() or outputs
+
+    def generate(self, *args: Any, **kwargs: Any) -> AsyncGenerator[RequestOutput, None]:
+        """vLLM calls it for all of a request's prompts before it reads any, so they can be counted here."""
+        exchange = current_exchange.get()
+        prompt = self._feeder.sequences_of(exchange).expect_prompt()
+        return self._recorded(exchange, prompt, super().generate(*args, **kwargs))
+
+    async def _recorded(
+        self, exchange: Exchange, prompt: int, outputs: AsyncGenerator[RequestOutput, None]
+    ) -> AsyncGenerator[RequestOutput, None]:
+        record = exchange.earlier_tokens.get(prompt)
+        _replay.set(replay := Replay(record) if record else None)
+        first = not replay
+        try:
+            async with contextlib.aclosing(outputs):
+                async for output in outputs:
+                    if replay:
+                        replay.restore_cached(output)
+                    if replay and replay.is_replaying:
+                        await asyncio.sleep(0)  # A long replay must not hold up other streams.
+                    else:
+                        _record(exchange, prompt, output, first)
+                    first = False
+                    yield output
+        except Exception:
+            if self.errored:
+                exchange.lose()
+            raise
+
+    async def _submit(self, request: EngineCoreRequest) -> None:
+        replay = _replay.get()
+        if continued := replay.continued(request, self.output_processor) if replay else request:
+            await self._feeder.sequences_of(current_exchange.get()).submit(salted(continued))
+
+
+def _record(exchange: Exchange, prompt: int, output: RequestOutput, first: bool) -> None:
+    for choice in output.outputs:
+        if choice.finish_reason == "abort":  # No client asked for that: the engine was told to stop.
+            exchange.lose()
+        logprobs = choice.logprobs and [
+            [(token, each.logprob, each.rank, each.decoded_token) for token, each in place.items()]
+            for place in choice.logprobs
+        ]
+        exchange.record(
+            Tokens(
+                prompt,
+                choice.index,
+                list(choice.token_ids),
+                output.prompt_token_ids if first else None,
+                (output.num_cached_tokens, output.num_cache_creation_tokens) if first else None,
+                choice.finish_reason,
+                choice.stop_reason,
+                logprobs or None,
+            )
+        )
+        first = False

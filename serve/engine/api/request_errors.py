@@ -1,0 +1,86 @@
+"""Whose fault an exception is. vLLM goes by its type alone, and is wrong both ways.
+
+It looks into some fields before it has checked them, and calls the `KeyError` a 500. And it calls any
+`ValueError` a 400, and logs nothing, even if it comes from a bug of ours.
+"""
+
+import functools
+import logging
+import re
+import traceback
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response
+from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
+from vllm.exceptions import VLLMError
+
+from serve.protocol.errors import Refusal
+from serve.protocol.exchange import current_exchange, log_failure
+
+_REQUEST_READERS = re.compile(
+    r"vllm\.(entrypoints\..*protocol|entrypoints\.(anthropic\.serving|openai\.responses\.utils)"
+    r"|renderers\.chat_utils|tool_parsers\.utils)"
+)
+_PASSING_ON = ("serve.engine.api.text_limit",)  # It only stands between vLLM and the tokenizer.
+_SERVING = ("vllm.entrypoints.", "vllm.renderers.", "vllm.parser.", "vllm.tool_parsers.", "vllm.reasoning.")
+_GUESSED_AT = (ValueError, TypeError, OverflowError, LookupError, AttributeError)
+
+
+def handle_errors(app: Starlette) -> None:
+    for kind in (Refusal, *_GUESSED_AT):
+        app.add_exception_handler(kind, _respond)
+    app.middleware_stack = None  # vLLM has built it already, with the handlers as they were.
+    if messages := app.state.anthropic_serving_messages:  # Its routes catch everything themselves.
+        messages.create_messages = _failing_exchange(messages.create_messages)
+        messages.count_tokens = _failing_exchange(messages.count_tokens)
+    for handler in logging.getLogger("vllm").handlers:
+        handler.addFilter(_without_users_text)
+
+
+def refusal_for(error: Exception) -> Refusal:
+    """What the client is told. Anything that is not its fault is logged."""
+    if isinstance(error, Refusal):
+        return error
+    module = _raised_in(error)
+    if isinstance(error, LookupError | AttributeError) and _REQUEST_READERS.fullmatch(module):
+        return Refusal(400, f"a field of the request is malformed: {error!s:.200}")
+    described = create_error_response(error).error
+    if described.code != 500 and (isinstance(error, VLLMError) or module.startswith("vllm.")):
+        return Refusal(described.code, described.message, described.param)
+    log_failure(error)
+    return Refusal(500, "the server failed; its log says where")
+
+
+def _raised_in(error: Exception) -> str:
+    """The innermost module that is vLLM's or ours. A library below it fails on that one's behalf."""
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    known = (each for each in reversed(modules) if each.startswith(("vllm.", "serve.")))
+    return next((each for each in known if each not in _PASSING_ON), "")
+
+
+def _failing_exchange(handle: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
+    @functools.wraps(handle)
+    async def handle_or_fail(*args: Any) -> Any:
+        try:
+            return await handle(*args)
+        except Exception as error:
+            current_exchange.get().fail(refusal_for(error))
+            raise
+
+    return handle_or_fail
+
+
+def _without_users_text(record: logging.LogRecord) -> bool:
+    """vLLM logs a request's exceptions with their messages, which may quote the request."""
+    if record.exc_info and (error := record.exc_info[1]) and record.name.startswith(_SERVING):
+        place = "".join(traceback.format_tb(error.__traceback__))
+        record.msg, record.args, record.exc_info = "%s at\n%s", (type(error).__name__, place), None
+    return True
+
+
+async def _respond(request: Request, error: Exception) -> Response:
+    refusal = refusal_for(error)
+    return Response(refusal.body(request.scope["path"]), refusal.status, media_type="application/json")

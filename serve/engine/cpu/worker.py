@@ -1,0 +1,41 @@
+"""The `worker_cls` for CPUs. Importing it replaces parts of torch, so GPU hosts must not."""
+
+from typing import Any
+
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from serve.engine.capabilities import is_pool
+from serve.engine.cpu import drafter, layers, matmul, sampling
+from serve.engine.workers.worker import SteeredWorker
+
+
+class CpuWorker(SteeredWorker, CPUWorker):
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        sampling.cure_rejection_sampler()
+        if not self.model_config.enforce_eager:  # The compiler cannot trace what follows.
+            super().load_model(*args, **kwargs)
+            return
+        # Not a cure, so a benchmark's rival, which has vLLM's own scheduler, goes without.
+        steered = self.scheduler_config.scheduler_cls is not None or is_pool(self.vllm_config)
+        if steered and self.speculative_config and self.speculative_config.uses_draft_model():
+            drafter.tune_on_loading(self._proposer, self.parallel_config.world_size)
+        with matmul.cured_16_bit_matmul():
+            super().load_model(*args, **kwargs)
+
+    def initialize_from_config(self, *args: Any, **kwargs: Any) -> None:
+        """The models are loaded by now, and have yet to run on a cache."""
+        if self.speculative_config:
+            layers.cure_linear_attention()
+            if self.speculative_config.parallel_drafting:
+                layers.cure_context_keys(self._proposer.model)
+        super().initialize_from_config(*args, **kwargs)
+
+    @property
+    def _proposer(self) -> Any:
+        return self.model_runner.speculator if self.use_v2_model_runner else self.model_runner.drafter
+
+    def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        if self.use_v2_model_runner:
+            return super().sample_tokens(*args, **kwargs)
+        with sampling.unfinished_prefills_unseeded(self.model_runner):
+            return super().sample_tokens(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""vLLM without a server: judging options for `check`, and recording hidden states for `train`."""

@@ -1,0 +1,195 @@
+"""The `vllm serve` options and the environment that a model resolves to."""
+
+import json
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import psutil
+
+from configs.checks.setup import nested
+from configs.models.memory import cpu_kv_bytes, parse_size
+from configs.schema.fleet import Model, Speculation, is_true
+from configs.schema.methods import METHODS
+from configs.schema.pool import pool_cores
+
+VLLM_VERSION = "0.32.0"
+MAX_STOP_STRINGS = 64  # vLLM allows 4, and agents bring more.
+
+STUB_ARCHITECTURE = "SpecfleetStubForCausalLM"
+POOLED = "specfleet_pool"
+RECORDED = "specfleet_recorded"
+
+Options = dict[str, object]
+
+_LARGEST_GRAPHED_BATCH = 256
+_CPU_DEFAULTS = {
+    "enforce_eager": True,  # Compiling takes minutes, and a C++ compiler.
+    "max_num_batched_tokens": 512,  # A step is not interrupted, so this bounds how long streams pause.
+}
+
+
+def engine_options(model: Model) -> Options:
+    """Everything that a replica passes to vLLM."""
+    options = plain_options(model) | {"scheduler_cls": "serve.engine.scheduling.scheduler.build_scheduler"}
+    if speculation := model.speculation:
+        batch = min(
+            int(str(model.engine.get("max_num_seqs") or _LARGEST_GRAPHED_BATCH)), _LARGEST_GRAPHED_BATCH
+        )
+        if speculation.is_separate:
+            options = _pooled(options, speculation)
+        options["speculative_config"] = speculative_config(_in_engine(speculation), speculation.max_k) | {
+            "num_speculative_tokens_per_batch_size": _table_of_every_k(speculation.max_k, batch)
+        }
+    return options
+
+
+def pool_options(pool: Model) -> Options:
+    """A pool's engine is vLLM's own drafter beside a target with no layers. `pool` is from `pool_model`."""
+    assert pool.speculation
+    # Targets that ask during a pass wait for its end, so prompts are read in small parts.
+    (rows, tokens), given = (64, 64) if pool.on_cpu else (512, 2048), nested(pool.engine)
+    defaults: Options = {
+        "max_model_len": "auto",
+        "max_num_seqs": min(rows, parse_size(given.get("max_num_batched_tokens")) or rows),
+        "max_num_batched_tokens": max(tokens, given.count("max_num_seqs")),
+    }
+    options = plain_options(pool) | defaults | pool.engine
+    return _with_keys(options, "hf_overrides", {"architectures": [STUB_ARCHITECTURE]}) | {
+        "worker_extension_cls": "serve.engine.pool.engine.PoolCalls",
+        "speculative_config": speculative_config(pool.speculation, 1),
+        "skip_tokenizer_init": True,
+        "disable_hybrid_kv_cache_manager": True,
+        "enable_prefix_caching": False,
+        "async_scheduling": False,
+    }
+
+
+def recording_options(model: Model, layers: Sequence[int]) -> Options:
+    """A target that hands over these layers' hidden states. A cached prefix would come without them."""
+    return _with_keys(plain_options(model), "additional_config", {RECORDED: list(layers)}) | {
+        "scheduler_cls": "serve.engine.offline.recording.RecordingScheduler",
+        "enable_prefix_caching": False,
+        "async_scheduling": False,
+    }
+
+
+def _pooled(options: Options, speculation: Speculation) -> Options:
+    """`additional_config` is in the key of vLLM's compile cache, and a head changes the target's graph."""
+    is_head = METHODS[speculation.method].reads_hidden_states
+    pooled = {"head": speculative_config(speculation, 1) if is_head else None}
+    return _with_keys(options, "additional_config", {POOLED: pooled}) | {"async_scheduling": False}
+
+
+def _in_engine(speculation: Speculation) -> Speculation:
+    """With a pool, vLLM has only to verify. It is told `ngram`, which loads nothing, and which never runs."""
+    return Speculation(method="ngram") if speculation.is_separate else speculation
+
+
+def _with_keys(options: Options, option: str, keys: Options) -> Options:
+    """Add to an option that is a mapping, in whichever way the fleet file has written it."""
+    given = nested(options).section(option).values
+    others = {key: value for key, value in options.items() if key.partition(".")[0] != option}
+    return others | {option: {**given, **keys}}
+
+
+def plain_options(model: Model) -> Options:
+    """The model with our worker, for its cures, and no speculation."""
+    worker = "cpu.worker.CpuWorker" if model.on_cpu else "workers.worker.SteeredWorker"
+    return stock_options(model) | {"worker_cls": f"serve.engine.{worker}"}
+
+
+def stock_options(model: Model) -> Options:
+    """The model on vLLM as it comes, which runs no code of ours."""
+    options: Options = {
+        "model": model.model,
+        "served_model_name": model.name,
+        "tensor_parallel_size": model.tensor_parallel,
+        "allowed_media_domains": ["none.invalid"],  # An empty list would let clients have any URL fetched.
+    }
+    if model.on_cpu:
+        options |= _CPU_DEFAULTS
+        options["kv_cache_memory_bytes"] = cpu_kv_bytes(model)
+    if model.tensor_parallel > 1:
+        options["distributed_executor_backend"] = "mp"  # Ray has already given the replica its devices.
+    return options | model.engine
+
+
+def speculative_config(speculation: Speculation, k: int) -> Options:
+    """vLLM's `--speculative-config` for this drafter at a fixed K."""
+    drafter = {"model": speculation.drafter} if speculation.drafter else {}
+    return {
+        **METHODS[speculation.method].vllm_options,
+        **drafter,
+        **speculation.engine,
+        "num_speculative_tokens": k,
+    }
+
+
+def _table_of_every_k(max_k: int, batch: int) -> list[tuple[int, int, int]]:
+    """A K-by-batch-size table that is never consulted, except to capture GPU graphs.
+
+    vLLM captures each K in the table, up to the largest batch that lists it. So every K stands at the top.
+    """
+    ks = range(max(0, max_k + 1 - batch), max_k + 1)
+    return [(1 if k == ks[0] else batch - max_k + k, batch - max_k + k, k) for k in ks]
+
+
+def command_line(options: Mapping[str, object]) -> list[str]:
+    words = []
+    for key, value in options.items():
+        name = key.replace("_", "-")
+        if isinstance(value, str) and value.lower() in ("true", "false"):
+            value = value.lower() == "true"
+        if isinstance(value, bool):
+            words.append(f"--{name}" if value else f"--no-{name}")
+        elif isinstance(value, list):
+            words += [f"--{name}", *map(_word, value)]
+        elif value is not None:
+            words.append(f"--{name}={_word(value)}")
+    return words
+
+
+def _word(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def engine_environment(model: Model) -> dict[str, str]:
+    """Variables for the engine's processes. Call it on the host that will run them."""
+    env = {"VLLM_NO_USAGE_STATS": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    env["VLLM_MAX_STOP_STRINGS"] = str(MAX_STOP_STRINGS)
+    if model.on_cpu:
+        env |= _cpu_environment(model.tensor_parallel, pool_cores(model))
+        if is_true(plain_options(model)["enforce_eager"]):
+            # Or the first request that samples, or wants logprobs, stalls all others for a C++ compiler.
+            env["TORCH_COMPILE_DISABLE"] = "1"
+    if model.speculation:
+        method = METHODS[_in_engine(model.speculation).method]
+        if model.on_cpu:
+            env |= method.cpu_env
+        if len(method.runners) == 1:  # Where both have it, vLLM knows best what the other options allow.
+            env["VLLM_USE_V2_MODEL_RUNNER"] = str(int("V2" in method.runners))
+    return env | model.env
+
+
+def pool_environment(pool: Model) -> dict[str, str]:
+    """On a CPU, each rank of a pool takes one core, which its targets leave to it."""
+    own = {"VLLM_USE_V2_MODEL_RUNNER": "0"} | ({"OMP_NUM_THREADS": "1"} if pool.on_cpu else {})
+    return engine_environment(pool) | own | pool.env
+
+
+def _cpu_environment(ranks: int, spared_cores: int) -> dict[str, str]:
+    cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or sys.maxsize)
+    env = {
+        # vLLM's own binding wants a NUMA node for each rank, and would put every model on the same cores.
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "OMP_NUM_THREADS": str(max(1, (cores - spared_cores) // ranks)),
+        "KMP_BLOCKTIME": "5",  # Idle threads spin for this many ms, then give their core back.
+        # Keeps a lone worker inside the engine's process, which saves a third of the start and 0.7 GiB.
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    }
+    openmp = Path(sys.prefix, "lib", "libiomp5.so")
+    if openmp.exists():
+        env["LD_PRELOAD"] = ":".join(filter(None, (str(openmp), os.environ.get("LD_PRELOAD"))))
+    return env

@@ -1,0 +1,1 @@
+"""A pool's vLLM engine: the drafter, beside a stub in place of the target."""

@@ -1,0 +1,1 @@
+"""In the engine's process: the scheduler, which asks the K controller for a plan every step."""

@@ -1,0 +1,1 @@
+"""Where drafts come from. `base.py` says what a source has to do."""

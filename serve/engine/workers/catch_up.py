@@ -1,0 +1,32 @@
+"""Has a draft model read the tokens it slept through. It knows no model runner."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.forward_context import set_forward_context
+
+from serve.engine.instructions import Span
+from serve.engine.workers.passes import describe
+
+
+@dataclass(frozen=True)
+class Drafter:
+    config: VllmConfig
+    model: torch.nn.Module
+    attention_groups: Sequence[Any]
+    block_size: int
+
+
+def catch_up(
+    drafter: Drafter, spans: Sequence[Span], texts: Sequence[torch.Tensor], blocks: torch.Tensor
+) -> None:
+    """One pass that only fills the drafter's KV cache. Each span has a text and a row of `blocks`."""
+    ranges = [range(span.start, span.end) for span in spans]
+    attention, positions, slots = describe(drafter.attention_groups, drafter.block_size, ranges, blocks)
+    tokens = torch.cat([text[span.start : span.end] for span, text in zip(spans, texts, strict=True)])
+    slots_by_layer = dict.fromkeys(attention, slots)
+    with set_forward_context(attention, drafter.config, num_tokens=len(tokens), slot_mapping=slots_by_layer):
+        drafter.model(input_ids=tokens.to(blocks.device), positions=positions, inputs_embeds=None)

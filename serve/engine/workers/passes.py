@@ -1,0 +1,108 @@
+"""Runs one of vLLM's drafters a pass at a time, on rows of our choosing."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from vllm.forward_context import set_forward_context
+from vllm.v1.attention.backend import CommonAttentionMetadata
+
+from autoscale.speculation.marginal import MarginalCosts
+from serve.protocol.drafts import Draft, Guess, Job, Row
+
+
+def describe(
+    groups: Sequence[Any], block_size: int, ranges: Sequence[range], blocks: torch.Tensor
+) -> tuple[dict[str, object], torch.Tensor, torch.Tensor]:
+    """Attention's metadata by layer, the positions and their slots. Each range has a row of `blocks`."""
+    device = blocks.device
+    starts = torch.tensor([0, *accumulate(map(len, ranges))], dtype=torch.int32)
+    ends = torch.tensor([positions.stop for positions in ranges], dtype=torch.int32)
+    rows = torch.repeat_interleave(starts.diff()).to(device)
+    positions = torch.cat([torch.arange(each.start, each.stop) for each in ranges]).to(device)
+    slots = blocks[rows, positions // block_size].long() * block_size + positions % block_size
+    batch = CommonAttentionMetadata(
+        query_start_loc=starts.to(device),
+        query_start_loc_cpu=starts,
+        seq_lens=ends.to(device),
+        seq_lens_cpu_upper_bound=ends,
+        num_reqs=len(ranges),
+        num_actual_tokens=len(positions),
+        max_query_len=max(map(len, ranges)),
+        max_seq_len=max(each.stop for each in ranges),
+        block_table_tensor=blocks,
+        slot_mapping=slots,
+        positions=positions,
+        is_prefilling=torch.tensor([len(each) > 1 for each in ranges]),
+    )
+    attention: dict[str, object] = {}
+    for group in groups:
+        attention |= dict.fromkeys(group.layer_names, group.build_metadata_for_drafting(batch, 0))
+    return attention, positions, slots
+
+
+def run_pass(
+    proposer: Any, rows: Sequence[Row], blocks: torch.Tensor, size: int, candidates: int = 1
+) -> list[Guess]:
+    """`proposer` is V1's. Its own buffers are used, because its GPU graphs were captured on them.
+
+    `size` is that of a block.
+    """
+    ranges = [range(row.start, row.start + len(row.tokens)) for row in rows]
+    attention, positions, slots = describe(proposer.draft_attn_groups, size, ranges, blocks)
+    count = len(positions)
+    graphs, padded, _ = proposer._determine_batch_execution_and_padding(count)
+    proposer.input_ids[:count] = torch.tensor([token for row in rows for token in row.tokens])
+    proposer._get_positions(count)[...] = positions
+    inputs = {"input_ids": proposer.input_ids[:padded], "positions": proposer._get_positions(padded)}
+    if proposer.pass_hidden_states_to_model:
+        proposer.hidden_states[:count] = torch.cat([_states_for(proposer, row) for row in rows])
+        inputs["hidden_states"] = proposer.hidden_states[:padded]
+    with set_forward_context(
+        attention,
+        proposer.vllm_config,
+        num_tokens=padded,
+        cudagraph_runtime_mode=graphs,
+        slot_mapping=proposer._get_slot_mapping(padded, slots),
+    ):
+        output = proposer.model(**inputs, inputs_embeds=None)
+
+    last = [end - 1 for end in accumulate(map(len, ranges))]
+    hidden, carried = output if isinstance(output, tuple) else (output, None)
+    chances = proposer.model.compute_logits(hidden[last]).softmax(-1, dtype=torch.float32).nan_to_num_()
+    best = chances.topk(candidates) if candidates > 1 else chances.max(-1, keepdim=True)
+    states = [b""] * len(rows) if carried is None else map(to_bytes, carried[last].cpu())
+    return list(map(Guess, best.indices.tolist(), best.values.tolist(), states))
+
+
+def draft(
+    proposer: Any, jobs: Sequence[Job], blocks: torch.Tensor, size: int, costs: MarginalCosts
+) -> list[Draft]:
+    """Unlike vLLM's own loop, it reads no token twice, and drops a request once its draft stops paying."""
+    drafts = [Draft(job.request, [], []) for job in jobs]
+    survivals = [1.0] * len(jobs)
+    rows = {place: Row(job.start, job.tokens) for place, job in enumerate(jobs)}
+    while rows:
+        guesses = run_pass(proposer, list(rows.values()), blocks[list(rows)], size)
+        unfinished = []
+        for (place, row), guess in zip(rows.items(), guesses, strict=True):
+            if jobs[place].length:
+                drafts[place].tokens.append(guess.tokens[0])
+                drafts[place].confidences.append(guess.confidences[0])
+                survivals[place] *= costs.chance(guess.confidences[0])
+            if len(drafts[place].tokens) < jobs[place].length:
+                unfinished.append((place, Row(row.start + len(row.tokens), guess.tokens)))
+        chosen = costs.worth_a_pass([survivals[place] for place, _ in unfinished])
+        rows = dict(unfinished[index] for index in chosen)
+    return drafts
+
+
+def to_bytes(states: torch.Tensor) -> bytes:
+    return bytes(states.contiguous().view(torch.uint8).cpu().numpy().data)
+
+
+def _states_for(proposer: Any, row: Row) -> torch.Tensor:
+    states = torch.frombuffer(bytearray(row.states), dtype=proposer.dtype).view(len(row.tokens), -1)
+    states = states.to(proposer.device)
+    return states if row.own_states else proposer.model.combine_hidden_states(states)

@@ -1,0 +1,196 @@
+"""One request to an in-process ASGI application, answered as frames."""
+
+import asyncio
+import contextlib
+import contextvars
+import logging
+import sys
+import traceback
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable
+
+from starlette.types import ASGIApp, Message, Scope
+
+from serve.protocol.errors import Refusal
+from serve.protocol.frames import Admission, Call, Capacity, Frame, Headers, Tokens, decode_call, encode
+from serve.protocol.splice import Diverged, Splice
+from serve.protocol.transcript import unpacked
+
+logger = logging.getLogger(__name__)
+
+HEARTBEAT_S = 5.0
+
+current_exchange: contextvars.ContextVar["Exchange"] = contextvars.ContextVar("exchange")
+_running: set[asyncio.Task[None]] = set()  # The event loop holds tasks only weakly.
+
+
+async def answer(app: ASGIApp, call: bytes) -> AsyncGenerator[bytes, None]:
+    """An encoded call's encoded frames. Closing it early tells the application that its client has left."""
+    yield encode(Frame(b"", admission=Admission(True, 0, Capacity(sys.maxsize, sys.maxsize))))
+    async with contextlib.aclosing(Exchange(decode_call(call)).frames(app)) as frames:
+        async for frame in frames:
+            yield encode(frame)
+
+
+def log_failure(error: BaseException) -> None:
+    """Without the error's message, which may quote the prompt."""
+    place = "".join(traceback.format_tb(error.__traceback__))
+    logger.error("%s failed with %s at\n%s", current_exchange.get().call.path, type(error).__name__, place)
+
+
+class EngineLost(Exception):
+    """The engine ended with the request in it."""
+
+
+class Exchange:
+    """Gathers what the application writes. Whatever waits when a frame is taken leaves in that frame.
+
+    vLLM opens a stream with status 200 before its engine has looked at the request. So nothing leaves
+    until the engine has admitted it, and a refusal can still have its own status.
+    """
+
+    def __init__(self, call: Call, on_end: Callable[[], None] = lambda: None) -> None:
+        """`on_end` is called when the application has done, whether or not the client has read it all."""
+        self.call, self._on_end = call, on_end
+        self._asked = False
+        self.is_admitted = False
+        self.prepared = asyncio.Event()
+        """Set when its prompts have been tokenised."""
+        self.is_streaming = self._is_generating = self._has_sent_status = False
+        self._refusal: Refusal | None = None
+        self._status: int | None = None
+        self._headers: Headers = []
+        self._chunks: list[bytes] = []
+        self._tokens: list[Tokens] = []
+        self._finished = False
+        self._written = asyncio.Event()
+        self.client_left = asyncio.Event()
+        self._lost = self._beat_is_due = False
+        earlier = unpacked(call.transcript)
+        self._splice = Splice(b"".join(frame.body for frame in earlier)) if earlier else None
+        self.earlier_tokens: dict[int, list[Tokens]] = defaultdict(list)
+        """By prompt: what a lost replica had generated for this request."""
+        for frame in earlier:
+            for tokens in frame.tokens:
+                self.earlier_tokens[tokens.prompt].append(tokens)
+
+    def when_ended(self, callback: Callable[[], None]) -> None:
+        self._task.add_done_callback(lambda _: callback())
+
+    def admit(self) -> None:
+        self.is_admitted = True
+        self._written.set()
+
+    def generating(self) -> None:
+        """The engine has made a token."""
+        if not (self._is_generating or self.is_streaming):
+            self._is_generating = self._beat_is_due = True
+            self._written.set()
+
+    def fail(self, refusal: Refusal) -> None:
+        """End the answer with this status or, if it is too late for that, with an error event."""
+        if self._finished:
+            return
+        if self._has_sent_status:
+            self._chunks.append(refusal.event(self.call.path))
+        else:
+            self._refusal = self._refusal or refusal
+        self._finished = True
+        self._written.set()
+
+    def lose(self) -> None:
+        if not self._finished:
+            self._lost = self._finished = True
+            self._written.set()
+
+    def record(self, tokens: Tokens) -> None:
+        if self.is_streaming:  # Any other answer starts again if its replica is lost.
+            self._tokens.append(tokens)
+
+    async def frames(self, app: ASGIApp) -> AsyncGenerator[Frame, None]:
+        context = contextvars.copy_context()
+        context.run(current_exchange.set, self)
+        task = self._task = asyncio.create_task(self._run(app), context=context)
+        _running.add(task)
+        task.add_done_callback(_running.discard)
+        self.when_ended(self._on_end)
+        self._heartbeat = asyncio.get_running_loop().call_later(HEARTBEAT_S, self._beat)
+        try:
+            while not self._finished:
+                await self._written.wait()
+                self._written.clear()
+                if not self._finished and self.is_admitted and (self._status or self._chunks):
+                    yield self._take()
+                elif self._beat_is_due:
+                    self._beat_is_due = False
+                    yield Frame(b"", is_generating=self._is_generating)
+            if self._lost:
+                raise EngineLost
+            yield self._take()
+        finally:
+            self._heartbeat.cancel()
+            # Not `task.cancel()`: vLLM runs its handler in a further task, which only a disconnect stops.
+            self.client_left.set()
+
+    def _beat(self) -> None:
+        self._heartbeat = asyncio.get_running_loop().call_later(HEARTBEAT_S, self._beat)
+        self._beat_is_due = True
+        self._written.set()
+
+    def _take(self) -> Frame:
+        if self._refusal:
+            body = self._refusal.body(self.call.path)
+            return Frame(body, [], True, self._refusal.status, [(b"content-type", b"application/json")])
+        frame = Frame(b"".join(self._chunks), self._tokens, self._finished, self._status, self._headers)
+        self._chunks, self._tokens, self._status, self._headers = [], [], None, []
+        self._has_sent_status = True
+        return frame
+
+    async def _run(self, app: ASGIApp) -> None:
+        try:
+            await app(self._scope(), self._receive, self._send)
+        except Exception as error:
+            log_failure(error)
+            self.fail(Refusal(500, "the engine failed while answering"))
+        finally:
+            self._finished = True
+            self._written.set()
+
+    def _scope(self) -> Scope:
+        return {
+            "type": "http",
+            "asgi": {"version": "3.0", "spec_version": "2.3"},  # From 2.4, Starlette ignores disconnects.
+            "http_version": "1.1",
+            "scheme": "http",
+            "method": self.call.method,
+            "path": self.call.path,
+            "raw_path": self.call.path.encode(),
+            "root_path": "",
+            "query_string": b"",
+            "headers": self.call.headers,
+        }
+
+    async def _receive(self) -> Message:
+        if not self._asked:
+            self._asked = True
+            return {"type": "http.request", "body": self.call.body}
+        await self.client_left.wait()
+        return {"type": "http.disconnect"}
+
+    async def _send(self, message: Message) -> None:
+        if self._finished:
+            return
+        if message["type"] == "http.response.start":
+            self._status, self._headers = message["status"], list(message["headers"])
+            self.is_streaming = True
+            self._splice = self._splice if self._status == 200 else None
+        else:
+            body = message.get("body", b"")
+            try:
+                if unsent := self._splice.unsent(body) if self._splice else body:
+                    self._chunks.append(unsent)
+            except Diverged:
+                cause = "the stream's replica was lost, and another cannot repeat its beginning"
+                self.fail(Refusal(503, cause))
+            self._finished |= not message.get("more_body", False)
+        self._written.set()

@@ -1,0 +1,119 @@
+"""What `/speculation` says of each model and replica."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from configs.schema.fleet import K
+
+
+@dataclass
+class LinkState:
+    """A target's link to its pool. Counts and seconds add up from the engine's start."""
+
+    connected: bool = False
+    problem: str | None = None
+    answers: int = 0
+    deadline_misses: int = 0
+    round_trip_s: float = 0.0
+    link_s: float = 0.0
+    """The part of the round trips that the pool did not spend on the asks."""
+    drafts: int = 0
+    prepared_drafts: int = 0
+    """Those that were drafted while the target was still verifying."""
+
+
+class PoolLoad(msgspec.Struct, frozen=True):
+    host: str
+    port: int
+    targets: int
+    requests: int
+    kv_use: float
+    passes: int
+    answering_s: float
+    """Spent on passes that a target was waiting for. Like the next, it adds up from the start."""
+    preparing_s: float
+
+
+class PoolReport(msgspec.Struct, frozen=True):
+    replica: str
+    load: PoolLoad
+
+
+class SpeculationState(msgspec.Struct, frozen=True):
+    """The scheduler's own account. Lists go by draft position, and counts run from the engine's start."""
+
+    k: int
+    """What the controller has settled on, or the pin. A probe may differ for a step or two."""
+    mode: K
+    reason: str
+    tokens_per_s: dict[int, float]
+    acceptance: list[float]
+    estimated_gain: float | None
+    """The throughput of recent steps over that at K=0. None until K=0 has been timed at such a load."""
+    drafter_useless: bool
+    drafted_tokens: list[int]
+    accepted_tokens: list[int]
+    lookup_tokens: int
+    lookup_accepted_tokens: int
+    steps_by_k: list[int]
+    accepted_length: float | None
+    """Tokens that a request gains in a step, lately: 1 without speculation."""
+    link: LinkState | None = None
+
+
+class Traffic(msgspec.Struct, frozen=True):
+    running: int = 0
+    waiting: int = 0
+    kv_use: float = 0.0
+    time_to_first_token_s: float | None = None
+    time_per_token_s: float | None = None
+
+
+class ReplicaReport(msgspec.Struct, frozen=True):
+    replica: str
+    runner: str
+    traffic: Traffic
+    speculation: SpeculationState | None
+    warnings: list[str]
+    node: str = ""
+    drafter_disabled: bool = False
+    """It came back without its drafter, after too many crashes."""
+
+
+class Scaling(msgspec.Struct, frozen=True):
+    """A policy's last decision."""
+
+    wanted: int
+    granted: int
+    """Fewer than wanted, if the cluster is full."""
+    reason: str
+    capacity_per_s: float | None
+    """Requests that one replica can take within the latency targets."""
+    proven: str
+    """The last version that was seen to run."""
+
+
+class GatewayReport(msgspec.Struct, frozen=True):
+    gateway: str
+    requests: dict[tuple[str, str, int], int]
+    """By model, key and status."""
+    failovers: dict[str, dict[str, int]]
+    """By model and outcome."""
+    waiting: dict[str, int]
+
+
+class ModelReport(msgspec.Struct, frozen=True):
+    name: str
+    method: str | None
+    drafter: str | None
+    k: K | None
+    max_k: int | None
+    replicas: list[ReplicaReport]
+    pool: list[PoolReport] | None = None
+    """The replicas that answer, if its drafter is separate."""
+    scaling: Scaling | None = None
+
+
+class FleetReport(msgspec.Struct, frozen=True):
+    models: list[ModelReport]

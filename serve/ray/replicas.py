@@ -1,0 +1,74 @@
+"""The replicas of one Serve deployment, as another deployment sees them.
+
+Serve keeps the list, also while its controller is down. We choose among them ourselves, because its routers
+cannot be told to avoid one, and hold a request for ever when there is none.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from typing import Any
+
+import grpc
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve._private.request_router import PendingRequest
+from ray.serve.exceptions import RayServeException
+
+from serve.protocol.errors import Unreachable
+
+ASK_TIMEOUT_S = 3.0
+_FAILURES = (RayError, RayServeException, grpc.RpcError)
+
+
+class Replicas:
+    def __init__(self, deployment: str, application: str) -> None:
+        # gRPC takes a third of the CPU time per frame that Ray's object references do.
+        self._handle = serve.get_deployment_handle(deployment, application, _check_exists=False).options(
+            _by_reference=False
+        )
+        self.application = application
+
+    @property
+    def nodes(self) -> dict[str, str]:
+        """The id of each running replica, with its node's address."""
+        return {name: replica._replica_info.node_ip for name, replica in self._running().items()}
+
+    @property
+    def available(self) -> bool:
+        return bool(self._running())
+
+    async def ask_all(
+        self, method: str, timeout_s: float = ASK_TIMEOUT_S, node: str = "", arguments: Sequence[object] = ()
+    ) -> list[Any]:
+        """Call a method on every replica, or a node's, and return the answers that came in time."""
+
+        async def ask(replica: str) -> Any:
+            return await asyncio.wait_for(
+                self._send(replica, method, False, *arguments).get_async(), timeout_s
+            )
+
+        asked = [ask(replica) for replica, its_node in self.nodes.items() if node in ("", its_node)]
+        answers = await asyncio.gather(*asked, return_exceptions=True)
+        return [answer for answer in answers if not isinstance(answer, BaseException)]
+
+    async def stream(self, replica: str, method: str, argument: bytes) -> AsyncGenerator[bytes, None]:
+        try:
+            result = self._send(replica, method, True, argument)
+            try:
+                async for item in result:
+                    yield item
+            finally:
+                result.cancel()
+        except _FAILURES as error:
+            raise Unreachable from error
+
+    def _running(self) -> dict[str, Any]:
+        router = self._handle._router._asyncio_router.request_router
+        return {each.unique_id: replica for each, replica in router.curr_replicas.items()} if router else {}
+
+    def _send(self, replica: str, method: str, stream: bool, *arguments: object) -> Any:
+        if not (running := self._running().get(replica)):
+            raise Unreachable
+        _, metadata = self._handle.options(method_name=method, stream=stream)._init_router_and_get_metadata()
+        request = PendingRequest(args=list(arguments), kwargs={}, metadata=metadata)
+        return running.try_send_request(request, with_rejection=False)

@@ -1,0 +1,1 @@
+"""A target replica: the Serve deployment around one vLLM engine."""

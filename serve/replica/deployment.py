@@ -1,0 +1,214 @@
+"""A target replica: one vLLM engine, behind a streaming handle method."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import random
+import time
+from collections.abc import AsyncIterator, Mapping
+from typing import Any
+
+import ray
+from msgspec.json import encode as json
+from prometheus_client import REGISTRY
+from prometheus_client.core import GaugeMetricFamily
+from ray import serve
+
+from configs.errors import UserError
+from configs.models.snapshots import on_this_host
+from configs.schema.fleet import K, Model
+from serve.autoscaling.meters import LoadMeter
+from serve.engine.options import engine_environment, engine_options
+from serve.pool.deployment import POOL_DEPLOYMENT
+from serve.protocol.admission import Door
+from serve.protocol.exchange import EngineLost, Exchange
+from serve.protocol.frames import Call
+from serve.protocol.metrics import TrafficMeter, exposition, speculation_families
+from serve.protocol.reports import ReplicaReport, SpeculationState
+from serve.ray.boundary import boundary
+from serve.ray.replica_logs import keep_log_open
+from serve.ray.replica_port import bind_to_node_address
+from serve.ray.replicas import Replicas
+from serve.replica.pool_choice import Choice
+from serve.replica.responding import respond
+from serve.replica.watchdog import until_lost
+from serve.state import live_state, replica_config
+from serve.state.crashes import TOO_MANY, Crashes
+
+logger = logging.getLogger("ray.serve")
+
+SYNC_PERIOD_S = 5.0
+STATE_WAIT_S = 1.0  # The engine answers between steps. In a long one, its last answer will do.
+LATENCY_READINGS = 12
+LINK_PERIOD_S = 3.0
+LAST_WORDS_S = 2.0  # In which the gateways hear why their requests were lost.
+
+
+def live_settings(model: Model) -> dict[str, Any]:
+    """A target's `user_config`: what may change without a restart."""
+    speculation = model.speculation
+    steering = {"k": speculation.k, "lookup": speculation.looks_up} if speculation else {}
+    return steering | {"max_queue": model.max_queue, "frozen_after_s": model.frozen_after_s}
+
+
+@boundary
+class Target:
+    async def __init__(self, version: str, drafter_name: str | None, pool: str | None) -> None:  # type: ignore[misc]
+        """`drafter_name` is as the operator wrote it; the model may name the folder it was fetched to."""
+        bind_to_node_address()
+        model = self._model = await asyncio.to_thread(replica_config.load, version)
+        self._settings, self._version = live_settings(model), version
+        crashes = await live_state.crashes(model.name).get() or Crashes()
+        self._drafter_disabled = bool(model.speculation) and crashes.are_too_many(time.time(), version)
+        if self._drafter_disabled:
+            model, pool = model.model_copy(update={"speculation": None}), None
+        model = await asyncio.to_thread(on_this_host, model)
+        os.environ.update(engine_environment(model))
+        keep_log_open()
+        from serve.engine.api.server import Engine  # vLLM reads its environment on import.
+
+        self._model = model
+        self._drafter_name = drafter_name
+        self._id = serve.get_replica_context().replica_tag
+        self._state: SpeculationState | None = None
+        self._was_linked = False
+        self._alone_per_token_s = 0.0
+        self._syncing = asyncio.Lock()
+        self._learned = live_state.learned(f"{model.name}/{version}")
+        self._engine = await Engine.start(engine_options(model))
+        await self._prove_that_it_generates()
+        self._door = Door(self._engine.batch)
+        self._traffic = TrafficMeter(REGISTRY, LATENCY_READINGS)
+        self._load = LoadMeter(REGISTRY, self._engine.batch)
+        self._tasks = [asyncio.create_task(self._end_with_the_engine())]
+        if model.speculation:
+            if knowledge := await self._learned.last_known():
+                await self._engine.adopt(knowledge)
+            await self.sync()
+            self._tasks.append(asyncio.create_task(self._follow()))
+        if pool:
+            self._tasks.append(asyncio.create_task(self._stay_linked(pool)))
+        for warning in self._warnings():
+            logger.warning(warning)
+
+    async def reconfigure(self, settings: Mapping[str, Any]) -> None:
+        self._settings, self._door.max_queue = dict(settings), settings["max_queue"]
+        await self.report()
+
+    async def respond(self, call: bytes) -> AsyncIterator[bytes]:
+        async with contextlib.aclosing(respond(self._engine, self._door, call)) as frames:
+            async for frame in frames:
+                yield frame
+
+    async def sync(self) -> None:
+        """Bring the engine's K in line with the operator's, and take note of its state."""
+        if not (speculation := self._model.speculation):
+            return
+        async with self._syncing:
+            pin = await live_state.operators_k(self._model.name).last_known()
+            k: K = self._settings["k"] if pin is None else pin
+            k = k if k == "adaptive" else min(k, speculation.max_k)
+            state = await self._engine.steer(k, self._settings["lookup"])
+            warned, self._state = self._warnings(), state
+        for warning in set(self._warnings()).difference(warned):
+            logger.warning(warning)
+
+    async def report(self) -> ReplicaReport:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.sync(), STATE_WAIT_S)
+        return ReplicaReport(
+            self._id,
+            self._engine.runner,
+            self._traffic.read(),
+            self._state,
+            self._warnings(),
+            ray.util.get_node_ip_address(),
+            self._drafter_disabled,
+        )
+
+    async def metrics(self) -> tuple[str, bytes]:
+        state = (await self.report()).speculation
+        disabled = GaugeMetricFamily(
+            "specfleet_drafter_disabled", "1 if crashes cost it its drafter.", self._drafter_disabled
+        )
+        ours = [disabled, *(speculation_families(state) if state else ())]
+        return self._id, exposition([*REGISTRY.collect(), *ours])
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        door = self._door
+        if self._state and door.held:
+            with contextlib.suppress(TimeoutError):
+                alone_s = await asyncio.wait_for(self._engine.alone_per_token_s(), STATE_WAIT_S)
+                self._alone_per_token_s = alone_s or self._alone_per_token_s
+        return self._load.read(time.monotonic(), door.arrivals, door.held, self._alone_per_token_s)._asdict()
+
+    async def check_health(self) -> None:
+        await self._engine.check_health()
+
+    def __del__(self) -> None:
+        for task in getattr(self, "_tasks", ()):
+            task.cancel()
+        if hasattr(self, "_engine"):
+            self._engine.shutdown()
+
+    def _warnings(self) -> list[str]:
+        if self._drafter_disabled:
+            return [f"{self._model.name} crashed {TOO_MANY} times, so this replica runs without its drafter"]
+        if self._state and self._state.link and self._state.link.problem and self._was_linked:
+            return [f"{self._model.name} has lost its pool, and goes on at K=0: {self._state.link.problem}"]
+        if not (self._drafter_name and self._state and self._state.drafter_useless):
+            return []
+        return [
+            f"almost no draft from {self._drafter_name} is accepted by {self._model.name}, "
+            "so adaptive K turns speculation off; check that the drafter suits this target"
+        ]
+
+    async def _prove_that_it_generates(self) -> None:
+        """Serve sends a replica no request, and an update goes no further, until this has passed."""
+        body = json({"prompt": [0], "max_tokens": 1, "temperature": 0})
+        call = Call("POST", "/v1/completions", [(b"content-type", b"application/json")], body)
+        try:
+            answer = [frame async for frame in Exchange(call).frames(self._engine.app)][-1]
+        except EngineLost:
+            raise UserError("the engine started, and died on its first request") from None
+        if answer.status != 200:
+            raise UserError(f"the engine started, but does not generate: {answer.body.decode():.300}")
+
+    async def _end_with_the_engine(self) -> None:
+        """Serve would wait for three health checks to fail before it started another replica."""
+        logger.error(await until_lost(self._engine, lambda: self._settings["frozen_after_s"]))
+        record = live_state.crashes(self._model.name)
+        await record.try_put((await record.last_known() or Crashes()).with_one_at(time.time(), self._version))
+        await asyncio.sleep(LAST_WORDS_S)
+        os._exit(1)
+
+    async def _follow(self) -> None:
+        """Catch a pin that was set while this replica was starting, and share what it has learned."""
+        shared = None
+        while True:
+            await asyncio.sleep(SYNC_PERIOD_S)
+            try:
+                await self.sync()
+                knowledge = await self._engine.knowledge()
+                if knowledge.cost and knowledge != shared and await self._learned.try_put(knowledge):
+                    shared = knowledge
+            except Exception:
+                logger.exception("could not reach the engine; trying again")
+
+    async def _stay_linked(self, pool: str) -> None:
+        replicas, choice = Replicas(POOL_DEPLOYMENT, pool), Choice(random.Random())
+        secret = await live_state.link_secret()
+        while True:
+            try:
+                if self._state and self._state.link and self._state.link.problem:
+                    choice.link_failed(time.monotonic())
+                if self._door.held and not replicas.available:
+                    await live_state.knock(pool)
+                if replica := choice.move(await replicas.ask_all("report"), time.monotonic()):
+                    await self._engine.link(replica.load.host, replica.load.port, pool, secret)
+                    self._was_linked = True
+                    await self.sync()
+            except Exception:
+                logger.exception("could not link the engine to its pool; trying again")
+            await asyncio.sleep(LINK_PERIOD_S)

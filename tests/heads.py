@@ -11,7 +11,7 @@ from tests.models import TINY_CONTEXT
 A, B, MASK = 64, 65, 254
 BLOCK = 4
 SAMPLED_PROMPT = [10, 20, 30]
-BAR = 0.4  # DSpark's random confidences fall on both sides of it.
+THRESHOLD = 0.4  # DSpark's random confidences fall on both sides of it.
 WIDTH, VOCABULARY, RANK = 128, 256, 16
 SHAPE = {
     "vocab_size": VOCABULARY,

@@ -11,7 +11,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from autoscale.speculation.belief import Belief, Floats
+from autoscale.speculation.kalman import Floats, KalmanState
 
 Counts = NDArray[np.uint8]
 
@@ -25,7 +25,7 @@ DRIFT = 0.008  # Of the level, in a step.
 # A sequential test of "2% of first tokens are accepted" against "30% are", in log odds.
 MISS, HIT = math.log(0.98 / 0.7), math.log(0.02 / 0.3)
 CONVINCED = 16 * MISS
-TRIAL_DRAFTS = 32  # Enough for a verdict in spite of a lucky hit.
+TEST_DRAFTS = 32  # Enough for a verdict in spite of a lucky hit.
 
 
 class Acceptance:
@@ -36,16 +36,16 @@ class Acceptance:
         covariance[:max_k, :max_k] = LEVEL_SPREAD**2 + POSITION_SPREAD**2 * (walk + np.eye(max_k))
         covariance[max_k:, max_k:] = OFFSET_SPREAD**2 * walk
         memory = np.repeat([float(POSITION_MEMORY_STEPS), OFFSET_MEMORY_STEPS], max_k)
-        self.belief = Belief(np.repeat([GUESS, 0.0], max_k), covariance, memory)
+        self.state = KalmanState(np.repeat([GUESS, 0.0], max_k), covariance, memory)
         self.drafts = 0
         self.useless = False
-        self._suspicion = 0.0
+        self._log_odds = 0.0
         self._bias = 0.0
 
     @property
     def informed(self) -> bool:
         """By drafts of our own, or by another replica's."""
-        return bool(self.drafts) or self.belief.adopted
+        return bool(self.drafts) or self.state.adopted
 
     @property
     def undecided(self) -> bool:
@@ -53,13 +53,13 @@ class Acceptance:
         return self.drafts * MISS < CONVINCED
 
     @property
-    def on_trial(self) -> bool:
-        """Whether the drafter has begun with misses, and a few more drafts would condemn or clear it."""
-        return self._suspicion > 0 and not self.useless and self.drafts < TRIAL_DRAFTS
+    def is_suspect(self) -> bool:
+        """Whether the drafter has begun with misses, and a few more drafts would show if it is useless."""
+        return self._log_odds > 0 and not self.useless and self.drafts < TEST_DRAFTS
 
     def chances(self, ks: list[int]) -> Floats:
         """By draft length and position."""
-        positions, offsets = self.belief.mean[: self._max_k], self.belief.mean[self._max_k - 1 :]
+        positions, offsets = self.state.mean[: self._max_k], self.state.mean[self._max_k - 1 :]
         chances: Floats = np.minimum(np.maximum(positions + offsets[np.maximum(ks, 1), None], 0.001), 0.999)
         return chances
 
@@ -67,11 +67,11 @@ class Acceptance:
         """Of quantities, one for each draft length, that have these slopes against its chances."""
         by_offset = np.equal.outer(ks, range(1, self._max_k + 1)) * slopes.sum(axis=1, keepdims=True)
         gradient = np.concatenate([slopes, by_offset], axis=1)
-        return self.belief.joint_doubt(gradient)
+        return self.state.covariance_of(gradient)
 
     def age(self, steps: int) -> None:
-        self.belief.age(steps)
-        if self.belief.covariance[0, 0] < LEVEL_SPREAD**2:
+        self.state.age(steps)
+        if self.state.covariance[0, 0] < LEVEL_SPREAD**2:
             self._loosen(steps * DRIFT**2)
 
     def record(self, k: int, verified: Counts, accepted: Counts) -> None:
@@ -83,22 +83,22 @@ class Acceptance:
 
         slopes = np.eye(depth, 2 * self._max_k)
         slopes[:, self._max_k + k - 1] = 1
-        expected = slopes @ self.belief.mean
+        expected = slopes @ self.state.mean
         errors = hits / reached - expected
         noises = np.maximum(expected * (1 - expected), 0.06) / reached
-        self._bias += (errors[0] / math.sqrt(noises[0] + self.belief.covariance[0, 0]) - self._bias) / 8
+        self._bias += (errors[0] / math.sqrt(noises[0] + self.state.covariance[0, 0]) - self._bias) / 8
         if abs(self._bias) > 0.85:  # Errors keep falling on one side: the text has changed.
             self._bias = 0.0
             self._loosen(min(errors[0] ** 2, LEVEL_SPREAD**2))
-        self.belief.update_many(slopes, errors, noises)
+        self.state.update_many(slopes, errors, noises)
 
     def _loosen(self, variance: float) -> None:
-        self.belief.covariance[: self._max_k, : self._max_k] += variance
+        self.state.covariance[: self._max_k, : self._max_k] += variance
 
     def _judge(self, drafts: int, hits: int) -> None:
         self.drafts += drafts
-        self._suspicion = min(max(self._suspicion + hits * HIT + (drafts - hits) * MISS, 0.0), CONVINCED)
-        self.useless = self._suspicion > (0.0 if self.useless else CONVINCED - MISS / 2)
+        self._log_odds = min(max(self._log_odds + hits * HIT + (drafts - hits) * MISS, 0.0), CONVINCED)
+        self.useless = self._log_odds > (0.0 if self.useless else CONVINCED - MISS / 2)
 
 
 def _at_least(lengths: Counts, k: int) -> NDArray[np.intp]:

@@ -16,8 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autoscale.speculation.belief import Belief, Floats
-from autoscale.speculation.messages import Load
+from autoscale.speculation.kalman import Floats, KalmanState
 
 
 class Work(NamedTuple):
@@ -75,14 +74,16 @@ BY_PASSES = BY_TOKENS + KNOTS
 
 
 class StepCost:
-    def __init__(self, max_k: int) -> None:
+    def __init__(self, max_k: int, max_passes: int) -> None:
+        """Passes beyond `max_passes` cost nothing more."""
+        self._max_passes = max_passes
         self._by_longest = BY_PASSES + max_k + 1
         size = self._by_longest + max_k + 1
         self._drafting = np.zeros((size, size))  # The pattern of a change that all K above 0 share.
         for zero in BY_PASSES, self._by_longest:
             above = slice(zero + 1, zero + 1 + max_k)
             self._drafting[above, above] = 1
-        self.belief = _prior(self._drafting)
+        self.state = _prior(self._drafting)
         self.noise = 0.12
         self._steps = 0
         self._bias = 0.0
@@ -100,25 +101,24 @@ class StepCost:
     def predict(self, works: Sequence[Work]) -> tuple[Floats, Floats]:
         """Each work's seconds, and the covariance of their logarithms."""
         logs, slopes = self._linearise(works)
-        return np.exp(logs), self.belief.joint_doubt(slopes)
+        return np.exp(logs), self.state.covariance_of(slopes)
 
     @property
     def read_s(self) -> float:
         """What it takes the drafter to read one more token."""
-        return math.exp(self.belief.mean[PACE] + self.belief.mean[CAUGHT_UP])
+        return math.exp(self.state.mean[PACE] + self.state.mean[CAUGHT_UP])
 
     @property
     def pass_s(self) -> tuple[float, float]:
         """What one more draft pass takes: in itself, and for each request in it."""
-        mean = self.belief.mean
+        mean = self.state.mean
         return math.exp(mean[PACE] + mean[PASSES]), math.exp(mean[PACE] + mean[ROWS])
 
-    def wake_s(self, load: Load) -> float:
-        """What it would take for the drafter to catch up."""
-        if not load.backlog_tokens:
+    def catch_up_s(self, asleep: Work, backlog_tokens: int) -> float:
+        """How much longer this step would take if the drafter read its backlog in it."""
+        if not backlog_tokens:
             return 0.0
-        asleep = Work(max(load.decoding, 1), 0, 0, 0, load.context_tokens)
-        (before, after), _ = self._linearise([asleep, asleep._replace(caught_up_tokens=load.backlog_tokens)])
+        (before, after), _ = self._linearise([asleep, asleep._replace(caught_up_tokens=backlog_tokens)])
         return math.exp(after) - math.exp(before)
 
     def record(self, work: Work, seconds: float, drafting_seconds: float = 0.0) -> None:
@@ -126,14 +126,14 @@ class StepCost:
         self._steps += 1
         self._recent_ks.append(work.passes)
         if self._steps % AGE_EVERY_STEPS == 0:
-            self.belief.age(AGE_EVERY_STEPS)
+            self.state.age(AGE_EVERY_STEPS)
         if self._steady and self._steps % max(min(work.requests // REQUESTS_PER_SKIP, MOST_SKIPPED), 1):
             return
         logs, slopes = self._linearise([work])
         error = math.log(seconds) - logs[0]
         if self._steps <= WARM_UP_STEPS:
             # First steps are often many times too slow, and never too fast.
-            self.belief.mean[PACE] += error if self._steps == 1 else min(error, 0.0)
+            self.state.mean[PACE] += error if self._steps == 1 else min(error, 0.0)
         else:
             self._fit(work, slopes[0], _bounded(error))
             if 0 < drafting_seconds < seconds:
@@ -144,16 +144,16 @@ class StepCost:
         (log,), (slope,) = self._linearise([work._replace(passes=0, caught_up_tokens=0)])
         error = _bounded(math.log(target_seconds) - log)
         noise = self._variance(slope)
-        self.belief.update(slope, error, _heavy_tailed(noise, error))
+        self.state.update(slope, error, _heavy_tailed(noise, error))
 
     def _variance(self, slope: Floats) -> float:
         """Prefills vary in ways that we cannot see."""
         return self.noise**2 + (float(slope[PREFILL]) / 2) ** 2
 
     def _fit(self, work: Work, slope: Floats, error: float) -> None:
-        self.belief.covariance[PACE, PACE] += (self.noise / 10) ** 2  # Machines drift.
+        self.state.covariance[PACE, PACE] += (self.noise / 10) ** 2  # Machines drift.
         noise = self._variance(slope)
-        surprise = error / math.sqrt(self.belief.doubt(slope) + noise)
+        surprise = error / math.sqrt(self.state.variance_of(slope) + noise)
         capped = max(-3.0, min(surprise, 3.0))
         if not work.prefill_tokens:
             self.noise *= math.sqrt(1 + (capped**2 - 1) / min(self._steps + 8, 100))
@@ -165,13 +165,13 @@ class StepCost:
         if surprise < -4 or abs(self._bias) > 0.95:
             change = error if surprise < -4 else median(self._recent_errors)
             self._reopen(work, change**2)
-        self.belief.update(slope, error, _heavy_tailed(noise, error - change))
+        self.state.update(slope, error, _heavy_tailed(noise, error - change))
 
     def _reopen(self, work: Work, variance: float) -> None:
         """The change may be in the whole machine, in drafting, or in this K alone. Probes will tell."""
         self._bias = 0.0
-        self.belief.age(UPSET_STEPS)
-        covariance = self.belief.covariance
+        self.state.age(UPSET_STEPS)
+        covariance = self.state.covariance
         # A surprise that comes with a new K is more likely that K's doing than the machine's.
         covariance[PACE, PACE] += variance * (1.0 if self._steady else 0.25)
         variance = min(variance, 0.25)
@@ -183,10 +183,12 @@ class StepCost:
 
     def _linearise(self, works: Sequence[Work]) -> tuple[list[float], Floats]:
         """Each work's log seconds, and the gradient of that with respect to the state."""
-        state = self.belief.mean.tolist()
+        state = self.state.mean.tolist()
         weights = list(map(math.exp, state[WEIGHTS]))
         logs, slopes = [], np.zeros((len(works), len(state)))
         for work, slope in zip(works, slopes, strict=True):
+            if work.passes > self._max_passes:
+                work = work._replace(passes=self._max_passes)
             parts = list(map(mul, weights, work.amounts(knee=1 / weights[0])))
             total = 1 + sum(parts)
             slope[WEIGHTS] = [part / total for part in parts]
@@ -217,7 +219,7 @@ def _heavy_tailed(variance: float, error: float) -> float:
     return variance + max(error - 2.5 * math.sqrt(variance), 0.0) ** 2
 
 
-def _prior(drafting: Floats) -> Belief:
+def _prior(drafting: Floats) -> KalmanState:
     size = len(drafting)
     mean, spreads = np.zeros(size), np.full(size, K_SPREAD)
     mean[WEIGHTS] = np.log(GUESSES)
@@ -234,4 +236,4 @@ def _prior(drafting: Floats) -> Belief:
     doublings = np.subtract.outer(range(KNOTS), range(KNOTS)) / KNOTS_PER_DOUBLING
     covariance[BY_TOKENS:BY_PASSES, BY_TOKENS:BY_PASSES] += KNEE_SPREAD**2 * np.exp(-((doublings / 2) ** 2))
     memory = np.where(index < UNEQUAL, WEIGHT_MEMORY_STEPS, CORRECTION_MEMORY_STEPS)
-    return Belief(mean, covariance, memory)
+    return KalmanState(mean, covariance, memory)

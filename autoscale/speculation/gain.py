@@ -15,7 +15,7 @@ from autoscale.speculation.cost import StepCost, Work
 MEMORY_STEPS, AGE_EVERY_STEPS = 1000, 50
 FEWEST_PLAIN_STEPS = 4  # Without them the cost of K=0 is an extrapolation, however sure the model is.
 MOST_ERROR, FADING_ERROR = 0.05, 0.045
-# The filter expects costs to wander. Where steps are steadier than this, its doubt overstates its error.
+# The filter expects costs to wander. Where steps are steadier than this, its variance overstates its error.
 ROUGH_NOISE, LEAST_ERROR_SHARE = 0.1, 0.5
 
 
@@ -83,9 +83,9 @@ class GainMeter:
         taken_s = taken.sum() + self._prefill_s
         at_k_0_s = at_k_0.sum() + max(self._prefill_s - self._prefill_read_tokens * cost.read_s, 0.0)
         slope = at_k_0 / at_k_0_s - taken / taken_s
-        doubt = math.sqrt(max(slope @ covariance @ slope, 0.0))
+        deviation = math.sqrt(max(slope @ covariance @ slope, 0.0))
         share = min(max(cost.noise / ROUGH_NOISE, LEAST_ERROR_SHARE), 1.0)
-        return Gain(float(at_k_0_s / taken_s), doubt * share)
+        return Gain(float(at_k_0_s / taken_s), deviation * share)
 
     def _age(self) -> None:
         kept = 1 - AGE_EVERY_STEPS / MEMORY_STEPS

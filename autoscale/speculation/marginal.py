@@ -1,4 +1,8 @@
-"""What a draft token is worth, given the drafter's confidence in it, and what it costs."""
+"""The one rule: a draft token is worth having while its chance of being accepted exceeds its marginal cost.
+
+Costs are counted in tokens: those that the engine could have made in the same time. The rule trims a hard
+request's draft, ends a draft by the drafter's confidence, cuts a block and sizes a lookup.
+"""
 
 import math
 from bisect import bisect
@@ -6,9 +10,18 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from autoscale.speculation.cost import StepCost, Work
+
 BANDS = (0.15, 0.25, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97)  # Their edges, in the drafter's own probability.
 PRIOR_TRIALS, MEMORY_TRIALS, OVERALL_TRIALS = 8, 200, 50
 FIRST_GUESS = 0.8
+
+
+def verifying_cost(cost: StepCost, whole: Work, tokens_per_s: float, kept_tokens: int = 0) -> float:
+    """The mean cost of each draft token that is saved by verifying only `kept_tokens` of this step's."""
+    cut = whole._replace(longest=min(whole.longest, kept_tokens), draft_tokens=kept_tokens)
+    (whole_s, cut_s), _ = cost.predict([whole, cut])
+    return float(tokens_per_s * max(whole_s - cut_s, 0.0) / (whole.draft_tokens - kept_tokens))
 
 
 class Calibration:
@@ -28,12 +41,12 @@ class Calibration:
 
 @dataclass(frozen=True)
 class MarginalCosts:
-    """Prices are in tokens: those that the engine could have made in the same time."""
+    """What a drafter needs to apply the rule by itself, a token at a time."""
 
     chances: tuple[float, ...]
     """By band of confidence."""
     verifying: float
-    """The price of verifying one draft token."""
+    """The cost of verifying one draft token."""
     per_row: float
     """Of one more request in a draft pass."""
     per_pass: float

@@ -9,6 +9,20 @@ from autoscale.speculation.marginal import MarginalCosts
 
 
 @dataclass(frozen=True)
+class DrafterTraits:
+    """How a source of drafts differs from a drafter that makes one pass for each token, within the step."""
+
+    max_passes: int | None = None
+    """Passes beyond this cost nothing: 1 for a block or a pool, 0 for a search that runs at every K."""
+    scores_tokens: bool = False
+    """It reports its confidence in each token, in `Step.trials`, and ends each draft by `Plan.costs`."""
+    cuts_in_worker: bool = False
+    """Its confidences stay in the worker, which cuts each draft at `Plan.threshold`."""
+    is_remote: bool = False
+    """The engine waits for its drafts, for `Plan.wait_s` at most."""
+
+
+@dataclass(frozen=True)
 class Load:
     """The work in an engine when it plans a step."""
 
@@ -32,6 +46,8 @@ class Load:
     """Requests that have room in the batch, and will decode as soon as their prefills have had their turn."""
     delivered: float = 1.0
     """The share of the drafts asked for that come, and in time."""
+    found: float = 1.0
+    """The share of requests for which a search finds a draft. It changes the throughput, not the best K."""
     equal_drafts: bool = False
     """The engine verifies one length in a step, so trimming a hard request's draft is no option."""
 
@@ -78,6 +94,8 @@ class Reason(StrEnum):
     BEST = "best"
     PROBE = "probe"
     PINNED = "pinned"
+    LOOKUP = "lookup"
+    """K is 0 for one step, because every request's repeat beats the drafter."""
     IDLE = "idle"
 
 
@@ -91,7 +109,11 @@ class Plan:
     lookup_lengths: tuple[int, ...] = ()
     """For a request that gets nothing from the drafter: how much of its repeat to verify, by its match."""
     costs: MarginalCosts | None = None
-    """If there is one, `lengths` are ceilings, and each draft ends where it stops paying."""
+    """If there are any, `lengths` are ceilings, and each draft ends where it stops paying."""
+    threshold: float = 0.0
+    """A worker that cuts drafts keeps the tokens that are this likely to be accepted. At 0 it keeps all."""
+    wait_s: float = 0.0
+    """How long to wait for a remote drafter: the time that its drafts should save."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import random
 from collections.abc import Collection
 from typing import NamedTuple
 
-from autoscale.speculation.options import Forecast, Option
+from autoscale.speculation.forecast import Forecast, Option
 
 FEWEST_STEPS, MOST_STEPS = 2, 6  # A probe that loses little runs longer, and learns more for one switch.
 REST_STEPS = 3  # A probe's results come late, and the next one should know them.
@@ -22,7 +22,7 @@ TIMING_STEPS, TIMING_REST_STEPS = 5, 32
 class Probe(NamedTuple):
     option: Option
     steps: int
-    price: float
+    cost: float
 
 
 class Prober:
@@ -55,10 +55,10 @@ class Prober:
         if not needed:
             return 0
         base, rates, seconds = forecast.options.index(best), forecast.tokens_per_s, forecast.seconds
-        price = TIMING_STEPS * float(seconds[0] / seconds[base] * max(1 - rates[0] / rates[base], 0))
-        self._credit -= price
+        cost = TIMING_STEPS * float(seconds[0] / seconds[base] * max(1 - rates[0] / rates[base], 0))
+        self._credit -= cost
         self._rest_until = self._step + TIMING_STEPS + REST_STEPS
-        self._next_timing += round(price / TIMING_SHARE)
+        self._next_timing += round(cost / TIMING_SHARE)
         return TIMING_STEPS
 
     def pick(
@@ -78,30 +78,30 @@ class Prober:
         ratios = (forecast.tokens_per_s / forecast.tokens_per_s[base]).tolist()
         durations = (forecast.seconds / forecast.seconds[base]).tolist()
         overhead = max(SWITCH_STEPS, wake_s / forecast.seconds.item(base))
-        probes, hopes = [], {}
-        for option, ratio, duration, doubt in zip(
-            forecast.options, ratios, durations, forecast.doubt(best).tolist(), strict=True
+        probes, values = [], {}
+        for option, ratio, duration, deviation in zip(
+            forecast.options, ratios, durations, forecast.deviation(best).tolist(), strict=True
         ):
             if option != best and option.k in choices:
                 loss = duration * max(1 - ratio, 1e-3)
                 steps = max(FEWEST_STEPS, min(int(overhead / loss), MOST_STEPS))
                 probes.append(probe := Probe(option, steps, overhead + steps * loss))
-                learnable = doubt**2 / math.hypot(doubt, noise / 3)
-                hope = HORIZON_STEPS * _expected_improvement(math.log(ratio), learnable)
-                hope += AUDIT_SHARE / len(choices) * (self._step - self._last_used.get(option.k, 0))
-                hopes[probe] = 0.0 if useless and not best.k else hope
+                learnable = deviation**2 / math.hypot(deviation, noise / 3)
+                value = HORIZON_STEPS * _expected_improvement(math.log(ratio), learnable)
+                value += AUDIT_SHARE / len(choices) * (self._step - self._last_used.get(option.k, 0))
+                values[probe] = 0.0 if useless and not best.k else value
         if not probes:
             return None
         if not best.k:
-            cheapest = min(probes, key=lambda probe: probe.price)
-            hopes[cheapest] += cheapest.price if undecided else WAKE_SHARE * (self._step - self._last_draft)
+            cheapest = min(probes, key=lambda probe: probe.cost)
+            values[cheapest] += cheapest.cost if undecided else WAKE_SHARE * (self._step - self._last_draft)
 
-        probe = max(probes, key=lambda probe: hopes[probe] / probe.price)
+        probe = max(probes, key=lambda probe: values[probe] / probe.cost)
         self._savings = max(SAVINGS_STEPS, overhead)
-        if hopes[probe] < probe.price * self._threshold or self._credit < overhead:
+        if values[probe] < probe.cost * self._threshold or self._credit < overhead:
             return None
         self._threshold = self._random.uniform(0.8, 1.0)  # Keeps probes from locking on to a periodic load.
-        self._credit -= probe.price
+        self._credit -= probe.cost
         self._rest_until = self._step + probe.steps + REST_STEPS
         return probe
 

@@ -4,8 +4,7 @@ import random
 import time
 from dataclasses import dataclass, replace
 
-from autoscale.speculation import Controller, Load, Step
-from autoscale.speculation.confident import ConfidenceController
+from autoscale.speculation import Controller, DrafterTraits, Load, Step
 from cluster.bench.figures import Spread
 
 REQUESTS = 256
@@ -47,7 +46,7 @@ def measure_controller(repeats: int) -> list[ControllerTime]:
 
 def _run(batch: Batch, seed: int) -> float:
     rng = random.Random(seed)
-    controller = (ConfidenceController if batch.by_confidence else Controller)(choices=range(8))
+    controller = Controller(range(8), traits=DrafterTraits(scores_tokens=batch.by_confidence))
     running: dict[str, tuple[float, int]] = {}  # Each request's acceptance, and the length of its repeat.
     lengths: dict[str, int] = {}
     chances = tuple(match / (match + 2) for match in range(17)) if batch.repeating_share else ()

@@ -1,12 +1,63 @@
-"""What the drafter and the model runner of an engine allow."""
+"""What an engine allows, as data. The scheduler and its sources read this, and never ask for the runner."""
 
 import math
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig
 
+from serve.engine.attention_limits import AttentionLimits
 from serve.engine.options import POOLED, RECORDED, STUB_ARCHITECTURE
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    drafts_on_device: bool
+    """The runner keeps draft tokens on the device, and reads only their number from the scheduler."""
+    drafts_after_output: bool
+    """The runner hands over a step's tokens before it drafts, so drafting is timed with the next step."""
+    equal_drafts: bool
+    """All drafts in a step must have one length. See `attention_limits`."""
+    longest_decode: float
+    """With equal drafts, a row of more tokens is taken for a prefill."""
+    lookup: bool
+    """The scheduler can supply a request's draft from its text."""
+    catch_up: bool
+    """The drafter can skip steps, and read their tokens later."""
+    draft_loop: bool
+    """Our own loop can run the drafter, after the step."""
+    block: bool
+    """Drafting takes as long at every K above 0."""
+    cuts: bool
+    """A confidence head may shorten drafts in the worker."""
+    drafter_cache: bool
+    """The drafter has a KV cache. A Gemma 4 assistant reads the target's, so it misses nothing at K=0."""
+    reach: float
+    """The context length from which the drafter cannot run."""
+
+    @classmethod
+    def of(cls, config: VllmConfig, caches: KVCacheConfig, limits: AttentionLimits) -> Self:
+        drafter, v2 = config.speculative_config, bool(config.use_v2_model_runner)
+        is_asynchronous = bool(config.scheduler_config.async_scheduling)
+        # V1 does not order its rows by length, so its worker corrects the host's contexts instead.
+        equal_drafts = limits.equal_drafts and is_asynchronous and v2
+        lookup = v2 or not is_asynchronous  # Asynchronous V1 holds a request's latest tokens in no one place.
+        catch_up = lookup and _can_catch_up(config, caches)
+        return cls(
+            drafts_on_device=v2,
+            drafts_after_output=v2 and config.device_config.device_type != "cpu",
+            equal_drafts=equal_drafts,
+            longest_decode=limits.longest_decode,
+            lookup=lookup,
+            catch_up=catch_up,
+            draft_loop=catch_up and not v2 and _suits_our_loop(config),
+            # V2 always runs all of several MTP layers.
+            block=bool(drafter.parallel_drafting or (v2 and drafter.use_multi_module_mtp())),
+            cuts=can_cut(config) and not equal_drafts,
+            drafter_cache=not drafter.use_gemma4_mtp(),
+            reach=_reach(config),
+        )
 
 
 def is_pool(config: VllmConfig) -> bool:
@@ -28,12 +79,18 @@ def recorded_layers(config: VllmConfig) -> list[int]:
     return list(config.additional_config.get(RECORDED, ()))
 
 
-def can_look_up(config: VllmConfig) -> bool:
-    """Asynchronous V1 holds a request's latest tokens in no one place."""
-    return bool(config.use_v2_model_runner or not config.scheduler_config.async_scheduling)
+def can_cut(config: VllmConfig) -> bool:
+    """Whether a confidence head may shorten drafts. Only the last stage of a pipeline would know of it."""
+    drafter = config.speculative_config
+    return bool(
+        drafter.use_dspark()
+        and drafter.draft_sample_method == "greedy"
+        and not drafter.enable_adaptive_verification
+        and config.parallel_config.pipeline_parallel_size == 1
+    )
 
 
-def can_sleep(config: VllmConfig, caches: KVCacheConfig) -> bool:
+def _can_catch_up(config: VllmConfig, caches: KVCacheConfig) -> bool:
     """Only a draft model can catch up from tokens alone, and only if its cache keeps every position."""
     group, *others = caches.kv_cache_groups
     layers = getattr(group.kv_cache_spec, "kv_cache_specs", {"": group.kv_cache_spec}).values()
@@ -41,7 +98,6 @@ def can_sleep(config: VllmConfig, caches: KVCacheConfig) -> bool:
     return (
         config.speculative_config.uses_draft_model()
         and not config.speculative_config.use_heterogeneous_vocab
-        and can_look_up(config)
         and not _drafts_from_embeddings(config)
         and not others
         and all(type(layer) is FullAttentionSpec for layer in layers)
@@ -55,44 +111,16 @@ def _drafts_from_embeddings(config: VllmConfig) -> bool:
     return bool(drafter.is_multimodal_model and config.model_config.supports_multimodal_inputs)
 
 
-def drafts_on_request(config: VllmConfig, caches: KVCacheConfig) -> bool:
-    """Whether our own loop can run the drafter. A KV connector saves its cache before that would begin."""
-    return bool(
-        can_sleep(config, caches)
-        and not config.use_v2_model_runner
-        and not config.kv_transfer_config
-        and not config.speculative_config.parallel_drafting
-        and config.speculative_config.draft_sample_method == "greedy"
+def _suits_our_loop(config: VllmConfig) -> bool:
+    """A KV connector saves its cache before our loop would begin."""
+    drafter = config.speculative_config
+    return not (config.kv_transfer_config or drafter.parallel_drafting) and (
+        drafter.draft_sample_method == "greedy"
     )
 
 
-def drafts_block(config: VllmConfig) -> bool:
-    """Whether drafting takes as long at every K above 0. V2 always runs all of several MTP layers."""
-    drafter = config.speculative_config
-    return bool(drafter.parallel_drafting or (config.use_v2_model_runner and drafter.use_multi_module_mtp()))
-
-
-def keeps_cache(config: VllmConfig) -> bool:
-    """A Gemma 4 assistant reads the target's KV cache and has none, so it misses nothing while it rests."""
-    return not config.speculative_config.use_gemma4_mtp()
-
-
-def can_cut(config: VllmConfig) -> bool:
-    """Whether a confidence head may shorten drafts. Only the last stage of a pipeline would know of it."""
-    drafter = config.speculative_config
-    return bool(
-        drafter.use_dspark()
-        and drafter.draft_sample_method == "greedy"
-        and not drafter.enable_adaptive_verification
-        and config.parallel_config.pipeline_parallel_size == 1
-    )
-
-
-def drafter_reach(config: VllmConfig) -> float:
-    """The context length from which the drafter cannot run, for any request in the batch.
-
-    There, V1 drafts token 0 for the whole batch, and V2 reads past the end of a shorter drafter's positions.
-    """
+def _reach(config: VllmConfig) -> float:
+    """Past it, V1 drafts token 0 for the whole batch, and V2 reads beyond a shorter drafter's positions."""
     drafter, target_length = config.speculative_config.draft_model_config, config.model_config.max_model_len
     length = drafter.max_model_len if drafter else target_length
     if config.use_v2_model_runner and length >= target_length:

@@ -10,7 +10,7 @@ _STATES = "specfleet_states"
 
 
 class Span(NamedTuple):
-    """Positions of a request that the drafter has yet to read."""
+    """Some positions of a request."""
 
     request: str
     start: int
@@ -24,22 +24,23 @@ class Lookup(NamedTuple):
     distance: int
 
 
-class Bar(NamedTuple):
+class Threshold(NamedTuple):
     """Of these requests' drafts in this step, verify only tokens that are this likely to be accepted."""
 
-    least_chance: float
+    chance: float
     requests: frozenset[str]
 
 
 @dataclass(frozen=True)
 class Instructions:
-    drafter_runs: bool
+    drafter_runs: bool = False
     catch_up: Sequence[Span] = ()
+    """What the drafter has slept through, and must read first."""
     lookups: Sequence[Lookup] = ()
     after_output: bool = False
     """The scheduler fetches the drafts itself, once the step's tokens have been handed over."""
-    bar: Bar | None = None
-    taps: Mapping[str, int] = field(default_factory=dict)
+    threshold: Threshold | None = None
+    state_rows: Mapping[str, int] = field(default_factory=dict)
     """Send back the hidden states of so many of these requests' last positions."""
 
 
@@ -58,7 +59,7 @@ def report_cuts(runner_output: object, cuts: dict[str, int]) -> None:
 
 
 def cuts_in(runner_output: object) -> dict[str, int]:
-    """How many of each request's scheduled draft tokens fell below the bar, and were not verified."""
+    """How many of each request's scheduled draft tokens fell below the threshold, and were not verified."""
     return getattr(runner_output, _CUTS, {})
 
 

@@ -7,7 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
-from autoscale.speculation import Controller, Load, Plan, Step
+from autoscale.speculation import Controller, DrafterTraits, Load, Plan, Step
+
+BLOCK = DrafterTraits(max_passes=1, cuts_in_worker=True)
+SCORED = DrafterTraits(scores_tokens=True)
+REMOTE = DrafterTraits(max_passes=1, scores_tokens=True, is_remote=True)
+SEARCH = DrafterTraits(max_passes=0)
 
 
 @dataclass(frozen=True)

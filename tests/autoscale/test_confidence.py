@@ -7,10 +7,9 @@ from statistics import mean
 import pytest
 
 from autoscale.speculation import Controller, Load, Step
-from autoscale.speculation.confident import ConfidenceController
 from autoscale.speculation.cost import StepCost, Work
 from autoscale.speculation.marginal import Calibration, MarginalCosts
-from autoscale.speculation.remote import RemoteController
+from tests.autoscale.simulated import REMOTE, SCORED
 
 MAX_K = 7
 
@@ -56,33 +55,33 @@ def pinned(k, streams, **options):
 )
 def test_it_beats_the_best_fixed_k_until_the_engine_is_saturated(streams, ks, gain):
     seeds = range(4 if streams < 48 else 1)
-    ours = mean(throughput(ConfidenceController(range(MAX_K + 1)), streams, seed) for seed in seeds)
+    ours = mean(throughput(Controller(range(MAX_K + 1), traits=SCORED), streams, seed) for seed in seeds)
     assert ours > gain * max(mean(pinned(k, streams, seed=seed) for seed in seeds) for k in ks)
 
 
 def test_cutting_drafts_does_not_flatter_the_acceptance_that_it_reports():
-    controller = ConfidenceController(range(MAX_K + 1))
+    controller = Controller(range(MAX_K + 1), traits=SCORED)
     throughput(controller, 6)
     assert controller.explain().acceptance[0] == pytest.approx((0.98 + 0.4) / 2, abs=0.08)
 
 
 def test_a_drafter_that_is_sure_and_wrong_is_turned_off():
-    controller = ConfidenceController(range(MAX_K + 1))
+    controller = Controller(range(MAX_K + 1), traits=SCORED)
     assert throughput(controller, 1, honesty=0) > 0.97 * pinned(0, 1)
     assert controller.explain().drafter_useless
 
 
-@pytest.mark.parametrize("kind", [Controller, ConfidenceController, RemoteController])
+@pytest.mark.parametrize("traits", [None, SCORED, REMOTE])
 @pytest.mark.parametrize("wait_s", [0.002, 0.05, 0.5])
-def test_a_useless_drafter_is_soon_named_and_left_alone_whatever_drafting_costs(kind, wait_s):
+def test_a_useless_drafter_is_soon_named_and_left_alone_whatever_drafting_costs(traits, wait_s):
     for seed in range(10):
-        controller = kind(range(MAX_K + 1))
+        controller = Controller(range(MAX_K + 1), traits=traits)
         throughput(controller, 1, seed, honesty=0, wait_s=wait_s, steps=20, unscored=0)
         assert controller.explain().drafter_useless
         assert sum(bool(controller.choose(Load(1, 0, 100, 0))) for _ in range(100)) <= 18
 
 
-def test_a_trial_ends_though_its_drafts_stop_coming():
+def test_the_test_of_a_drafter_ends_though_its_drafts_stop_coming():
     controller, load = Controller(range(MAX_K + 1)), Load(1, 0, 100, 0)
     throughput(controller, 1, honesty=0, wait_s=0.5, steps=8, unscored=0)
     ks = []
@@ -93,8 +92,8 @@ def test_a_trial_ends_though_its_drafts_stop_coming():
     assert ks[40:].count(0) > 150
 
 
-def test_a_probe_is_verified_whatever_the_prices_say():
-    controller = ConfidenceController(range(MAX_K + 1))
+def test_a_probe_is_verified_whatever_the_costs_say():
+    controller = Controller(range(MAX_K + 1), traits=SCORED)
     throughput(controller, 48, steps=60)
     plans = (controller.plan(Load(48, 0, 4800, 0)) for _ in range(2000))
     probe = next(plan for plan in plans if plan.k)
@@ -102,18 +101,18 @@ def test_a_probe_is_verified_whatever_the_prices_say():
 
 
 def test_drafts_that_do_not_come_are_not_counted_on():
-    controller, gains = RemoteController(range(MAX_K + 1)), []
+    controller, gains = Controller(range(MAX_K + 1), traits=REMOTE), []
     throughput(controller, 1, wait_s=0.002)
-    for controller.delivered in 1.0, 0.3:
+    for delivered in 1.0, 0.3:
         controller.pin(3)
-        controller.plan(Load(1, 0, 100, 0))
+        controller.plan(Load(1, 0, 100, 0, delivered=delivered))
         rates = controller.explain().tokens_per_s
         gains.append(rates[3] / rates[0])
     assert gains[1] < 0.7 * gains[0]
 
 
 def test_a_pinned_k_is_drafted_whole():
-    controller = ConfidenceController(range(MAX_K + 1))
+    controller = Controller(range(MAX_K + 1), traits=SCORED)
     controller.pin(3)
     plan = controller.plan(Load(2, 0, 10, 0))
     assert (plan.k, plan.lengths, plan.costs) == (3, (3, 3), None)
@@ -129,10 +128,10 @@ def test_calibration_follows_the_target_and_not_the_drafter():
 
 @pytest.mark.parametrize(("wait_s", "drafts"), [(0.002, True), (0.6, False)])
 def test_the_wait_for_a_pool_is_a_cost(wait_s, drafts):
-    controller = RemoteController(range(MAX_K + 1))
+    controller = Controller(range(MAX_K + 1), traits=REMOTE)
     assert throughput(controller, 1, wait_s=wait_s) > (1.8 if drafts else 0.97) * pinned(0, 1)
-    assert controller.drafts == drafts
-    assert 0.07 < controller.patience_s < 0.6
+    assert bool(controller.explain().best_k) == drafts
+    assert 0.07 < controller.plan(Load(1, 0, 100, 0)).wait_s < 0.6
 
 
 def test_another_pass_is_made_on_easy_text_and_not_on_hard():
@@ -149,7 +148,7 @@ def test_another_pass_is_made_on_easy_text_and_not_on_hard():
 
 @pytest.mark.parametrize("stalls", [1, 2])
 def test_a_short_stall_is_not_taken_for_the_cost_of_the_drafts_that_met_it(stalls):
-    cost, rng = StepCost(MAX_K), random.Random(0)
+    cost, rng = StepCost(MAX_K, MAX_K), random.Random(0)
 
     def step(k, slowness=1.0):
         target_s = (0.22 + 0.012 * 8 * (k + 1)) * slowness * rng.lognormvariate(0, 0.05)

@@ -5,11 +5,8 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from autoscale.speculation import Controller, Load, Step
-from autoscale.speculation.blocks import BlockController
-from autoscale.speculation.remote import RemoteController
-from autoscale.speculation.search import SearchController
-from tests.autoscale.simulated import MACHINES, Machine
+from autoscale.speculation import Controller, DrafterTraits, Load, Step
+from tests.autoscale.simulated import BLOCK, MACHINES, REMOTE, SEARCH, Machine
 
 MAX_K = 7
 
@@ -25,20 +22,19 @@ class Case:
     """The share of requests with a repeat, which is always accepted."""
     prefill_s: float = 0.0
     """Spent on a prompt alone, after every 20 steps."""
-    kind: type[Controller] = Controller
+    traits: DrafterTraits | None = None
 
 
 def serve(case, controller, steps, seed=0):
     """The true gain: the time that K=0 would take for these tokens, over the time that they took."""
     rng, machine, names = random.Random(seed), case.machine, tuple(map(str, range(case.streams)))
     load, lengths = Load(case.streams, 0, 200 * case.streams, 0, names), (0,) * case.streams
+    load = replace(load, found=case.found) if case.traits == SEARCH else load
     taken_s = at_k_0_s = 0.0
     slowness = 1.0
     for step in range(steps):
         looked_up = frozenset(name for name in names if rng.random() < case.looked_up)
         found = [length * (rng.random() < case.found) for length in lengths]
-        if case.kind is SearchController:
-            controller.observe_searches(sum(map(bool, lengths)), sum(map(bool, found)))
         verified = tuple(MAX_K if name in looked_up else n for name, n in zip(names, found, strict=True))
         lucks = [0.0 if name in looked_up else rng.random() for name in names]
         accepted = tuple(
@@ -74,13 +70,13 @@ QUIET_CPU = replace(MACHINES["cpu"], noise=0.06, stall_chance=0.002, drift=0.003
 SEARCHING = replace(MACHINES["cpu"], draft_s=lambda *_: 0.0)
 WAITING = replace(QUIET_CPU, draft_s=lambda k, _: 0.01 * (k > 0))
 CASES = {
-    "ngram on chat": Case(SEARCHING, chance=0.5, found=0.05, kind=SearchController),
-    "ngram in a batch": Case(SEARCHING, 8, chance=0.5, found=0.1, kind=SearchController),
+    "ngram on chat": Case(SEARCHING, chance=0.5, found=0.05, traits=SEARCH),
+    "ngram in a batch": Case(SEARCHING, 8, chance=0.5, found=0.1, traits=SEARCH),
     "a draft model": Case(QUIET_CPU),
     "a head on a GPU": Case(MACHINES["gpu-stairs"], 8),
-    "a block on a GPU": Case(MACHINES["gpu-block"], 4, kind=BlockController),
+    "a block on a GPU": Case(MACHINES["gpu-block"], 4, traits=BLOCK),
     "lookups beside a useless drafter": Case(MACHINES["cpu"], chance=0.0, looked_up=0.3),
-    "a pool that is often late": Case(WAITING, found=0.5, kind=RemoteController),
+    "a pool that is often late": Case(WAITING, found=0.5, traits=REMOTE),
     "long prompts": Case(MACHINES["gpu-stairs"], prefill_s=0.4),
     "too much load": Case(MACHINES["cpu"], 48),
 }
@@ -89,7 +85,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_the_gain_is_within_a_tenth_of_the_truth(name):
     for seed in range(2):
-        controller = CASES[name].kind(range(MAX_K + 1), seed)
+        controller = Controller(range(MAX_K + 1), seed, CASES[name].traits)
         truth = serve(CASES[name], controller, 1000, seed)
         assert controller.explain().gain == pytest.approx(truth, rel=0.1)
 
@@ -104,14 +100,14 @@ def test_on_a_noisy_machine_the_gain_is_unknown_rather_than_wrong():
 
 
 def test_ngram_has_a_gain_at_a_pinned_k_since_most_of_its_steps_have_no_draft():
-    controller = SearchController(range(MAX_K + 1))
+    controller = Controller(range(MAX_K + 1), traits=SEARCH)
     controller.pin(5)
     truth = serve(CASES["ngram on chat"], controller, 300)
     assert controller.explain().gain == pytest.approx(truth, rel=0.1)
 
 
 def test_the_throughput_predicted_for_ngram_counts_only_the_drafts_that_it_finds():
-    controller = SearchController(range(MAX_K + 1))
+    controller = Controller(range(MAX_K + 1), traits=SEARCH)
     truth = serve(CASES["ngram on chat"], controller, 1000)
     rates = controller.explain().tokens_per_s
     assert max(rates.values()) / rates[0] == pytest.approx(truth, rel=0.1)

@@ -3,8 +3,8 @@ import random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autoscale.speculation import Controller, Load, Repeats, Step
-from autoscale.speculation.repeats import LONGEST_MATCH
+from autoscale.speculation import Controller, Load, Step
+from autoscale.speculation.repeats import LONGEST_MATCH, Repeats
 
 
 def follow(repeats, tokens):

@@ -10,7 +10,7 @@ from vllm.logprobs import Logprob
 from vllm.outputs import RequestOutput
 from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason
 
-from serve.engine.scheduling.resuming import GENERATED
+from serve.engine.resuming import GENERATED
 from serve.protocol.frames import Tokens
 
 

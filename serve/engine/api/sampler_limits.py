@@ -5,7 +5,7 @@ from typing import Any
 from vllm import envs
 from vllm.exceptions import VLLMValidationError
 
-from serve.engine.scheduling.resuming import GENERATED
+from serve.engine.resuming import GENERATED
 
 MAX_ALLOWED_TOKENS = MAX_BIASED_TOKENS = 1024
 MAX_STOP_TOKENS = 128

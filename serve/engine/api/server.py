@@ -32,7 +32,7 @@ from serve.engine.api.tenants import separate_media
 from serve.engine.api.text_limit import limit_text
 from serve.engine.grammars.trial import Trials
 from serve.engine.options import command_line
-from serve.engine.scheduling.scheduler import UTILITY
+from serve.engine.scheduling.engine_core import UTILITY
 from serve.gateway import VLLM_KEY_VARIABLE
 from serve.protocol.frames import Loss
 from serve.protocol.reports import SpeculationState
@@ -125,20 +125,20 @@ class Engine:
         return Pulse(*await self._ask_scheduler("pulse"))
 
     async def alone_per_token_s(self) -> float:
-        return float(await self._ask_scheduler("alone_per_token_s"))
+        return float(await self._ask_scheduler("planner.alone_per_token_s"))
 
     async def steer(self, k: K, lookup: bool) -> SpeculationState:
-        return msgspec.convert(await self._ask_scheduler("steer", k, lookup), SpeculationState)
+        return msgspec.convert(await self._ask_scheduler("planner.steer", k, lookup), SpeculationState)
 
     async def knowledge(self) -> Knowledge:
-        return msgspec.convert(await self._ask_scheduler("knowledge"), Knowledge)
+        return msgspec.convert(await self._ask_scheduler("planner.controller.knowledge"), Knowledge)
 
     async def adopt(self, knowledge: Knowledge) -> None:
-        await self._ask_scheduler("adopt", msgspec.to_builtins(knowledge))
+        await self._ask_scheduler("planner.adopt", msgspec.to_builtins(knowledge))
 
     async def link(self, host: str, port: int, pool: str, secret: bytes) -> None:
         """Have the engine take its drafts from this replica of its pool."""
-        await self._ask_scheduler("link", host, port, pool, secret.hex())
+        await self._ask_scheduler("planner.drafter.link", host, port, pool, secret.hex())
 
     async def check_health(self) -> None:
         self._trials.check_health()

@@ -3,7 +3,6 @@
 import time
 from typing import Any
 
-from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from serve.engine.grammars.guard import GrammarGuard
@@ -13,30 +12,27 @@ SHARE = 0.25
 MOST_IN_A_STEP_S = 0.1
 
 
-class GrammarPacingScheduler(Scheduler):
-    def __init__(self, *args: Any, structured_output_manager: Any, **kwargs: Any) -> None:
-        self._guard = GrammarGuard(structured_output_manager)
-        super().__init__(*args, structured_output_manager=self._guard, **kwargs)
+class GrammarPacer:
+    def __init__(self, guard: GrammarGuard) -> None:
+        self._guard = guard
         self._credit_s, self._credited_at = MOST_IN_A_STEP_S, time.monotonic()
 
-    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
-        if self._guard.counted_s or self._credit_s < MOST_IN_A_STEP_S:
-            self._pace()
-        return super().schedule(*args, **kwargs)
-
-    def _pace(self) -> None:
-        now, slow = time.monotonic(), [request for request in self.running if _cost_s(request)]
+    def pace(self, scheduler: Scheduler) -> None:
+        """Call it before each step is scheduled."""
+        if not self._guard.counted_s and self._credit_s >= MOST_IN_A_STEP_S:
+            return
+        now, slow = time.monotonic(), [request for request in scheduler.running if _cost_s(request)]
         earned_s, self._credited_at = SHARE * (now - self._credited_at), now
         self._credit_s = min(self._credit_s + earned_s, MOST_IN_A_STEP_S) - self._guard.counted_s
         self._guard.counted_s = 0.0
-        if len(slow) == len(self.requests):
+        if len(slow) == len(scheduler.requests):
             self._credit_s = MOST_IN_A_STEP_S / 2  # Nobody else waits, but a newcomer would, for one step.
         left_s = self._credit_s
         for request in sorted(slow, key=lambda each: each.num_output_tokens):
             if left_s > 0:
                 left_s -= _cost_s(request)
             else:  # vLLM counts this step before it looks.
-                later = max(request.next_decode_eligible_step, self.current_step + 2)
+                later = max(request.next_decode_eligible_step, scheduler.current_step + 2)
                 request.next_decode_eligible_step = later
 
 

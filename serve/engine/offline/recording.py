@@ -29,7 +29,7 @@ class RecordingScheduler(Scheduler):
         for request, tokens in step.num_scheduled_tokens.items():
             if self.requests[request].num_computed_tokens == tokens:  # It is new, or was preempted.
                 self.states[request] = bytearray()
-        instruct(step, Instructions(drafter_runs=False, taps=step.num_scheduled_tokens))
+        instruct(step, Instructions(drafter_runs=False, state_rows=step.num_scheduled_tokens))
         return step
 
     def update_from_output(self, step: SchedulerOutput, result: Any) -> Any:

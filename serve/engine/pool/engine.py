@@ -12,7 +12,7 @@ from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
 
 from serve.engine.api.server import parse_options
 from serve.engine.pool import stub_target
-from serve.engine.workers.passes import run_pass
+from serve.engine.workers.draft_loop import run_pass
 from serve.pool.batcher import Capacity, Pass
 from serve.protocol.drafts import Guess, Row
 

@@ -1,168 +1,189 @@
-"""Turns the controller's plans into each request's drafts: from the drafter, from a repeat, or none."""
+"""Each step's drafts: asks the K controller for a plan, has the sources carry it out, and reports back.
 
-from collections.abc import Iterable, Sequence
+The scheduler calls the first four methods in order. A drafter that vLLM runs within the step is planned for
+in `after_scheduling`, and one that runs after it in `after_step`. Either way, the next step verifies its drafts.
+"""
+
+import time
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from autoscale.speculation import Controller, Load, Plan, Reading, Repeat, Repeats
-from autoscale.speculation.marginal import MarginalCosts
-from serve.engine.instructions import Span
-from serve.engine.sources.backlog import Ledger, Write
-from serve.protocol.drafts import Draft
+import msgspec
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import ModelRunnerOutput
 
-LAST_TOKENS = 2  # A request gets one token from this step and one from the next, without any draft.
-
-
-class Scheduled(NamedTuple):
-    """A request's part in a step."""
-
-    write: Write
-    latest_start: int
-    """Where its positions begin if every draft in flight is accepted."""
-    will_decode: bool
-    may_speculate: bool
-    prompt_tokens: int
-    generated: int
-    max_tokens: int
+from autoscale.replicas import alone_per_token_s
+from autoscale.speculation import Controller, Knowledge, Load, Step
+from configs.schema.fleet import K
+from serve.engine.instructions import Instructions, Span, cuts_in, instruct
+from serve.engine.scheduling.stats import DraftStats
+from serve.engine.sources.base import Drafts, Scheduled, SourceContext, may_speculate
+from serve.engine.sources.choice import sources_for
+from serve.protocol.reports import SpeculationState
 
 
 @dataclass(frozen=True)
-class Drafting:
-    """What the drafter does in a step."""
-
+class _InFlight:
+    batch: list[Scheduled]
     load: Load
-    k: int
-    runs: bool
-    catch_up: Sequence[Span]
-    read_tokens: int
-    """The catch-up, and the prefills that it could have slept through."""
+    drafts: Drafts
+    """Those made within the step."""
+    looked_up: frozenset[str]
 
 
 class Planner:
-    def __init__(
-        self, controller: Controller, reach: float, ledger: Ledger | None, budget: int, cached: bool = True
-    ) -> None:
-        """A drafter with a cache sleeps only with a ledger. `budget` bounds a step's catch-up, in tokens."""
-        self._sleeps = ledger is not None or not cached
-        self._controller = controller
-        self._reach = reach
-        self._ledger = ledger
-        self._budget = budget
-        self._reading = Reading()
-        self._repeats = Repeats()
-        self._repeating: dict[str, Repeat] = {}
-        self._lookup_lengths: Sequence[int] = ()
-        self._left_to_lookup: set[str] = set()
-        self.equal_drafts = False
-        """Whether a step's drafts must have one length. A repeat then replaces only a draft's tokens."""
-        self.lengths: dict[str, int] = {}
-        """How many of the drafter's tokens each request has verified in its next step."""
+    def __init__(self, context: SourceContext) -> None:
+        self._scheduler, self._allowed = context.scheduler, context.allowed
+        self._sources = sources_for(context)
+        self.drafter = self._sources[0]
+        self.controller = Controller(range(self._scheduler.num_spec_tokens + 1), traits=self.drafter.traits)
+        self._stats = DraftStats(self._scheduler.num_spec_tokens)
+        self._lengths: dict[str, int] = {}  # How many of the drafter's tokens each request verifies next.
+        self._in_flight: deque[_InFlight] = deque()
+        self._last: _InFlight | None = None
+        self._untimed: Drafts | None = None  # Drafting that followed a step's output counts with the next.
+        self._scheduling_began = 0.0
+        self._step_began: float | None = None
 
-    def follow(self, texts: Sequence[tuple[str, Sequence[int]]]) -> None:
-        """Take note of which of these requests are repeating earlier text."""
-        self._repeating = self._repeats.follow(texts)
+    def before_scheduling(self) -> None:
+        """Give each running request the draft that it is to verify."""
+        self._scheduling_began = time.perf_counter()
+        for request in self._scheduler.running:
+            # A new list: under asynchronous scheduling, requests share one list of placeholders.
+            request.spec_token_ids = request.spec_token_ids[: self._lengths.get(request.request_id, 0)]
+        for source in self._sources:
+            source.before_scheduling()
 
-    def lookups(self) -> dict[str, tuple[Repeat, int]]:
-        """The requests whose draft is a repeat, with its length."""
-        return {
-            request: (repeat, self.lengths.get(request) or length)
-            for request, repeat in self._repeating.items()
-            if (not self.lengths.get(request) or request in self._left_to_lookup)
-            and (length := self._lookup_length(request))
-        }
+    def after_scheduling(self, scheduled: SchedulerOutput) -> None:
+        """vLLM has chosen the batch. Tell the workers what to do in its step."""
+        self._step_began = self._step_began or self._scheduling_began
+        batch = self._batch(scheduled)
+        load = self._load(batch, sum(each.prefill_tokens for each in batch))
+        for source in self._sources:
+            source.after_scheduling(batch)
+        drafts = Drafts() if self.drafter.drafts_after_step else self._draft(batch, load)
 
-    def look_up(self, texts: Sequence[tuple[str, Sequence[int]]]) -> dict[str, tuple[Repeat, int]]:
-        self.follow(texts)
-        return self.lookups()
+        instructions = Instructions()
+        for source in self._sources:
+            instructions = source.instruct(scheduled, batch, instructions)
+        instruct(scheduled, instructions)
+        scheduled.num_spec_tokens_to_schedule = max(drafts.lengths.values(), default=0)
+        looked_up = frozenset(each.request for each in instructions.lookups)
+        self._in_flight.append(_InFlight(batch, load, drafts, looked_up))
 
-    def decide(
-        self, batch: Sequence[Scheduled], waiting: int, room: int, prefill_tokens: int, lookup: bool
-    ) -> tuple[Load, Plan]:
-        """`room` is how many more requests the engine may run at once."""
-        ledger = self._ledger
-        draftable = [each for each in batch if self._is_draftable(each)]
-        requests = tuple(each.write.request for each in draftable)
-        prefilling = sum(not each.will_decode for each in batch)
-        load = Load(
-            decoding=len(batch) - prefilling,
-            waiting=waiting,
-            context_tokens=sum(each.write.end for each in batch),
-            prefill_tokens=prefill_tokens,
-            requests=requests,
-            backlog_tokens=sum(ledger.missed(each.write) for each in draftable) if ledger else 0,
-            matches=tuple(self._match(request) for request in requests) if lookup else (),
-            repeat_chances=self._repeats.chances if lookup else (),
-            reads_per_token=self._reads_per_token(batch) if ledger else 0.0,
-            # A prefill is cut short when the step is full, so that is why the others wait.
-            joining=prefilling + min(waiting, room) if prefilling else 0,
-            equal_drafts=self.equal_drafts,
+    def observe(self, scheduled: SchedulerOutput, result: ModelRunnerOutput) -> None:
+        """Tell the controller what the step accepted, and how long it took."""
+        flight, now = self._in_flight.popleft(), time.perf_counter()
+        seconds, self._step_began = now - (self._step_began or now), now
+        timed, self._last = self._untimed or flight.drafts, flight
+        self._untimed = flight.drafts if self._allowed.drafts_after_output else None
+
+        if cuts := cuts_in(result):  # vLLM's own metrics then leave them out too.
+            scheduled.num_invalid_spec_tokens = (scheduled.num_invalid_spec_tokens or {}) | cuts
+        # vLLM also counts as invalid the drafts that it never saw because the worker looked them up.
+        invalid = scheduled.num_invalid_spec_tokens or {}
+        unverified = {request: n for request, n in invalid.items() if request not in flight.looked_up}
+        requests, verified, accepted = [], [], []
+        for request in (each.id for each in flight.batch if not each.prefill_tokens):
+            row = result.req_id_to_index.get(request)
+            if row is not None and result.sampled_token_ids[row] and request in self._scheduler.requests:
+                draft = scheduled.scheduled_spec_decode_tokens.get(request, ())
+                requests.append(request)
+                verified.append(len(draft) - unverified.get(request, 0))
+                accepted.append(len(result.sampled_token_ids[row]) - 1)
+        step = Step(
+            flight.load,
+            timed.passes,
+            tuple(verified),
+            tuple(accepted),
+            seconds,
+            tuple(requests),
+            looked_up=flight.looked_up,
+            caught_up_tokens=timed.read_tokens,
         )
-        plan = self._controller.plan(load)
-        self._lookup_lengths = plan.lookup_lengths
-        return load, plan
+        for source in self._sources:
+            step = source.observe(step, result)
+        self._stats.record(step)
+        self.controller.observe(step)
 
-    def accept(self, drafts: Iterable[Draft], costs: MarginalCosts) -> dict[str, list[int]]:
-        """Of drafts that came with confidences, the tokens to verify. A repeat that promises more wins."""
-        kept = {}
-        for draft in drafts:
-            length, profit = costs.appraise(map(costs.chance, draft.confidences))
-            if ahead := self._lookup_length(draft.request):
-                chances, match = self._repeats.chances, self._match(draft.request)
-                rival = (chances[min(match + place, len(chances) - 1)] for place in range(ahead))
-                length *= profit >= costs.appraise(rival)[1]
-            kept[draft.request] = draft.tokens[:length]
-        self.lengths = {request: len(tokens) for request, tokens in kept.items()}
-        return kept
+    def after_step(self) -> None:
+        """By now it is known what was accepted, what has ended and what is repeating."""
+        assert self._last
+        running = {request.request_id: request for request in self._scheduler.running}
+        batch = [
+            # `generated` leaves out the step's own first token, as it did when the step was scheduled.
+            each._replace(generated=max(running[each.id].num_output_tokens - 1, 0))
+            for each in self._last.batch
+            if each.id in running
+        ]
+        self._untimed = self._draft(batch, self._load(batch, self._last.load.prefill_tokens))
 
-    def plan(
-        self, batch: Sequence[Scheduled], waiting: int, room: int, prefill_tokens: int, lookup: bool
-    ) -> Drafting:
-        """For a drafter that vLLM runs within the step."""
-        ledger, writes = self._ledger, [each.write for each in batch]
-        if not (within_reach := max(write.end for write in writes) < self._reach):
-            batch = [each._replace(may_speculate=False) for each in batch]
-        load, plan = self.decide(batch, waiting, room, prefill_tokens, lookup)
-        lengths = dict(zip(load.requests or (), plan.lengths, strict=True))
-        if self.equal_drafts:
-            self._left_to_lookup = {request for request, length in lengths.items() if not length}
-            lengths = dict.fromkeys(lengths, plan.k)
-        spans: Sequence[Span] = ()
-        if ledger and plan.k:
-            wanted = (
-                (each.write.request, each.latest_start) for each in batch if lengths.get(each.write.request)
-            )
-            spans = ledger.catch_up(wanted, self._budget)
-            lengths = {request: length for request, length in lengths.items() if ledger.is_current(request)}
-        k = max(lengths.values(), default=0)
-        if ledger:
-            ledger.record(writes, drafter_runs=k > 0)
-        self.lengths |= {write.request: lengths.get(write.request, 0) for write in writes}
-        read_tokens = sum(span.end - span.start for span in spans) + (prefill_tokens if ledger and k else 0)
-        return Drafting(load, k, k > 0 if self._sleeps else within_reach, spans, read_tokens)
+    def stop_clock_if_idle(self) -> None:
+        """Time spent idle belongs to no step."""
+        if not self._scheduler.running and not self._in_flight:
+            self._step_began = None
 
     def forget(self, request: str) -> None:
-        self.lengths.pop(request, None)
-        self._reading.forget(request)
-        self._repeats.forget(request)
-        self._repeating.pop(request, None)
-        self._controller.forget(request)
-        if self._ledger:
-            self._ledger.forget(request)
+        self._lengths.pop(request, None)
+        self.controller.forget(request)
+        for source in self._sources:
+            source.forget(request)
+        self.stop_clock_if_idle()
 
-    def _is_draftable(self, each: Scheduled) -> bool:
-        """The drafter is not woken for a request that is about to end."""
-        ending = each.max_tokens - each.generated <= LAST_TOKENS
-        asleep = ending and self._ledger is not None and not self._ledger.is_current(each.write.request)
-        return each.will_decode and each.may_speculate and not asleep
+    def steer(self, k: K, lookup: bool) -> SpeculationState:
+        """Pin K or free it, and say how things stand."""
+        self.controller.pin(None if k == "adaptive" else k)
+        state = self._stats.state(k, self.controller.explain())
+        for source in self._sources:
+            state = source.steer(state, lookup)
+        return state
 
-    def _reads_per_token(self, batch: Sequence[Scheduled]) -> float:
-        return self._reading.follow(
-            (each.write.request, each.prompt_tokens - each.write.start, each.generated) for each in batch
+    def alone_per_token_s(self) -> float:
+        """For the replica policy. 0 while nothing runs."""
+        contexts = [request.num_tokens for request in self._scheduler.running]
+        return alone_per_token_s(self.controller, sum(contexts) // len(contexts)) if contexts else 0.0
+
+    def adopt(self, knowledge: object) -> None:
+        self.controller.adopt(msgspec.convert(knowledge, Knowledge))
+
+    def _draft(self, batch: Sequence[Scheduled], load: Load) -> Drafts:
+        """The K decision."""
+        for source in self._sources:
+            load = source.offer(batch, load)
+        plan = self.controller.plan(load)
+        drafts = Drafts(dict(zip(load.requests or (), plan.lengths, strict=True)))
+        for source in self._sources:
+            source.draft(batch, plan, drafts)
+        self._lengths |= {each.id: drafts.lengths.get(each.id, 0) for each in batch}
+        if load.decoding and drafts.k is not None:
+            self._stats.steps_by_k[drafts.k] += 1
+        return drafts
+
+    def _batch(self, scheduled: SchedulerOutput) -> list[Scheduled]:
+        new = {each.req_id for each in scheduled.scheduled_new_reqs}
+        new |= scheduled.scheduled_cached_reqs.resumed_req_ids
+        batch = []
+        for name, tokens in scheduled.num_scheduled_tokens.items():
+            request = self._scheduler.requests[name]
+            decodes = tokens - len(scheduled.scheduled_spec_decode_tokens.get(name, ())) == 1
+            start = request.num_computed_tokens - tokens
+            span = Span(name, min(start, request.num_tokens - 1), request.num_computed_tokens)
+            prefill_tokens, generated = 0 if decodes else tokens, request.num_output_tokens
+            batch.append(Scheduled(name, request, span, start, prefill_tokens, name in new, generated))
+        return batch
+
+    def _load(self, batch: Sequence[Scheduled], prefill_tokens: int) -> Load:
+        running, waiting = self._scheduler.get_request_counts()
+        decoding = [each for each in batch if not each.request.is_prefill_chunk]
+        prefilling, room = len(batch) - len(decoding), self._scheduler.max_num_running_reqs - running
+        return Load(
+            decoding=len(decoding),
+            waiting=waiting,
+            context_tokens=sum(each.span.end for each in batch),
+            prefill_tokens=prefill_tokens,
+            requests=tuple(each.id for each in decoding if may_speculate(each.request)),
+            # A prefill is cut short when the step is full, so that is why the others wait.
+            joining=prefilling + min(waiting, room) if prefilling else 0,
+            equal_drafts=self._allowed.equal_drafts,
         )
-
-    def _lookup_length(self, request: str) -> int:
-        match = self._match(request)
-        return self._lookup_lengths[match] if match and self._lookup_lengths else 0
-
-    def _match(self, request: str) -> int:
-        return self._repeating[request].match if request in self._repeating else 0

@@ -2,40 +2,47 @@
 
 from collections import Counter
 
-from autoscale.speculation import Step
+from autoscale.speculation import Explanation, Step
+from configs.schema.fleet import K
+from serve.protocol.reports import SpeculationState
 
 _KEPT_PER_STEP = 0.98
 
 
-class Tally:
+class DraftStats:
     def __init__(self, max_k: int) -> None:
         self._max_k = max_k
         self._verified: Counter[int] = Counter()
         self._accepted: Counter[int] = Counter()
         self._recent_tokens = self._recent_requests = 0.0
-        self.lookup_tokens = self.lookup_accepted_tokens = 0
+        self._lookup_tokens = self._lookup_accepted_tokens = 0
         self.steps_by_k = [0] * (max_k + 1)
 
     def record(self, step: Step) -> None:
         drafted = step.drafters_part()
         self._verified.update(drafted.verified)
         self._accepted.update(drafted.accepted)
-        self.lookup_tokens += sum(step.verified) - sum(drafted.verified)
-        self.lookup_accepted_tokens += sum(step.accepted) - sum(drafted.accepted)
+        self._lookup_tokens += sum(step.verified) - sum(drafted.verified)
+        self._lookup_accepted_tokens += sum(step.accepted) - sum(drafted.accepted)
         self._recent_tokens = self._recent_tokens * _KEPT_PER_STEP + len(step.accepted) + sum(step.accepted)
         self._recent_requests = self._recent_requests * _KEPT_PER_STEP + len(step.accepted)
 
-    @property
-    def drafted_tokens(self) -> list[int]:
-        return self._by_position(self._verified)
-
-    @property
-    def accepted_tokens(self) -> list[int]:
-        return self._by_position(self._accepted)
-
-    @property
-    def accepted_length(self) -> float | None:
-        return self._recent_tokens / self._recent_requests if self._recent_requests else None
+    def state(self, mode: K, explanation: Explanation) -> SpeculationState:
+        return SpeculationState(
+            k=explanation.best_k if mode == "adaptive" else mode,
+            mode=mode,
+            reason=explanation.reason,
+            tokens_per_s=explanation.tokens_per_s,
+            acceptance=list(explanation.acceptance),
+            estimated_gain=explanation.gain,
+            drafter_useless=explanation.drafter_useless,
+            drafted_tokens=self._by_position(self._verified),
+            accepted_tokens=self._by_position(self._accepted),
+            lookup_tokens=self._lookup_tokens,
+            lookup_accepted_tokens=self._lookup_accepted_tokens,
+            steps_by_k=list(self.steps_by_k),
+            accepted_length=self._recent_tokens / self._recent_requests if self._recent_requests else None,
+        )
 
     def _by_position(self, lengths: Counter[int]) -> list[int]:
         return [

@@ -4,27 +4,20 @@ A mistake here costs acceptance, never an answer: the target verifies every draf
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
 
 from serve.engine.instructions import Span
 
 
-class Write(NamedTuple):
-    """A step has the target compute these positions. `start` may be early, where it is not yet known."""
+class Backlog:
+    """A `write` is the span that a step has the target compute. It may start early, if in doubt."""
 
-    request: str
-    start: int
-    end: int
-
-
-class Ledger:
     def __init__(self, block_size: int, blocks_of: Callable[[str], Sequence[int]]) -> None:
         self._block_size = block_size
         self._blocks_of = blocks_of
         self._first_missed: dict[str, int] = {}
         self._stale_blocks: set[int] = set()
 
-    def admit(self, write: Write) -> None:
+    def admit(self, write: Span) -> None:
         """A request starts, or starts again. Blocks from the prefix cache may lack the drafter's part."""
         self.forget(write.request)
         cached = self._blocks_of(write.request)[: write.start // self._block_size]
@@ -37,7 +30,7 @@ class Ledger:
     def forget(self, request: str) -> None:
         self._first_missed.pop(request, None)
 
-    def missed(self, write: Write) -> int:
+    def missed(self, write: Span) -> int:
         return max(write.start - self._first_missed.get(write.request, write.start), 0)
 
     def is_current(self, request: str) -> bool:
@@ -60,7 +53,7 @@ class Ledger:
                 self._stale_blocks.difference_update(self._blocks(request, start, whole))
         return spans
 
-    def record(self, writes: Iterable[Write], drafter_runs: bool) -> None:
+    def record(self, writes: Iterable[Span], drafter_runs: bool) -> None:
         size = self._block_size
         for request, start, end in writes:
             opens_block = (start - 1) // size != (end - 1) // size

@@ -9,7 +9,7 @@ from vllm.config import VllmConfig
 from vllm.forward_context import set_forward_context
 
 from serve.engine.instructions import Span
-from serve.engine.workers.passes import describe
+from serve.engine.workers.draft_loop import describe
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from vllm.v1.core.sched.output import SchedulerOutput
 
-from serve.engine.instructions import Bar
+from serve.engine.instructions import Threshold
 
 
 class Confidence:
@@ -36,18 +36,18 @@ class Confidence:
         self._requests, self._chances = requests, chances.to("cpu", non_blocking=True)
         self._copied.record()
 
-    def cuts(self, step: SchedulerOutput, bar: Bar) -> dict[str, int]:
+    def cuts(self, step: SchedulerOutput, threshold: Threshold) -> dict[str, int]:
         """How many tokens to cut, by request. It waits for the last step's drafts.
 
         The first token always stays, so that the controller can tell a useless drafter from a modest one.
         """
         self._copied.synchronize()
-        worthwhile = (self._chances >= bar.least_chance).sum(dim=1).clamp(min=1).tolist()
+        worthwhile = (self._chances >= threshold.chance).sum(dim=1).clamp(min=1).tolist()
         drafts = step.scheduled_spec_decode_tokens
         return {
             request: len(drafts[request]) - length
             for request, length in zip(self._requests, worthwhile, strict=True)
-            if request in bar.requests and len(drafts[request]) > length
+            if request in threshold.requests and len(drafts[request]) > length
         }
 
 

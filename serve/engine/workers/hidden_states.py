@@ -8,7 +8,7 @@ from vllm.config import SpeculativeConfig
 from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_layers_from_config
 
 from configs.errors import UserError
-from serve.engine.workers.passes import to_bytes
+from serve.engine.workers.draft_loop import to_bytes
 
 
 def expose_layers(runner: Any, head: Mapping[str, object]) -> None:

@@ -11,7 +11,7 @@ from vllm.distributed import get_tensor_model_parallel_rank
 from autoscale.speculation.marginal import MarginalCosts
 from serve.engine.capabilities import can_cut
 from serve.engine.instructions import Instructions, instructions_in, report_cuts, report_states
-from serve.engine.workers import passes
+from serve.engine.workers import draft_loop
 from serve.engine.workers.catch_up import Drafter, catch_up
 from serve.engine.workers.confidence import Confidence, shortened
 from serve.engine.workers.hidden_states import tapped
@@ -32,7 +32,7 @@ class RunnerAdapter:
         return step
 
     def before_sampling(self) -> None:
-        taps = self._instructions and self._instructions.taps
+        taps = self._instructions and self._instructions.state_rows
         # Every rank has the same states, and only the first one's output is read.
         self._states = tapped(self._runner, self._scheduled, taps) if taps and self._is_first_rank else {}
 
@@ -55,7 +55,7 @@ class V1Adapter(RunnerAdapter):
         rows = [batch.req_id_to_index[job.request] for job in jobs]
         table = batch.block_table[0]
         blocks = table.get_device_tensor(batch.num_reqs)[rows]
-        return passes.draft(self._runner.drafter, jobs, blocks, table.block_size, costs)
+        return draft_loop.draft(self._runner.drafter, jobs, blocks, table.block_size, costs)
 
     def _propose(self, step: Any, *args: Any) -> Any:
         runner, instructions = self._runner, self._instructions
@@ -102,8 +102,8 @@ class V2Adapter(RunnerAdapter):
             ahead = torch.arange(states.num_speculative_steps, device=states.device) % distances
             sources = states.total_len.gpu[rows] - distances + ahead
             states.draft_tokens[rows[:, 0]] = states.all_token_ids.gpu[rows, sources].long()
-        bar = instructions and instructions.bar
-        self._cuts = self._confidence.cuts(step, bar) if self._confidence and bar else {}
+        threshold = instructions and instructions.threshold
+        self._cuts = self._confidence.cuts(step, threshold) if self._confidence and threshold else {}
         return shortened(step, self._cuts) if self._cuts else step
 
     def end_step(self, output: Any) -> None:

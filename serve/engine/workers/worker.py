@@ -13,7 +13,7 @@ from vllm.v1.worker.gpu_worker import Worker
 from autoscale.speculation.marginal import MarginalCosts
 from serve.engine.attention_limits import AttentionLimits, limits_of
 from serve.engine.capabilities import is_pool, pooled_head, recorded_layers
-from serve.engine.scheduling.resuming import let_v1_resume
+from serve.engine.resuming import let_v1_resume
 from serve.engine.workers.hidden_states import expose_layers, tap_layers
 from serve.engine.workers.runners import RunnerAdapter, V1Adapter, V2Adapter, wait_for_true_contexts
 from serve.protocol.drafts import Draft, Job

@@ -13,6 +13,7 @@ import random
 import sys
 import traceback
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -28,11 +29,10 @@ from autoscale.speculation.marginal import MarginalCosts
 from configs.schema.fleet import Model
 from serve.engine import attention_limits
 from serve.engine.attention_limits import NO_LIMITS, AttentionLimits
-from serve.engine.capabilities import can_look_up
 from serve.engine.instructions import instructions_in
 from serve.engine.options import engine_options
-from serve.engine.scheduling.drafting import ColocatedScheduler
-from tests.heads import BAR, BLOCK, SAMPLED_PROMPT, A, B, speculation
+from serve.engine.sources.draft_loop import DraftLoopSource
+from tests.heads import BLOCK, SAMPLED_PROMPT, THRESHOLD, A, B, speculation
 
 # Small steps, so that prefills are chunked and share their steps with decoding.
 ENGINE = {"dtype": "float32", "block_size": 32, "max_num_batched_tokens": 64, "max_num_seqs": 4}
@@ -57,7 +57,11 @@ class Driven:
         spy(self.runner, "execute_model", self._executing)
         if method != "ngram":
             spy(self.drafter.model, "forward", lambda *_, **__: self.steps[-1].update(["passes"]))
-        spy(self.scheduler._controller, "observe", self.observed.append)
+        spy(self.scheduler.planner.controller, "observe", self.observed.append)
+
+    def restart_planner(self, limits):
+        self.scheduler.start_speculating(self.scheduler.planner.drafter.executor, limits)
+        spy(self.scheduler.planner.controller, "observe", self.observed.append)
 
     def _executing(self, step, *_, **__):
         if step.num_scheduled_tokens:
@@ -76,8 +80,8 @@ class Driven:
             prompt = random.Random(length).choices(range(250), k=length)
             self.engine.add_request(str(next(self.numbers)), {"prompt_token_ids": prompt}, params)
         ks, done = itertools.cycle(ks), []
-        while self.engine.has_unfinished_requests() or self.scheduler._in_flight:
-            self.scheduler.steer(next(ks), lookup)
+        while self.engine.has_unfinished_requests() or self.scheduler.planner._in_flight:
+            self.scheduler.planner.steer(next(ks), lookup)
             done += [output for output in self.engine.step() if output.finished]
         sampled = [each.outputs[0].token_ids for each in done if each.outputs[0].logprobs is None]
         texts = [
@@ -114,11 +118,11 @@ def with_lookup(driven):
         lengths = tuple(0 if match > 2 else 3 for match in load.matches)
         return Plan(max(lengths, default=0), lengths, Reason.BEST, (BLOCK,) * len(load.repeat_chances))
 
-    driven.scheduler._controller.plan = plan
+    driven.scheduler.planner.controller.plan = plan
     try:
         return driven.generate((7, 12), 18, ["adaptive"], lookup=True)
     finally:
-        del driven.scheduler._controller.plan
+        del driven.scheduler.planner.controller.plan
 
 
 def with_odd_rows(driven, limits):
@@ -137,15 +141,15 @@ def with_odd_rows(driven, limits):
         decodes, *_ = split_decodes_and_prefills(batch, limits.longest_decode, require_uniform=True)
         misread.append(int((batch.seq_lens_cpu_upper_bound != batch.seq_lens)[decodes:].sum()))
 
-    driven.scheduler._controller.plan = plan
-    driven.scheduler.set_attention_limits(limits)
+    driven.restart_planner(limits)
+    driven.scheduler.planner.controller.plan = plan
     spy(builder, "build", building)
     try:
         run = driven.generate((7, 12, 9), 14, ["adaptive"], lookup=True, grammar=2, seeded=True)
         return run | {"misread": sum(misread)}
     finally:
-        del driven.scheduler._controller.plan, builder.build
-        driven.scheduler.set_attention_limits(NO_LIMITS)
+        del builder.build
+        driven.restart_planner(NO_LIMITS)
 
 
 def as_if_mla(driven):
@@ -159,7 +163,7 @@ def as_if_mla(driven):
     return found | {"at K=0": driven.generate((), 14, [0], seeded=True)}
 
 
-def with_a_bar(driven):
+def with_a_threshold(driven):
     """Each draft's confidences, as the head gave them, beside how much of it the target then verified."""
     rows, latest = [], {}
 
@@ -177,7 +181,8 @@ def with_a_bar(driven):
 
     spy(driven.runner, "execute_model", executing)
     spy(driven.runner.draft_tokens_handler, "set_draft_tokens", drafted)
-    driven.scheduler._controller.least_chance = lambda: BAR
+    plan = driven.scheduler.planner.controller.plan
+    driven.scheduler.planner.controller.plan = lambda load: replace(plan(load), threshold=THRESHOLD)
     return driven.generate((6, 11, 15), 10, [BLOCK], grammar=2) | {"rows": rows}
 
 
@@ -188,16 +193,22 @@ class TinyCosts(MarginalCosts):
 
 
 def by_confidence(driven):
-    """At fixed prices: every draft with the text before it, and the answers of a sampled request."""
+    """At fixed costs: every draft with the text before it, and the answers of a sampled request."""
     scheduler, costs = driven.scheduler, TinyCosts((), 0.45, 0.0, 0.0, 0.0)
-    scheduler._controller.plan = lambda load: Plan(BLOCK, (BLOCK,) * load.draftable, Reason.BEST, (), costs)
+    scheduler.planner.controller.plan = lambda load: Plan(
+        BLOCK, (BLOCK,) * load.draftable, Reason.BEST, (), costs
+    )
     drafts = []
 
-    def accepting(given, _):
+    def fetch(*arguments):
+        given, read_tokens = stock_fetch(*arguments)
         texts = ((list(scheduler.requests[draft.request].all_token_ids), draft) for draft in given)
-        drafts.extend({"text": text, "tokens": d.tokens, "confidences": d.confidences} for text, d in texts)
+        drafts.extend(
+            {"text": text, "tokens": d.tokens, "confidences": d.confidences} for text, d in texts if d.tokens
+        )
+        return given, read_tokens
 
-    spy(scheduler._planner, "accept", accepting)
+    stock_fetch, scheduler.planner.drafter.fetch = scheduler.planner.drafter.fetch, fetch
     found = driven.generate((9, 30, 70), 16, ["adaptive"]) | {"given": list(drafts)}
     params = SamplingParams(temperature=2, allowed_token_ids=[A, B], max_tokens=4, ignore_eos=True)
     for _ in range(800):
@@ -236,18 +247,19 @@ VARIANTS = {"hybrid": hybrid, "asynchronous_peagle": asynchronous_peagle}
 def report(root, name):
     driven = VARIANTS[name](root) if name in VARIANTS else Driven(root, name)
     try:
+        allowed = driven.scheduler.planner.drafter.allowed
         found = {
             "v2": driven.v2,
             "asynchronous": driven.asynchronous,
-            "equal_drafts": driven.scheduler._planner.equal_drafts,
+            "equal_drafts": allowed.equal_drafts,
             "odd": as_if_mla(driven) if driven.asynchronous and "eagle" in name else None,
             "jumping": driven.generate((9, 30, 70), 16, KS),
-            "lookup": with_lookup(driven) if can_look_up(driven.scheduler.vllm_config) else None,
+            "lookup": with_lookup(driven) if allowed.lookup else None,
             "adaptive": driven.generate((70,), 5, ["adaptive"]),
         }
         if getattr(driven.drafter, "use_confidence_head", False):
-            found["bar"] = with_a_bar(driven)
-        if isinstance(driven.scheduler, ColocatedScheduler):
+            found["threshold"] = with_a_threshold(driven)
+        if isinstance(driven.scheduler.planner.drafter, DraftLoopSource):
             found["confident"] = by_confidence(driven)
         return found
     finally:

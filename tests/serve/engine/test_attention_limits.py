@@ -1,4 +1,4 @@
-"""Our schedulers under seeded traffic, with vLLM's order of rows and its split of decodes from prefills.
+"""Our scheduler under seeded traffic, with vLLM's order of rows and its split of decodes from prefills.
 
 The device is simulated: it only keeps each request's true context, and accepts drafts by chance.
 """
@@ -20,7 +20,7 @@ from vllm.utils.hashing import sha256
 from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
-from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.gpu.model_runner import sort_batch_req_ids
@@ -30,9 +30,10 @@ from configs.schema.fleet import Model
 from serve.engine.attention_limits import ANY_LENGTHS, NO_LIMITS, AttentionLimits, limits_of, strictest
 from serve.engine.instructions import instructions_in, report_cuts
 from serve.engine.options import engine_options
-from serve.engine.scheduling.resuming import GENERATED
-from serve.engine.scheduling.schedulers import choose_scheduler
+from serve.engine.resuming import GENERATED
+from serve.engine.scheduling.scheduler import build_scheduler
 from serve.engine.workers.confidence import shortened
+from serve.protocol.drafts import Draft
 from tests.heads import BLOCK, build_heads, speculation
 
 PAGE, CONTEXT = 4, 64
@@ -70,14 +71,14 @@ class Engine:
     def __init__(self, config, limits, pages=200, longest_decode=BLOCK + 1, seed=0):
         spec = FullAttentionSpec(block_size=PAGE, num_kv_heads=1, head_size=1, dtype=torch.float32)
         config.cache_config.block_size, config.cache_config.num_gpu_blocks = PAGE, pages
-        self.scheduler = choose_scheduler(
+        self.scheduler = build_scheduler(
             vllm_config=config,
             kv_cache_config=KVCacheConfig(pages, [], [KVCacheGroupSpec(["layer"], spec)]),
             structured_output_manager=StructuredOutputManager(config),
             block_size=PAGE,
         )
-        if limits:
-            self.scheduler.set_attention_limits(limits)
+        self.scheduler.start_speculating(None, limits)
+        self.planner = self.scheduler.planner
         init_none_hash(sha256)
         self.depth = 2 if config.scheduler_config.async_scheduling else 1
         self.random, self.names, self.longest_decode = random.Random(seed), itertools.count(), longest_decode
@@ -92,11 +93,13 @@ class Engine:
         self.scheduler.add_request(self.requests[name])
 
     def plan(self, lengths, lookups=()):
+        threshold = 0.5 if self.planner.drafter.traits.cuts_in_worker else 0.0
+
         def plan(load):
             planned = tuple(lengths(load))
-            return Plan(max(planned, default=0), planned, Reason.BEST, lookups)
+            return Plan(max(planned, default=0), planned, Reason.BEST, lookups, threshold=threshold)
 
-        self.scheduler._controller.plan = plan
+        self.planner.controller.plan = plan
 
     def step(self):
         step = self.scheduler.schedule()
@@ -106,8 +109,8 @@ class Engine:
 
     def execute(self, step):
         instructions, cuts = instructions_in(step), {}
-        if instructions and instructions.bar:
-            cuts = dict.fromkeys(sorted(instructions.bar.requests)[::2], 1)
+        if instructions and instructions.threshold:
+            cuts = dict.fromkeys(sorted(instructions.threshold.requests)[::2], 1)
             step = shortened(step, cuts)
         cached, drafts = step.scheduled_cached_reqs, step.scheduled_spec_decode_tokens
         joined = {new.req_id: new.num_computed_tokens for new in step.scheduled_new_reqs}
@@ -153,8 +156,7 @@ class Engine:
     def serve_anything(self, steps=400):
         """Any plan, for requests that come, resume, share a prefix, sit out and run into their limits."""
         rng, scheduler = self.random, self.scheduler
-        scheduler.steer("adaptive", lookup=True)
-        scheduler._controller.least_chance = lambda: 0.5
+        self.planner.steer("adaptive", lookup=True)
         scheduler.scheduler_config.long_prefill_token_threshold = rng.choice([0, 3, BLOCK + 1, 20])
         scheduler.max_num_scheduled_tokens = rng.choice([12, 64])
         for _ in range(steps):
@@ -171,7 +173,7 @@ class Engine:
                 rng.choice(scheduler.running).next_decode_eligible_step = scheduler.current_step + 3
             self.step()
             if self.depth == 1:
-                scheduler.draft(None)
+                self.planner.after_step()
         for _ in range(20 * CONTEXT):
             if scheduler.has_unfinished_requests():
                 self.step()
@@ -258,22 +260,20 @@ def test_the_same_traffic_is_misread_without_the_limits(config_of, method):
     assert ("cut" in seen) == (method == "dspark")
 
 
-def test_a_scheduler_that_was_told_nothing_suits_a_backend_that_decodes_single_tokens(config_of):
-    misread, seen = seeded_runs(config_of("eagle3"), None, longest_decode=1)
+def test_the_default_limits_suit_a_backend_that_decodes_single_tokens(config_of):
+    misread, seen = seeded_runs(config_of("eagle3"), AttentionLimits(), longest_decode=1)
     assert misread == []
     assert seen[f"draft of {BLOCK}"]
     assert seeded_runs(config_of("eagle3"), MLA, longest_decode=1)[0]
 
 
 def test_a_pools_unequal_drafts_are_safe_because_its_target_is_synchronous(config_of):
-    engine = Engine(config_of("draft_model", "separate"), None)
+    engine = Engine(config_of("draft_model", "separate"), AttentionLimits())
 
-    def draft(_):
-        running = [request.request_id for request in engine.scheduler.running]
-        tokens = [[1] * engine.random.randint(0, BLOCK) for _ in running]
-        engine.scheduler.update_draft_token_ids(DraftTokenIds(running, tokens))
+    def fetch(lengths, _plan):
+        return [Draft(request, [1] * length, [0.9] * length) for request, length in lengths.items()], 0
 
-    engine.scheduler.draft = draft
+    engine.planner.drafter.fetch = fetch
     assert engine.serve_anything().misread == []
     assert all(engine.seen[f"draft of {n + 1}"] for n in range(BLOCK))
 

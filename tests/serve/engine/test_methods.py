@@ -16,7 +16,7 @@ from configs.schema.methods import METHODS
 from serve.engine.options import engine_environment
 from tests.chances import pearson_p
 from tests.endpoint import ONE_THREAD
-from tests.heads import BAR, BLOCK, FOLDERS, SAMPLED_PROMPT, A, B, build_heads, own_choices
+from tests.heads import BLOCK, FOLDERS, SAMPLED_PROMPT, THRESHOLD, A, B, build_heads, own_choices
 from tests.parity import exact_chances
 from tests.v2_on_cpu.environment import ROOT, V2_ENV
 
@@ -119,10 +119,10 @@ def test_lookups_beside_the_drafter_leave_the_output_the_targets_own(report, hea
 
 @pytest.mark.engine
 def test_dsparks_confidence_in_a_draft_decides_how_much_of_it_is_verified(report, heads):
-    run = report("dspark", "V2")["bar"]
+    run = report("dspark", "V2")["threshold"]
     assert_the_targets_own(heads, "dspark", run)
     for row in run["rows"]:
-        likely = sum(chance >= BAR for chance in accumulate(row["confidences"], mul))
+        likely = sum(chance >= THRESHOLD for chance in accumulate(row["confidences"], mul))
         assert row["verified"] == (BLOCK if row["grammar"] else max(likely, 1))
     lengths = {row["verified"] for row in run["rows"]}
     assert len(lengths) >= 3

@@ -2,30 +2,31 @@
 
 import pytest
 
-from autoscale.speculation import Controller, Load, Reading, Step
+from autoscale.speculation import Controller, Load, Step
+from autoscale.speculation.prefill_ratio import PrefillRatio
 
 
 def after_answers(prompt, generated):
-    reading = Reading()
+    ratio = PrefillRatio()
     for number in range(20):
-        reading.follow([(str(number), prompt, 0)])
-        reading.follow([(str(number), -5, generated - 1)])
-        reading.forget(str(number))
-    return reading
+        ratio.update([(str(number), prompt, 0)])
+        ratio.update([(str(number), -5, generated - 1)])
+        ratio.forget(str(number))
+    return ratio
 
 
 def test_nothing_is_charged_before_a_request_has_ended():
-    assert Reading().follow([("a", 4000, 0)]) == 0
+    assert PrefillRatio().update([("a", 4000, 0)]) == 0
 
 
 def test_a_new_request_is_expected_to_be_like_the_last():
-    assert after_answers(600, 30).follow([("a", 600, 0)]) == pytest.approx(20)
+    assert after_answers(600, 30).update([("a", 600, 0)]) == pytest.approx(20)
 
 
 def test_a_long_answer_outgrows_the_short_ones_before_it():
-    reading = after_answers(600, 1)
-    reading.follow([("a", 50, 0)])
-    assert reading.follow([("a", -98, 99)]) == 0.5
+    ratio = after_answers(600, 1)
+    ratio.update([("a", 50, 0)])
+    assert ratio.update([("a", -98, 99)]) == 0.5
 
 
 @pytest.mark.parametrize(("reads_per_token", "drafts"), [(0.5, True), (100, False)])

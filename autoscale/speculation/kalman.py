@@ -1,4 +1,4 @@
-"""A Kalman filter's state: what we believe about some numbers, and how firmly."""
+"""The state of a Kalman filter: a mean and its covariance."""
 
 from collections.abc import Sequence
 
@@ -7,10 +7,10 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 
-HEARSAY = 1 / 16  # The share of the prior's doubt that is left in what another replica tells us.
+ADOPTED_VARIANCE = 1 / 16  # The share of the prior's variance that is left in another replica's mean.
 
 
-class Belief:
+class KalmanState:
     def __init__(self, mean: Floats, covariance: Floats, memory_steps: Floats) -> None:
         self.mean = mean
         self.covariance = covariance.copy()
@@ -22,19 +22,19 @@ class Belief:
         """Take another's mean, unless it has the wrong size or is out of all reason."""
         if len(mean) == len(self.mean) and all(abs(value) < 50 for value in mean):
             self.mean = np.array(mean, dtype=float)
-            self.covariance = self._prior * HEARSAY
+            self.covariance = self._prior * ADOPTED_VARIANCE
             self.adopted = True
 
     def age(self, steps: int) -> None:
-        """Doubt grows back towards the prior's. The mean stays, since it is still the best guess."""
+        """The covariance grows back towards the prior's. The mean stays, since it is still the best guess."""
         kept = np.exp(-steps / 2 / self._memory_steps)
         self.covariance = self._prior + kept[:, None] * kept * (self.covariance - self._prior)
 
-    def doubt(self, slope: Floats) -> float:
+    def variance_of(self, slope: Floats) -> float:
         """The variance of `slope @ mean`."""
         return float(slope.dot(self.covariance).dot(slope))
 
-    def joint_doubt(self, slopes: Floats) -> Floats:
+    def covariance_of(self, slopes: Floats) -> Floats:
         """The covariance of `slopes @ mean`."""
         covariance: Floats = slopes @ self.covariance @ slopes.T
         return covariance

@@ -15,22 +15,19 @@ GENERATED = "specfleet_generated"
 _add_to_batch = InputBatch.add_request
 
 
-class ResumingScheduler(Scheduler):
-    def add_request(self, request: Request) -> None:
-        if generated := _generated(request):
-            request.append_output_token_ids(generated)
-            request.prefill_stats = None  # Recording them asserts that a cache hit ends within the prompt.
-        super().add_request(request)
+def restore_output(request: Request) -> None:
+    if generated := _generated(request):
+        request.append_output_token_ids(generated)
+        request.prefill_stats = None  # Recording them asserts that a cache hit ends within the prompt.
 
-    def _handle_blocked_waiting_request(self, request: Request) -> bool:
-        awaited_grammar = request.status == RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
-        proceeds: bool = super()._handle_blocked_waiting_request(request)
-        manager = self.structured_output_manager
-        if proceeds and awaited_grammar and not manager.accept_tokens(request, _generated(request)):
-            request.status = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
-            self.grammar_compile_error_reqs.add(request.request_id)
-            return False
-        return proceeds
+
+def restore_grammar(scheduler: Scheduler, request: Request) -> bool:
+    """Advance a grammar that has just been compiled. If it refuses the tokens, the request fails."""
+    if scheduler.structured_output_manager.accept_tokens(request, _generated(request)):
+        return True
+    request.status = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
+    scheduler.grammar_compile_error_reqs.add(request.request_id)
+    return False
 
 
 def let_v1_resume() -> None:

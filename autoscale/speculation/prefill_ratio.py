@@ -1,17 +1,17 @@
-"""How much prompt a drafter has to read for each token that is generated. At K=0 it sleeps through that."""
+"""Prompt tokens for each generated token. A drafter that sleeps at K=0 is spared reading them."""
 
 from collections.abc import Iterable
 
 MEMORY_REQUESTS = 10
 
 
-class Reading:
+class PrefillRatio:
     def __init__(self) -> None:
         self._prompts: dict[str, int] = {}
         self._generated: dict[str, int] = {}
         self._past_prompts = self._past_generated = 0.0
 
-    def follow(self, batch: Iterable[tuple[str, int, int]]) -> float:
+    def update(self, batch: Iterable[tuple[str, int, int]]) -> float:
         """Takes each request with its prompt tokens yet to be computed, and the tokens it has generated.
 
         Finished requests tell how long answers are. The running ones' ratio can only fall, so it is a

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from autoscale.speculation.acceptance import Acceptance
-from autoscale.speculation.belief import Floats
 from autoscale.speculation.cost import StepCost, Work
+from autoscale.speculation.kalman import Floats
+from autoscale.speculation.marginal import verifying_cost
 from autoscale.speculation.messages import Load
 
 
@@ -35,12 +36,22 @@ class Forecast:
     """The longest draft that pays, by request."""
     _capped: dict[int, Mapping[str, int]] = field(default_factory=dict, compare=False)
 
-    def doubt(self, against: Option) -> Floats:
+    def deviation(self, against: Option) -> Floats:
         """The standard deviation of each option's log throughput, relative to one of them."""
         base = self.options.index(against)
         variance = self.covariance.diagonal() + self.covariance[base, base] - 2 * self.covariance[base]
         deviation: Floats = np.sqrt(np.maximum(variance, 1e-12))
         return deviation
+
+    def rate(self, option: Option) -> float:
+        return self.tokens_per_s.item(self.options.index(option))
+
+    def mean_tokens_per_s(self) -> Floats:
+        """Over all steps, with those in which a search finds no draft and which so run as K=0 does."""
+        found, tokens = self.load.found, self.tokens_per_s * self.seconds
+        mean_tokens, mean_s = (found * each + (1 - found) * each[0] for each in (tokens, self.seconds))
+        rates: Floats = mean_tokens / mean_s
+        return rates
 
     def lengths(self, option: Option, load: Load) -> tuple[int, ...]:
         if not option.trimmed or load.requests is None:
@@ -52,10 +63,13 @@ class Forecast:
         return lengths if isinstance(lengths, tuple) else (lengths,)
 
 
-def forecast(
-    load: Load, ks: list[int], acceptance: Acceptance, ease: Floats | None, cost: StepCost
+def forecast_options(
+    load: Load, ks: list[int], acceptance: Acceptance, relative: Floats | None, cost: StepCost
 ) -> Forecast:
-    """The target's prefills are left out: they take their time whatever K is. `ks` ascends from 0."""
+    """The target's prefills are left out: they take their time whatever K is. `ks` ascends from 0.
+
+    `relative` is each request's acceptance over the batch's. With it, trimmed plans are weighed too.
+    """
     requests, drafted = load.expected, load.draftable + load.joining
     chances = acceptance.chances(ks)  # Like `accepted`, by option and position.
     accepted = drafted * chances.cumprod(axis=1) * np.greater.outer(ks, range(chances.shape[1]))
@@ -63,11 +77,11 @@ def forecast(
     works = [Work(requests, k, k, k * drafted, load.context_tokens) for k in ks]
     worthwhile: dict[str, int] = {}
 
-    if ease is not None and load.requests is not None:
+    if relative is not None and load.requests is not None:
         usual = chances[-1]
-        survival = np.minimum(ease[:, None] * usual, np.maximum(usual, 0.95)).cumprod(axis=1)
+        survival = np.minimum(relative[:, None] * usual, np.maximum(usual, 0.95)).cumprod(axis=1)
         accepted *= survival.mean(axis=0) / usual.cumprod()
-        pays = survival > _break_even(works, requests + accepted.sum(axis=1), cost)
+        pays = survival > _threshold(works, requests + accepted.sum(axis=1), cost)
         worthwhile = dict(zip(load.requests, pays.sum(axis=1).tolist(), strict=True))
         takers = pays.sum(axis=0).tolist()
         rows = [row for row, k in enumerate(ks) if k and 0 < takers[k - 1] < load.draftable]
@@ -89,10 +103,7 @@ def forecast(
     return Forecast(load, options, seconds, tokens / seconds, covariance, worthwhile)
 
 
-def _break_even(works: Sequence[Work], tokens: Floats, cost: StepCost) -> float:
-    """The chance of acceptance at which a draft token earns the time that verifying it takes."""
-    seconds, _ = cost.predict(works)
-    best = 1 + int((tokens / seconds)[1:].argmax())
-    (unverified_s,), _ = cost.predict([works[best]._replace(draft_tokens=0, longest=0)])
-    token_s = (seconds[best] - unverified_s) / works[best].draft_tokens
-    return float(token_s * (tokens / seconds).max())
+def _threshold(works: Sequence[Work], tokens: Floats, cost: StepCost) -> float:
+    """The marginal cost of verifying a token, at the best K above 0."""
+    rates = tokens / cost.predict(works)[0]
+    return verifying_cost(cost, works[1 + int(rates[1:].argmax())], float(rates.max()))

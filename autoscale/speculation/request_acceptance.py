@@ -1,4 +1,4 @@
-"""Which requests the drafter finds easy, and which hard."""
+"""Each request's acceptance relative to the batch's, so that hard requests can get shorter drafts."""
 
 import math
 from collections.abc import Sequence
@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from autoscale.speculation.acceptance import Counts
-from autoscale.speculation.belief import Floats
+from autoscale.speculation.kalman import Floats
 
 MEMORY_STEPS = 60  # A request that gets no drafts fades back to the average, and so is tried again.
 
 
-class Ease:
-    """Fading counts of each request's reached and accepted draft tokens. Column 0 stands for strangers."""
+class RequestAcceptance:
+    """Fading counts of each request's reached and accepted draft tokens. Column 0 is for unknown requests."""
 
     def __init__(self) -> None:
         self._columns: dict[str, int] = {}
@@ -22,7 +22,7 @@ class Ease:
         self._counts: Floats = np.zeros((2, 1))
         self._last: tuple[Sequence[str], NDArray[np.intp]] | None = None
 
-    def enrol(self, requests: Sequence[str]) -> None:
+    def add(self, requests: Sequence[str]) -> None:
         self._counts[:, self._free] = 0
         for request in sorted(set(requests).difference(self._columns)):
             if not self._free:
@@ -41,14 +41,14 @@ class Ease:
         self._counts *= math.exp(-steps / MEMORY_STEPS)
 
     def record(self, batches: Sequence[Sequence[str]], verified: Counts, accepted: Counts) -> None:
-        """Only enrolled requests are counted, so that a late step cannot revive a forgotten one."""
+        """Only added requests are counted, so that a late step cannot revive a forgotten one."""
         columns = np.concatenate([self._find(requests) for requests in batches])
         size = self._counts.shape[1]
         self._counts[0] += np.bincount(columns, np.minimum(verified, accepted + 1), size)
         self._counts[1] += np.bincount(columns, accepted, size)
         self._counts[:, 0] = 0
 
-    def of(self, requests: Sequence[str]) -> Floats | None:
+    def relative(self, requests: Sequence[str]) -> Floats | None:
         """Each request's acceptance over the batch's, or None if luck explains their differences."""
         reached, accepted = self._counts[:, self._find(requests)]
         total, tried = reached.sum(), np.count_nonzero(reached > 1)
@@ -60,8 +60,8 @@ class Ease:
         if excess < 0.03:
             return None
         weight = max(1 / excess - 1, 1.0)
-        ease: Floats = (accepted / mean + weight) / (reached + weight)
-        return ease
+        relative: Floats = (accepted / mean + weight) / (reached + weight)
+        return relative
 
     def _find(self, requests: Sequence[str]) -> NDArray[np.intp]:
         if self._last is None or self._last[0] != requests:

@@ -1,0 +1,87 @@
+"""Where each kind of draft stops paying: the rule of `marginal.py`, at the load of one forecast."""
+
+from dataclasses import dataclass
+from itertools import compress
+
+import numpy as np
+
+from autoscale.speculation.cost import StepCost, Work
+from autoscale.speculation.forecast import Forecast, Option
+from autoscale.speculation.marginal import Calibration, MarginalCosts, verifying_cost
+
+SMALLEST_THRESHOLD = 0.1  # Below it, so little is cut that waiting for the confidences would cost more.
+LONGEST_WAIT_S = 2.0
+
+
+def marginal_costs(
+    forecast: Forecast, best: Option, max_k: int, cost: StepCost, calibration: Calibration
+) -> MarginalCosts:
+    """For a drafter that scores its tokens."""
+    load, rate = forecast.load, forecast.rate(best)
+    # The slope over a range of lengths, so that one K's own correction does not sway it.
+    k = max(min(2 * best.k, max_k), min(max_k, 3), 1)
+    verifying = verifying_cost(cost, Work(load.expected, k, k, k * load.expected, load.context_tokens), rate)
+    pass_s, row_s = cost.pass_s
+    chances = tuple(calibration.chances)
+    return MarginalCosts(chances, verifying, rate * row_s, rate * pass_s, rate, calibration.overall)
+
+
+def cut_threshold(forecast: Forecast, best: Option, cost: StepCost) -> float:
+    """For a worker that cuts drafts. The cut batch is priced with the cost of its unequal lengths."""
+    if best.k < 2 or not cost.ready:
+        return 0.0
+    load = forecast.load
+    drafts = load.draftable + load.joining
+    whole = Work(load.expected, best.k, best.k, best.k * drafts, load.context_tokens)
+    threshold = verifying_cost(cost, whole, forecast.rate(best), kept_tokens=(best.k + 1) * drafts // 2)
+    return threshold if threshold >= SMALLEST_THRESHOLD else 0.0
+
+
+def longest_wait_s(forecast: Forecast, option: Option, is_pinned: bool, cost: StepCost) -> float:
+    """For a remote drafter: the time that its drafts should save."""
+    load, plain_s, k = forecast.load, forecast.seconds.item(0), option.k
+    if is_pinned:  # The operator wants K tokens, so they get twice the most that they could save.
+        saved_s = 2 * (k + 1) * plain_s
+    else:
+        tokens = forecast.rate(option) * forecast.seconds.item(forecast.options.index(option))
+        (verifying_s,), _ = cost.predict([Work(load.expected, 0, k, k * load.expected, load.context_tokens)])
+        saved_s = tokens / load.expected * plain_s - float(verifying_s)
+    # Half a step at least, so that a probe can show a pool to be better than it was.
+    return min(max(saved_s, plain_s / 2), LONGEST_WAIT_S)
+
+
+@dataclass(frozen=True)
+class LookupCutoffs:
+    """By the length of a request's match: how much of its repeat to verify, and if that beats the drafter."""
+
+    lengths: tuple[int, ...] = ()
+    beats_drafter: tuple[bool, ...] = ()
+
+    def left_to_drafter(self, lengths: tuple[int, ...], matches: tuple[int, ...]) -> tuple[int, ...]:
+        """The drafter's lengths, with 0 where a repeat is better. It visits only the requests that repeat."""
+        left = list(lengths)
+        for row in compress(range(len(left)), matches):
+            if self.beats_drafter[matches[row]]:
+                left[row] = 0
+        return tuple(left)
+
+
+def lookup_cutoffs(forecast: Forecast, best: Option, max_k: int, cost: StepCost) -> LookupCutoffs:
+    """A draft is worth the tokens it should gain, less those that the engine could have made in its time."""
+    load, chances = forecast.load, np.array(forecast.load.repeat_chances)
+    requests = load.expected
+    repeating = max(1, np.count_nonzero(load.matches))
+    lengths = np.arange(max_k + 1)
+    seconds, _ = cost.predict(
+        [Work(requests, 0, n, n * repeating, load.context_tokens) for n in lengths.tolist()]
+    )
+    rate = forecast.rate(best)
+
+    # A match grows as its repeat goes on.
+    ahead = np.minimum(np.add.outer(np.arange(len(chances)), lengths[:-1]), len(chances) - 1)
+    gained = np.pad(chances[ahead].cumprod(axis=1).cumsum(axis=1), ((0, 0), (1, 0)))
+    worth = gained - rate * np.maximum(seconds - seconds[0], 0) / repeating
+    drafters_worth = max((rate * seconds[0] - requests) / (load.draftable + load.joining), 0.0)
+    return LookupCutoffs(
+        tuple(worth.argmax(axis=1).tolist()), tuple((worth.max(axis=1) > drafters_worth).tolist())
+    )

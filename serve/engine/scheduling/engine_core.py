@@ -1,0 +1,41 @@
+"""Has vLLM's engine core call the scheduler at its start, after each step, and for the replica."""
+
+from operator import attrgetter
+
+import msgspec
+from vllm.v1.engine.core import EngineCore
+
+from serve.engine.attention_limits import strictest
+
+UTILITY = "call_specfleet_scheduler"
+
+_post_step = EngineCore.post_step
+_initialize_block_size = EngineCore._initialize_effective_attention_block_size
+
+
+def connect_engine_core() -> None:
+    setattr(EngineCore, UTILITY, _call_scheduler)
+    EngineCore.post_step = _after_step
+    EngineCore._initialize_effective_attention_block_size = _start
+
+
+def _call_scheduler(core: EngineCore, method: str, arguments: list[object]) -> object:
+    """A utility call reaches methods of the engine core only. It runs between steps, so it needs no lock."""
+    return msgspec.to_builtins(attrgetter(method)(core.scheduler)(*arguments))
+
+
+def _start(core: EngineCore) -> None:
+    """The core's first call once it has a scheduler. Only the workers know which backends vLLM chose."""
+    _initialize_block_size(core)
+    if core.vllm_config.speculative_config:
+        limits = strictest(core.collective_rpc("attention_limits"))
+        core.scheduler.start_speculating(core.model_executor, limits)
+
+
+def _after_step(core: EngineCore, model_executed: bool) -> None:
+    """The step's tokens have left for the clients. vLLM would now fetch the drafts that its runner made."""
+    planner = core.scheduler.planner
+    if not (planner and planner.drafter.drafts_after_step):
+        _post_step(core, model_executed)
+    elif model_executed:
+        planner.after_step()

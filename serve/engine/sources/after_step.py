@@ -1,0 +1,76 @@
+"""What the drafters share that run once a step's tokens have left for the clients: our own loop, and a pool.
+
+Their drafts reach the scheduler as tokens, with the drafter's confidence in each. That needs synchronous
+scheduling.
+"""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+
+from autoscale.speculation import Load, Plan, Step
+from autoscale.speculation.marginal import MarginalCosts
+from serve.engine.instructions import Instructions
+from serve.engine.sources.base import Drafts, DraftSource, Scheduled, SourceContext, room_for_drafts
+from serve.protocol.drafts import Draft
+
+
+class AfterStepSource(DraftSource, ABC):
+    drafts_after_step = True
+
+    def __init__(self, context: SourceContext) -> None:
+        super().__init__(context)
+        self._unverified: dict[str, Draft] = {}
+        self._drafting_s = 0.0
+
+    @abstractmethod
+    def fetch(self, lengths: Mapping[str, int], plan: Plan) -> tuple[list[Draft], int]:
+        """Drafts of at most these lengths, and how many tokens of prompts and backlog were read for them."""
+
+    def offer(self, batch: Sequence[Scheduled], load: Load) -> Load:
+        requests, reach = self.scheduler.requests, self.allowed.reach
+        within_reach = (name for name in load.requests or () if requests[name].num_tokens < reach)
+        return replace(load, requests=tuple(within_reach))
+
+    def draft(self, batch: Sequence[Scheduled], plan: Plan, drafts: Drafts) -> None:
+        wanted = {
+            request: length
+            for request, planned in drafts.lengths.items()
+            if (length := min(planned, room_for_drafts(self.scheduler.requests[request])))
+        }
+        began = time.perf_counter()
+        fetched, drafts.read_tokens = self.fetch(wanted, plan)
+        self._drafting_s = time.perf_counter() - began if fetched else 0.0
+        self._unverified = {draft.request: draft for draft in fetched if draft.tokens}
+
+        costs, kept = plan.costs or MarginalCosts.free(), {}
+        for request, draft in self._unverified.items():
+            length, drafts.gains[request] = costs.appraise(map(costs.chance, draft.confidences))
+            kept[request] = draft.tokens[:length]
+        self.scheduler.update_draft_token_ids(DraftTokenIds(list(kept), list(kept.values())))
+
+        drafts.lengths = {request: len(tokens) for request, tokens in kept.items()}
+        drafts.passes = max((len(draft.tokens) or 1 for draft in fetched), default=0)
+        if fetched and not plan.costs:
+            drafts.k = plan.k
+        elif wanted or not plan.k:
+            drafts.k = max(drafts.lengths.values(), default=0)
+
+    def instruct(
+        self, step: SchedulerOutput, batch: Sequence[Scheduled], given: Instructions
+    ) -> Instructions:
+        return replace(given, after_output=True)
+
+    def observe(self, step: Step, result: ModelRunnerOutput) -> Step:
+        """Score each draft against the text, with the tokens that were cut from it."""
+        drafts, self._unverified = self._unverified, {}
+        trials = {
+            request: drafts[request].trials(result.sampled_token_ids[result.req_id_to_index[request]])
+            for request in step.requests or ()
+            if request in drafts
+        }
+        return replace(step, trials=trials, drafting_seconds=self._drafting_s)

@@ -1,0 +1,109 @@
+"""What a source of drafts is. To add one, subclass `DraftSource` in a new file, and list it in `choice`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from vllm.sampling_params import SamplingType
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
+
+from autoscale.speculation import DrafterTraits, Load, Plan, Step
+from serve.engine.capabilities import Capabilities
+from serve.engine.instructions import Instructions, Span
+from serve.protocol.reports import SpeculationState
+
+
+@dataclass(frozen=True)
+class SourceContext:
+    scheduler: Scheduler
+    executor: Any
+    """vLLM's way to the workers."""
+    allowed: Capabilities
+
+
+class Scheduled(NamedTuple):
+    """A request's part in a step."""
+
+    id: str
+    request: Request
+    span: Span
+    """The positions that the target computes. With drafts in flight, its start may be early."""
+    latest_start: int
+    """Where they begin if every draft in flight is accepted."""
+    prefill_tokens: int
+    """0 if it decodes in this step."""
+    is_new: bool
+    """It has just been admitted, or readmitted after a preemption."""
+    generated: int
+
+
+@dataclass
+class Drafts:
+    """One round of drafting. It starts as the controller's plan, and each source changes it in turn."""
+
+    lengths: dict[str, int] = field(default_factory=dict)
+    """By request, how many of the drafter's tokens the next step verifies."""
+    gains: dict[str, float] = field(default_factory=dict)
+    """For a draft that came with confidences: the tokens that it should gain, less its cost."""
+    k: int | None = None
+    """The K that the step counts under. None if no request had room for a draft."""
+    passes: int = 0
+    read_tokens: int = 0
+    """The prompt and backlog that the drafter read, and that K=0 would have spared it."""
+
+
+class DraftSource:
+    """The planner calls each method on every source: on the drafter first, and then on those that may replace
+    its drafts. A source overrides the methods that it needs.
+    """
+
+    traits = DrafterTraits()
+    """Only the drafter's reach the controller."""
+    drafts_after_step = False
+    """For the drafter: whether `offer` and `draft` come after the step's output, or before the step runs."""
+
+    def __init__(self, context: SourceContext) -> None:
+        self.scheduler, self.executor, self.allowed = context.scheduler, context.executor, context.allowed
+
+    def before_scheduling(self) -> None:
+        """The last chance to set the running requests' `spec_token_ids`."""
+
+    def after_scheduling(self, batch: Sequence[Scheduled]) -> None:
+        """The target is about to run this batch."""
+
+    def offer(self, batch: Sequence[Scheduled], load: Load) -> Load:
+        """Tell the controller which requests this source can draft for, how well, and at what extra cost."""
+        return load
+
+    def draft(self, batch: Sequence[Scheduled], plan: Plan, drafts: Drafts) -> None:
+        """Carry out the plan, and note in `drafts` what came of it."""
+
+    def instruct(
+        self, step: SchedulerOutput, batch: Sequence[Scheduled], given: Instructions
+    ) -> Instructions:
+        """Add what the workers must do for this source in the step."""
+        return given
+
+    def observe(self, step: Step, result: ModelRunnerOutput) -> Step:
+        """Learn from a step's output, and add what the controller should know of it."""
+        return step
+
+    def forget(self, request: str) -> None:
+        """The request has ended."""
+
+    def steer(self, state: SpeculationState, lookup: bool) -> SpeculationState:
+        """Follow the operator's settings, and add to what `status` shows. `state.mode` is the K in force."""
+        return state
+
+
+def may_speculate(request: Request) -> bool:
+    """Verifying a draft uses up random numbers, so a seeded request's text would change with K."""
+    return bool(request.sampling_params.sampling_type != SamplingType.RANDOM_SEED)
+
+
+def room_for_drafts(request: Request) -> int:
+    """The step that verifies them adds a token of its own."""
+    return int(request.max_tokens - request.num_output_tokens - 1)

@@ -1,7 +1,7 @@
 """Each step's drafts: asks the K controller for a plan, has the sources carry it out, and reports back.
 
 The scheduler calls the first four methods in order. A drafter that vLLM runs within the step is planned for
-in `after_scheduling`, and one that runs after it in `after_step`. Either way, the next step verifies its drafts.
+in `after_scheduling`, and one that runs after it in `after_step`. The next step verifies the drafts.
 """
 
 import time

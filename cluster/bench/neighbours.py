@@ -20,6 +20,7 @@ from configs.errors import UserError
 
 MEMORY_CAP_BYTES = 4 << 30
 TIME_CAP_S = 300
+PATIENCE_S, CLIENT_LEFT = 30, 499
 SAMPLE_PERIOD_S = 0.02
 
 
@@ -113,10 +114,15 @@ def _others_bytes() -> int:
 
 
 async def _status(http: aiohttp.ClientSession, endpoint: Endpoint, path: str, body: bytes) -> int:
+    """A request that is made to pay for its own cost can take many minutes, so its client leaves."""
     headers = {**endpoint.headers, "content-type": "application/json"}
-    async with http.post(endpoint.url + path, data=io.BytesIO(body), headers=headers) as response:
-        await response.read()
-        return response.status
+    try:
+        async with asyncio.timeout(PATIENCE_S):
+            async with http.post(endpoint.url + path, data=io.BytesIO(body), headers=headers) as response:
+                await response.read()
+                return response.status
+    except TimeoutError:
+        return CLIENT_LEFT
 
 
 async def _max_model_len(http: aiohttp.ClientSession, endpoint: Endpoint) -> int:

@@ -1,12 +1,15 @@
 """Keeps the preparation of a large request, from its JSON to its tokens, from holding up the others.
 
 vLLM validates on the event loop, which every stream needs, and has one thread to tokenise for all. Here a
-large request waits for its tenant's turn, and does both in a thread of its own.
+large request waits for its tenant's turn, and does both in a thread of its own. While other tenants are being
+answered, a tenant's large requests get about a quarter of a core.
 """
 
 import asyncio
 import contextvars
+import os
 import time
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -20,7 +23,9 @@ from serve.protocol.turns import Turns
 T = TypeVar("T")
 
 FEW_CONTAINERS = 256
-UNNOTICED_S = 0.05  # Of the event loop's time.
+UNNOTICED_S = 0.05  # Of CPU time.
+NICENESS = 5  # Any nicer, and the thread would keep the interpreter's lock from the event loop for long.
+REST_PER_WORK = 3
 
 _thread: contextvars.ContextVar[ThreadPoolExecutor | None] = contextvars.ContextVar("thread", default=None)
 
@@ -28,6 +33,7 @@ _thread: contextvars.ContextVar[ThreadPoolExecutor | None] = contextvars.Context
 class LargeRequestsTakeTurns:
     def __init__(self, app: ASGIApp, renderer: Any) -> None:
         self._app, self._turns = app, Turns(1)
+        self._open: Counter[str] = Counter()  # Unanswered requests, by tenant.
         shared = renderer._executor.submit
 
         def submit(work: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
@@ -37,24 +43,35 @@ class LargeRequestsTakeTurns:
         renderer._executor.submit = submit
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        call = current_exchange.get().call
+        self._open[call.tenant] += 1
+        try:
+            await (self._answer_in_turn if _is_large(call.body) else self._app)(scope, receive, send)
+        finally:
+            self._open[call.tenant] -= 1
+
+    async def _answer_in_turn(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = current_exchange.get()
-        body = exchange.call.body
-        if len(body) <= SMALL_BODY_BYTES and body.count(b"{") + body.count(b"[") <= FEW_CONTAINERS:
-            await self._app(scope, receive, send)
-            return
-        async with self._turns.of(exchange.call.tenant):
+        async with self._turns.of(tenant := exchange.call.tenant):
             if exchange.client_left.is_set():
                 return
-            _thread.set(thread := ThreadPoolExecutor(1, "large-request"))
-            began_s = time.thread_time()
+            _thread.set(thread := ThreadPoolExecutor(1, "large-request", os.nice, (NICENESS,)))
+            began_s, loop_began_s = time.process_time(), time.thread_time()
             answering = asyncio.ensure_future(self._app(scope, receive, send))
             answering.add_done_callback(lambda _: exchange.prepared.set())
             await exchange.prepared.wait()
             # Its last piece of work may still run, even if its client has left.
             await asyncio.to_thread(thread.shutdown, cancel_futures=True)
-            if (loops_s := time.thread_time() - began_s) > UNNOTICED_S:
-                await asyncio.sleep(loops_s)  # Some of the work stays on the loop, so the streams get a turn.
+            if (loop_s := time.thread_time() - loop_began_s) > UNNOTICED_S:
+                await asyncio.sleep(loop_s)  # Some of the work stays on the loop, so the streams get a turn.
+            work_s = time.process_time() - began_s
+            if work_s > UNNOTICED_S and self._open.total() > self._open[tenant]:
+                self._turns.rest(tenant, REST_PER_WORK * work_s)
         await answering
+
+
+def _is_large(body: bytes) -> bool:
+    return len(body) > SMALL_BODY_BYTES or body.count(b"{") + body.count(b"[") > FEW_CONTAINERS
 
 
 async def off_the_loop_if_large(work: Callable[[], T]) -> T:

@@ -17,6 +17,7 @@ from cluster.bench.servers import Server, fleet_server, vllm_server
 from cluster.bench.suite import Contest
 from cluster.bench.traffic import Endpoint, PhaseRun, send
 from cluster.common.client import FleetClient
+from cluster.common.waiting import polling
 from configs.errors import UserError
 from configs.schema.fleet import Fleet, K, Model
 
@@ -115,15 +116,15 @@ def _started(rival: Rival, model: Model, fleet: Server, comparison: Comparison) 
 
 
 def await_pool(fleet: Server) -> None:
-    deadline = time.monotonic() + POOL_START_S
-    while any(
-        replica.speculation and replica.speculation.link and not replica.speculation.link.connected
-        for model in FleetClient(fleet.url).report().models
-        for replica in model.replicas
-    ):
-        if time.monotonic() > deadline:
-            raise UserError("the fleet's target has no link to its pool")
-        time.sleep(0.5)
+    """Wait until every replica that drafts in a pool is connected to it."""
+    with polling(0.5, POOL_START_S) as pause:
+        while any(
+            replica.speculation and replica.speculation.link and not replica.speculation.link.connected
+            for model in FleetClient(fleet.url).report().models
+            for replica in model.replicas
+        ):
+            if not pause():
+                raise UserError("the fleet's target has no link to its pool")
 
 
 def runner(

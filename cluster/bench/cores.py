@@ -3,13 +3,13 @@
 import contextlib
 import os
 import signal
-import time
 from collections.abc import Iterator
 
 import psutil
 
 from cluster.bench.servers import Server
 from cluster.common.processes import send
+from cluster.common.waiting import polling
 from configs.errors import UserError
 from configs.schema.fleet import Model
 from configs.schema.pool import pool_cores
@@ -41,11 +41,10 @@ def pool_dead(fleet: Server) -> Iterator[None]:
     doomed = _named(fleet, PROCESS_NAME)
     replicas = {process.ppid() for process in doomed}
     send(doomed, signal.SIGKILL)
-    deadline = time.monotonic() + REPLACEMENT_S
-    while len(successors := _successors(fleet, replicas)) < len(doomed):
-        if time.monotonic() > deadline:
-            raise UserError("Ray has not replaced the pool that was killed")
-        time.sleep(0.5)
+    with polling(0.5, REPLACEMENT_S) as pause:
+        while len(successors := _successors(fleet, replicas)) < len(doomed):
+            if not pause():
+                raise UserError("Ray has not replaced the pool that was killed")
     send(successors, signal.SIGSTOP)
     try:
         yield

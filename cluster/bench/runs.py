@@ -5,7 +5,6 @@ import contextlib
 import os
 import re
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,8 +26,9 @@ from cluster.bench.single import measure, only_model
 from cluster.bench.suite import Contest, check_contests
 from cluster.bench.traffic import Endpoint
 from cluster.common.client import FleetClient
-from cluster.common.console import err, print_json, progress
+from cluster.common.console import err, print_json
 from cluster.common.processes import owning_descendants
+from cluster.common.waiting import polling
 from cluster.local.foreground import download, runnable_fleet
 from configs.errors import UserError
 from configs.schema.fleet import Fleet, Model, parse_k
@@ -81,7 +81,7 @@ class Subject:
         elif not self.lookup:
             raise UserError("--no-lookup needs a fleet file; a running fleet keeps its own setting")
         elif self.k is None:
-            yield Endpoint(self.target, self.model or asyncio.run(only_model(self.target)))
+            yield Endpoint(self.target, self.model or only_model(self.target))
         else:
             raise UserError("a benchmark leaves a running fleet's K alone; set it with `specfleet k`")
 
@@ -165,10 +165,13 @@ def _with_replicas(subject: Subject, count: int) -> Model:
 @contextlib.contextmanager
 def _replicas(subject: Subject, count: int) -> Iterator[tuple[Endpoint, Server]]:
     model = _with_replicas(subject, count)
-    with owning_descendants(), fleet_server(Fleet(models=[model])) as server, progress("Measuring") as tick:
+    with (
+        owning_descendants(),
+        fleet_server(Fleet(models=[model])) as server,
+        polling(1, activity="Measuring") as pause,
+    ):
         while len(FleetClient(server.url).report().models[0].replicas) < count:
-            tick()
-            time.sleep(1)
+            pause()
         yield Endpoint(server.url, model.name), server
 
 

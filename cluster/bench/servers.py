@@ -16,9 +16,9 @@ from pathlib import Path
 import psutil
 
 from cluster.common.client import FleetClient
-from cluster.common.console import progress
 from cluster.common.host import default_accelerator
 from cluster.common.processes import end, send
+from cluster.common.waiting import polling
 from configs.errors import UserError
 from configs.schema.fleet import Fleet, Model
 from serve.engine.options import VLLM_VERSION, command_line, engine_environment
@@ -118,13 +118,12 @@ def started(name: str, command: Sequence[str], env: Mapping[str, str]) -> Iterat
             start_new_session=True,
         )
         try:
-            with progress(f"Starting {name}") as tick:
+            with polling(0.25, activity=f"Starting {name}") as pause:
                 while not client.is_healthy():
                     if process.poll() is not None:
                         ending = Path(log.name).read_text(errors="replace").splitlines()[-10:]
                         raise UserError(f"{name} did not start; its last lines follow", *ending)
-                    tick()
-                    time.sleep(0.25)
+                    pause()
             yield Server(client.url, process, time.monotonic() - began, Path(log.name))
         finally:
             with contextlib.suppress(psutil.NoSuchProcess):

@@ -2,18 +2,18 @@
 
 import asyncio
 import contextlib
+import json
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import aiohttp
-
 from cluster.bench.figures import Figures, LatencyTarget
 from cluster.bench.scenario import Scenario
-from cluster.bench.traffic import Endpoint, send, session
-from cluster.common.client import FleetClient, base_url, refusal_message
+from cluster.bench.traffic import Endpoint, send
+from cluster.common.client import FleetClient
 from cluster.common.console import err
-from cluster.common.urls import https_note
+from cluster.common.http import request
+from cluster.common.urls import with_https_note
 from configs.errors import UserError
 from serve.protocol.reports import SpeculationState
 
@@ -30,15 +30,12 @@ class Measurement:
     """Seconds from the start, and the mean K of the model's replicas."""
 
 
-async def only_model(url: str) -> str:
+def only_model(url: str) -> str:
     try:
-        async with session() as http, http.get(f"{base_url(url)}/v1/models") as response:
-            if response.status != 200:
-                raise UserError(refusal_message(url, response.status, await response.read()))
-            names = [str(card["id"]) for card in (await response.json())["data"]]
-    except (aiohttp.ClientError, TimeoutError, ValueError, KeyError, TypeError) as error:
+        names = [str(card["id"]) for card in json.loads(request("GET", url, "/v1/models"))["data"]]
+    except (ConnectionError, ValueError, KeyError, TypeError) as error:
         problem = f"no OpenAI-compatible endpoint answers at {url}: {error}"
-        raise UserError("; ".join(filter(None, (problem, https_note(url))))) from None
+        raise UserError(with_https_note(problem, url)) from None
     if len(names) != 1:
         raise UserError(f"{url} serves {len(names)} models ({', '.join(names)}); choose one with --model")
     return names[0]

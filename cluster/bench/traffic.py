@@ -11,8 +11,8 @@ import msgspec
 
 from cluster.bench.scenario import Phase, Scenario
 from cluster.bench.workloads import Conversation, load_prompts
-from cluster.common.client import base_url, key_headers, refusal_message
-from cluster.common.urls import https_note, redirect_error
+from cluster.common.http import key_headers, redirect_error, refusal_message
+from cluster.common.urls import base_url, with_https_note
 from configs.errors import UserError
 
 SILENCE_LIMIT_S = 900
@@ -55,10 +55,12 @@ class Endpoint:
 
 
 def session() -> aiohttp.ClientSession:
+    """The session for generating load. It keeps the rules of `common.http`."""
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=SILENCE_LIMIT_S),
         headers=key_headers(),
+        trust_env=False,
         read_bufsize=1 << 20,
         middlewares=[_refuse_redirects],
     )
@@ -115,7 +117,7 @@ async def _run_phase(
     answers = [outcome for outcome in outcomes if isinstance(outcome, Answer)]
     if not answers:
         problem = f"every request of {phase.label} failed: {outcomes[0]}"
-        raise UserError("; ".join(filter(None, (problem, https_note(endpoint.url)))))
+        raise UserError(with_https_note(problem, endpoint.url))
     failures = [outcome for outcome in outcomes if isinstance(outcome, str)]
     return PhaseRun(time.perf_counter() - began, answers, failures, refused_after_s)
 

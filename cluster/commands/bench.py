@@ -8,6 +8,7 @@ import typer
 from cluster.bench.rivals import DEFAULT_RIVALS, Rival
 from cluster.bench.scenario import BUILT_IN_TRACE, scenarios_for
 from cluster.bench.suite import BUILT_IN_SUITE, POOL_SUITE, Contest, load_suite
+from cluster.commands.arguments import Json, ModelName
 from configs.errors import UserError
 from configs.load.loading import DEFAULT_RECIPE
 
@@ -16,7 +17,7 @@ def bench(
     target: Annotated[
         str, typer.Argument(help="An OpenAI-compatible URL, a fleet file or a recipe.")
     ] = DEFAULT_RECIPE,
-    model: Annotated[str | None, typer.Option(help="Needed if there are several.")] = None,
+    model: ModelName = None,
     workload: Annotated[
         list[str] | None,
         typer.Option(help="chat (the default), maths, code, code-edit, multi-turn, or a JSONL or CSV file."),
@@ -54,7 +55,7 @@ def bench(
     plot: Annotated[
         Path | None, typer.Option(dir_okay=False, help="Draw the results in this PNG or SVG file.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: Json = False,
     link: Annotated[
         bool, typer.Option("--link", help="Measure the link to a pool, without a model.")
     ] = False,

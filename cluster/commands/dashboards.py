@@ -8,7 +8,8 @@ import typer
 
 from cluster.commands.arguments import Json
 from cluster.common import console
-from cluster.common.client import DEFAULT_PORT, key_headers
+from cluster.common.client import DEFAULT_PORT
+from cluster.common.http import key_headers
 from cluster.common.urls import https_note, parse_url
 from configs.errors import UserError
 

@@ -1,14 +1,17 @@
 """`specfleet status`: each replica's K, acceptance, latency and load."""
 
 import time
+from typing import Annotated
 
+import typer
 from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from cluster.commands.arguments import Json, Port, Url, fleet_client
 from cluster.common.client import FleetClient
-from cluster.common.console import out
+from cluster.common.console import out, print_json
 from configs.errors import UserError
 from serve.protocol.reports import (
     FleetReport,
@@ -22,7 +25,26 @@ from serve.protocol.reports import (
 WATCH_PERIOD_S = 1.0
 
 
-def watch(client: FleetClient) -> None:
+def status(
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Refresh every second.")] = False,
+    url: Url = None,
+    port: Port = None,
+    as_json: Json = False,
+) -> None:
+    """Show each replica's K, acceptance, latency and load."""
+    client = fleet_client(url, port)
+    if as_json:
+        print_json(client.report(), one_line=watch)
+        while watch:
+            time.sleep(WATCH_PERIOD_S)
+            print_json(client.report(), one_line=True)
+    elif watch:
+        _watch(client)
+    else:
+        out.print(render(client.report()), soft_wrap=False)
+
+
+def _watch(client: FleetClient) -> None:
     view = render(client.report())  # A wrong address should fail at once.
     with Live(console=out, auto_refresh=False) as live:
         while True:
@@ -110,12 +132,7 @@ def _link(link: LinkState | None) -> list[tuple[str, str]]:
         return []
     ahead = f"{link.prepared_drafts / max(link.drafts, 1):.0%} drafted ahead"
     round_trip = f"round trip {link.round_trip_s / link.answers * 1000:.1f} ms"
-    return [
-        (
-            "pool link",
-            f"{round_trip}, {ahead}, {link.deadline_misses} late",
-        )
-    ]
+    return [("pool link", f"{round_trip}, {ahead}, {link.deadline_misses} late")]
 
 
 def _pool(report: PoolReport) -> Text:

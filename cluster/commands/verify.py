@@ -4,14 +4,13 @@ from typing import Annotated
 
 import typer
 
-from cluster.bench.scenario import scenarios_for
-from cluster.commands.arguments import Json, Source
+from cluster.commands.arguments import Json, ModelName, Source
 from cluster.common.console import out, print_json
 
 
 def verify(
     source: Source,
-    model: Annotated[str | None, typer.Option(help="Needed if there are several.")] = None,
+    model: ModelName = None,
     workload: Annotated[
         list[str] | None, typer.Option(help="As for `bench`. By default chat and code.")
     ] = None,
@@ -27,6 +26,7 @@ def verify(
 ) -> None:
     """Check parity, K changes and speed against plain vLLM, on this host. Exits 1 if one fails."""
     from cluster.bench.runs import Subject
+    from cluster.bench.scenario import scenarios_for
     from cluster.verify.trial import gather
     from cluster.verify.verdict import judge, tolerance_for
 

@@ -1,4 +1,4 @@
-"""The URLs that commands are given. Keys and prompts go by plain HTTP only on this host, or if asked."""
+"""Parsing the URLs that commands are given. Without a scheme, only this host is reached by plain HTTP."""
 
 import ipaddress
 import re
@@ -29,6 +29,11 @@ def parse_url(option: str, text: str, remote_scheme: str = "https") -> SplitResu
     raise UserError(f"{option}: expected a URL such as https://HOST:PORT, found {text!r}")
 
 
+def base_url(url: str) -> str:
+    """Accept an endpoint as people paste it: without a scheme, or with an OpenAI client's `/v1`."""
+    return parse_url("the endpoint", url).geturl().removesuffix("/v1")
+
+
 def is_local(url: SplitResult) -> bool:
     try:
         address = ipaddress.ip_address(url.hostname or "")
@@ -38,13 +43,13 @@ def is_local(url: SplitResult) -> bool:
 
 
 def https_note(text: str) -> str:
-    """What to tell a person whose address was taken for HTTPS. For any other, nothing."""
+    """A hint for an address that had no scheme and was taken as HTTPS. Empty for any other."""
     url = parse_url("the URL", text)
     if "://" in text or url.scheme == "http":
         return ""
     return f"{text} is taken as HTTPS; for plain HTTP on a network that you trust, write http://{text}"
 
 
-def redirect_error(url: str, location: str) -> UserError:
-    """A redirect is never followed: it would take the key, or the prompt, where nobody sent it."""
-    return UserError(f"{url} redirects to {location.partition('?')[0]!r:.200}; give the server's own URL")
+def with_https_note(problem: str, text: str) -> str:
+    note = https_note(text)
+    return f"{problem}; {note}" if note else problem

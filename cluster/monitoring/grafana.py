@@ -10,7 +10,7 @@ import msgspec
 from grafana_api.grafana_api import GrafanaException  # type: ignore[import-untyped]
 from grafana_api.grafana_face import GrafanaFace  # type: ignore[import-untyped]
 
-from cluster.common.urls import https_note, is_local, parse_url
+from cluster.common.urls import is_local, parse_url, with_https_note
 from cluster.monitoring.dashboards import Dashboard
 from configs.errors import UserError
 from configs.schema.credentials import HIDDEN
@@ -18,7 +18,7 @@ from configs.schema.credentials import HIDDEN
 TOKEN_VARIABLE = "GRAFANA_TOKEN"
 TIMEOUT_S = 20
 
-_CURES = {
+_ADVICE = {
     401: f"check {TOKEN_VARIABLE}",
     403: "the token's service account needs the Editor role",
     404: "check that this is Grafana's own URL",
@@ -54,7 +54,7 @@ def token_from_environment() -> str:
 class Grafana:
     def __init__(self, address: str, token: str) -> None:
         url = parse_url("--grafana", address)
-        self.url, self._https_note = url.geturl(), https_note(address)
+        self.url, self._address = url.geturl(), address
         self._token = token
         prefix = f"{url.path}/".lstrip("/")
         self._face = GrafanaFace(token, url.netloc, None, prefix, url.scheme, timeout=TIMEOUT_S)
@@ -102,12 +102,12 @@ class Grafana:
         except GrafanaException as error:
             said = error.response.get("message", "") if isinstance(error.response, dict) else ""
             problem = f"{self.url} would not {what} (HTTP {error.status_code}: {self._quoted(said)})"
-            raise UserError("; ".join(filter(None, (problem, _CURES.get(error.status_code))))) from None
+            raise UserError("; ".join(filter(None, (problem, _ADVICE.get(error.status_code))))) from None
         except msgspec.ValidationError:
             raise UserError(f"{self.url} answers, but not as Grafana does") from None
         except (OSError, ValueError) as error:
             problem = f"no Grafana answers at {self.url} ({self._quoted(_root(error))})"
-            raise UserError("; ".join(filter(None, (problem, self._https_note)))) from None
+            raise UserError(with_https_note(problem, self._address)) from None
 
     def _quoted(self, theirs: object) -> str:
         return " ".join(str(theirs).replace(self._token, HIDDEN).split())[:200]

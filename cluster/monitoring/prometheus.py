@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import SplitResult
 
-from cluster.common.client import base_url
+from cluster.common.urls import base_url
 from configs.errors import UserError
 
 JOB = "specfleet"

@@ -16,7 +16,8 @@ import msgspec
 
 from cluster.bench.traffic import Endpoint, session
 from cluster.bench.workloads import Conversation
-from cluster.common.client import FleetClient, refusal_message
+from cluster.common.client import FleetClient
+from cluster.common.http import refusal_message
 from cluster.verify.verdict import Divergence, Drafting
 from configs.errors import UserError
 from configs.schema.fleet import Speculation

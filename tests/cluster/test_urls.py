@@ -7,8 +7,7 @@ import yaml
 from typer.testing import CliRunner
 
 from cluster.cli import app
-from cluster.common.client import base_url
-from cluster.common.urls import https_note
+from cluster.common.urls import base_url, https_note
 from configs.errors import UserError
 from tests.cluster.monitoring.stand_ins import Grafana, listening
 

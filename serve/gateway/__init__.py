@@ -1,4 +1,4 @@
-"""The endpoint: it checks the key, routes by model name and relays frames."""
+"""The gateway: it checks the API key, picks a replica of the model, and relays the response."""
 
 import ipaddress
 import os
@@ -11,7 +11,7 @@ VLLM_KEY_VARIABLE = "VLLM_API_KEY"
 GATEWAY_APPLICATION = "gateway"
 GATEWAY_DEPLOYMENT = "Gateway"
 RANDOM_ROUTING = (b"x-specfleet-routing", b"random")
-"""A header with which a benchmark turns routing off for its request."""
+"""A benchmark sends this header to get a random replica instead of prefix-aware routing."""
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,13 @@ class Listener:
 
     @property
     def may_be_open(self) -> bool:
-        """Whether it answers anyone, while there are no keys."""
+        """Whether requests need no key as long as the fleet has none."""
         return self.allow_anonymous or ipaddress.ip_address(self.host).is_loopback
 
 
 def environments_secret() -> str:
-    """vLLM's variable counts too, or a service that it had guarded would be open after moving here."""
-    secrets = (os.environ.get(variable, "").strip() for variable in (API_KEY_VARIABLE, VLLM_KEY_VARIABLE))
-    return next(filter(None, secrets), "")
+    """The API key, or "". vLLM's variable counts too, so a service that moves here from vLLM stays closed."""
+    return os.environ.get(API_KEY_VARIABLE, "").strip() or os.environ.get(VLLM_KEY_VARIABLE, "").strip()
 
 
 def environments_keys() -> list[Key]:

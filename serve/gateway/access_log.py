@@ -1,4 +1,4 @@
-"""Gives each request an id, counts it, and logs one line of JSON. Nothing that a client wrote is kept."""
+"""Gives each request an id, counts it, and logs one line of JSON. Prompts and answers are never logged."""
 
 import contextvars
 import logging
@@ -18,47 +18,48 @@ CLIENT_LEFT = 499
 _USABLE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 
-class Visit(msgspec.Struct):
+class AccessRecord(msgspec.Struct):
+    """One line of the log. Each stage of the request fills in what it knows."""
+
     id: str = ""
     time: str = ""
     route: str = ""
     model: str = ""
     key: str = ""
     status: int = CLIENT_LEFT
-    """A stream that ends with an error event has that error's."""
+    """For a stream that ends with an error event, the status of that error."""
     seconds: float = 0.0
     replicas: list[str] = []
     """More than one after a failover."""
 
 
-current_visit = contextvars.ContextVar("visit", default=Visit())  # noqa: B039  The default is never read.
-Counts = Counter[tuple[str, str, int]]
+current_record = contextvars.ContextVar("record", default=AccessRecord())  # noqa: B039  The default is never read.
+RequestCounts = Counter[tuple[str, str, int]]
 """By model, key and status."""
 
 
-class Journal:
-    def __init__(self, app: ASGIApp, counts: Counts) -> None:
+class AccessLog:
+    def __init__(self, app: ASGIApp, counts: RequestCounts) -> None:
         self._app, self._counts = app, counts
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         offered, began = Headers(scope=scope).get("x-request-id", ""), time.monotonic()
-        visit = Visit(offered if _USABLE_ID.fullmatch(offered) else uuid.uuid4().hex)
-        current_visit.set(visit)
+        record = AccessRecord(offered if _USABLE_ID.fullmatch(offered) else uuid.uuid4().hex)
+        current_record.set(record)
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                visit.status = message["status"]
+                record.status = message["status"]
                 others = (header for header in message["headers"] if header[0] != b"x-request-id")
-                message = {**message, "headers": [*others, (b"x-request-id", visit.id.encode())]}
+                message = {**message, "headers": [*others, (b"x-request-id", record.id.encode())]}
             await send(message)
 
         try:
             await self._app(scope, receive, send_with_id)
         finally:
-            if scope["method"] not in ("GET", "HEAD") or visit.status in (
-                401,
-                403,
-            ):  # Not probes and scrapes.
-                visit.time, visit.seconds = datetime.now(UTC).isoformat(), round(time.monotonic() - began, 3)
-                self._counts[visit.model, visit.key, visit.status] += 1
-                logger.info("%s", msgspec.json.encode(visit).decode())
+            is_read = scope["method"] in ("GET", "HEAD")  # Health probes and scrapes would flood the log.
+            if not is_read or record.status in (401, 403):
+                record.time = datetime.now(UTC).isoformat()
+                record.seconds = round(time.monotonic() - began, 3)
+                self._counts[record.model, record.key, record.status] += 1
+                logger.info("%s", msgspec.json.encode(record).decode())

@@ -1,4 +1,4 @@
-"""The little that a gateway reads of a request: its model, its size and its prefix. vLLM judges the rest."""
+"""The fields of a request that the gateway reads: its model, size and prefix. vLLM validates the rest."""
 
 import contextlib
 import re
@@ -19,14 +19,14 @@ MAX_COPIED_BYTES = 64 << 20
 _OPENING_BYTES = 512
 _OPENING_TURNS = 64
 _NOTHING = Raw(b"")
-_BATCH = re.compile(rb'\[\s*["[]')  # A list of texts or of lists, and not of one prompt's tokens.
+_BATCH = re.compile(rb'\[\s*["[]')  # A list of prompts, as opposed to one prompt's token ids.
 
 
 class _Turn(msgspec.Struct):
     role: str | None = None
 
 
-class Asked(msgspec.Struct):
+class RequestFields(msgspec.Struct):
     model: str | None = None
     n: float | str | bool | None = None
     stop: str | list[str] | None = None
@@ -40,7 +40,7 @@ class Asked(msgspec.Struct):
     input: Raw = _NOTHING
     prompt: Raw = _NOTHING
 
-    def check(self) -> None:
+    def check_limits(self) -> None:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or self.stop_sequences or []
         if len(stops) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_CHARACTERS for stop in stops):
             limit = f"{MAX_STOP_STRINGS} stop strings, of {MAX_STOP_CHARACTERS} characters each"
@@ -50,14 +50,16 @@ class Asked(msgspec.Struct):
         if len(self.request_id or "") > MAX_ID_CHARACTERS:  # Every step and every chunk repeats it.
             raise Refusal(400, f"the limit for `request_id` is {MAX_ID_CHARACTERS} characters", "request_id")
 
-    def sequences(self, body_bytes: int) -> int:
+    def count_sequences(self, body_bytes: int) -> int:
+        """The number of prompts times `n`. Refuses a request that asks for too many."""
         try:
             n = float(1 if self.n is None else self.n)
         except ValueError:
             n = 0
         if not 1 <= n <= MAX_N:
             raise Refusal(400, f"`n` must be from 1 to {MAX_N}", "n")
-        sequences = int(n) * max(len(_items(self.prompt)) if _BATCH.match(self.prompt) else 1, 1)
+        prompts = len(_items(self.prompt)) if _BATCH.match(self.prompt) else 1
+        sequences = int(n) * max(prompts, 1)
         if sequences > MAX_SEQUENCES:
             raise Refusal(400, f"prompts times `n` is {sequences}, above the limit of {MAX_SEQUENCES}", "n")
         options_bytes = body_bytes - len(self.prompt) - len(self.messages)
@@ -67,7 +69,7 @@ class Asked(msgspec.Struct):
         return sequences
 
     def prefix(self, tenant: str) -> Prefix | None:
-        """Of the JSON as it was sent: a client writes a conversation's turns the same way each time."""
+        """Hashes for prefix-aware routing. Raw JSON will do: a client encodes a turn alike each time."""
         preamble = b"".join((self.system, self.instructions, self.tools))
         text = self.messages or self.input or self.prompt
         turns = _items(self.messages or self.input)

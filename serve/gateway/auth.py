@@ -1,4 +1,4 @@
-"""Who may use which route."""
+"""Authentication: which API key sent a request, and whether it may use the route."""
 
 import hmac
 from collections.abc import Sequence
@@ -9,14 +9,14 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from configs.schema.keys import Key, Right, digest
 from serve.gateway import API_KEY_VARIABLE
-from serve.gateway.access_log import current_visit
+from serve.gateway.access_log import current_record
 from serve.protocol.errors import Refusal
 
 _HEADERS = {
     401: {"www-authenticate": "Bearer"},
     408: {"connection": "close"},
     429: {"retry-after": "1"},
-    500: {"x-should-retry": "false"},  # The official clients would bring a deadly request back.
+    500: {"x-should-retry": "false"},  # The official clients would resend a request that kills replicas.
     503: {"retry-after": "5"},
 }
 
@@ -31,19 +31,20 @@ class Keyring:
         self._may_be_open = may_be_open
 
     def tenant(self, scope: Scope) -> str:
-        """Whose request it is, or a refusal. Without keys, there is one tenant."""
+        """The id of the request's tenant. Raises 401 or 403. Without keys, there is one tenant."""
         if scope["path"] == "/health" or (self._may_be_open and not self.keys):
             return ""
         if not self.keys:
             raise Refusal(401, f"this fleet has no key yet; deploy it with {API_KEY_VARIABLE} or --keys")
-        if not (key := self._offered(Headers(scope=scope))):
+        if not (key := self._matching_key(Headers(scope=scope))):
             raise Refusal(401, "send the API key as a bearer token or in x-api-key")
-        current_visit.get().key = key.name
-        if set(needed := _rights_for(scope["method"], scope["path"])).isdisjoint(key.rights):
+        current_record.get().key = key.name
+        needed = _rights_for(scope["method"], scope["path"])
+        if set(needed).isdisjoint(key.rights):
             raise Refusal(403, f"the key {key.name} lacks the right `{needed[0]}`")
         return digest(key.sha256.encode())[:16]
 
-    def _offered(self, headers: Headers) -> Key | None:
+    def _matching_key(self, headers: Headers) -> Key | None:
         scheme, _, token = headers.get("authorization", "").partition(" ")
         secrets = (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
         offers = [digest(secret.encode("latin-1")) for secret in secrets if secret]
@@ -66,13 +67,13 @@ class RequireKey:
 
 
 def _refuse_web_pages(headers: Headers) -> None:
-    """A browser names the page that sends a request. We serve none, so any such page is another site's."""
+    """Browsers send `Origin`. The gateway serves no pages, so such a request is always cross-site."""
     if "origin" in headers:
         raise Refusal(403, "requests from web pages are refused; send this one without an Origin header")
 
 
 def _rights_for(method: str, path: str) -> tuple[Right, ...]:
-    """Any one of them will do."""
+    """The key needs any one of these rights."""
     if path.startswith("/speculation"):
         return ("metrics", "steer") if method in ("GET", "HEAD") else ("steer",)
     return ("metrics",) if path.startswith("/metrics") else ("generate",)

@@ -1,4 +1,7 @@
-"""A gateway replica. It listens itself: Serve's proxy would double the cost of a token, on a single core."""
+"""The gateway's Serve deployment.
+
+It runs its own HTTP server, since Serve's proxy would double the CPU cost of a token and use only one core.
+"""
 
 import asyncio
 import gc
@@ -17,13 +20,12 @@ from configs.schema.fleet import Model
 from configs.schema.pool import pool_name
 from serve.gateway import GATEWAY_APPLICATION, GATEWAY_DEPLOYMENT, Listener, access_log, environments_keys
 from serve.gateway.auth import Keyring
-from serve.gateway.host_memory import HostMemory
-from serve.gateway.peers import Peers, Standings
+from serve.gateway.failover.host_memory import HostMemory
+from serve.gateway.failover.peers import Peers, Verdicts
+from serve.gateway.prometheus import PrometheusRoutes
 from serve.gateway.routes import Routes
-from serve.gateway.scrapes import Scrapes
-from serve.gateway.server import KEEP_ALIVE_S as KEEP_ALIVE_S
 from serve.gateway.server import Server, listen
-from serve.gateway.targets import Targets
+from serve.gateway.targets import ModelHandle
 from serve.protocol.reports import GatewayReport
 from serve.ray.replica_port import bind_to_node_address
 from serve.ray.replicas import Replicas
@@ -31,7 +33,7 @@ from serve.state import live_state
 
 KEYS_PERIOD_S = 2.0
 LOG_BYTES, OLD_LOGS = 64 << 20, 4
-_SHOWN: dict[str, Any] = {
+_PUBLIC_FIELDS: dict[str, Any] = {
     **dict.fromkeys(("name", "model", "accelerator", "autoscale"), True),
     "speculation": {"drafter", "method", "placement", "k", "max_k"},
 }
@@ -42,7 +44,7 @@ def live_settings(models: Sequence[Model]) -> dict[str, Any]:
     return {
         "models": [
             {
-                "model": each.model_dump(mode="json", include=_SHOWN),
+                "model": each.model_dump(mode="json", include=_PUBLIC_FIELDS),
                 "pool": pool_name(each),
                 "gpus": each.gpus,
             }
@@ -58,34 +60,38 @@ class Gateway:
         bind_to_node_address()
         self._listener = listener or Listener(host, port, allow_anonymous=True)
         self._id = serve.get_replica_context().replica_tag
-        self._counts: access_log.Counts = Counter()
+        self._counts: access_log.RequestCounts = Counter()
         self._keyring = Keyring(
             await live_state.keys.get() or environments_keys(), self._listener.may_be_open
         )
         gateways = Replicas(GATEWAY_DEPLOYMENT, GATEWAY_APPLICATION)
         self._peers, self._memory = Peers(gateways, self._id), HostMemory()
-        self._targets = {model.name: Targets(model, self._peers) for model in models}
-        self._routes = Routes(self._targets, bool(await live_state.has_started.get()))
-        scrapes = Scrapes(self._targets, gateways, ray.util.get_node_ip_address(), self._listener)
+        self._models = {model.name: ModelHandle(model, self._peers) for model in models}
+        self._routes = Routes(self._models, bool(await live_state.has_started.get()))
+        prometheus = PrometheusRoutes(self._models, gateways, ray.util.get_node_ip_address(), self._listener)
         _log_requests_to(Path(get_serve_logs_dir(), f"requests-{self._id}.jsonl"))
-        self._server = Server(self._routes.app(self._keyring, self._counts, scrapes), self._listener)
+        self._server = Server(self._routes.app(self._keyring, self._counts, prometheus), self._listener)
         self._serving: asyncio.Task[None] | None = None
         if models:
-            self._open()
-        self._tasks = [asyncio.create_task(self._follow()), asyncio.create_task(self._memory.watch())]
+            self._start_listening()
+        self._tasks = [
+            asyncio.create_task(self._sync_live_state()),
+            asyncio.create_task(self._memory.watch()),
+        ]
 
     async def reconfigure(self, settings: Mapping[str, Any]) -> None:
-        """Models come, go and change while streams run."""
-        known = self._targets.copy()
-        self._targets.clear()
+        """Adds, removes and updates models without interrupting streams."""
+        known = self._models.copy()
+        self._models.clear()
         for entry in settings["models"]:
             model = Model.model_validate(entry["model"])
-            targets = self._targets[model.name] = known.get(model.name) or Targets(model, self._peers)
-            targets.update(model, entry["pool"], entry["gpus"])
-        self._open()
+            handle = known.get(model.name) or ModelHandle(model, self._peers)
+            handle.update(model, entry["pool"], entry["gpus"])
+            self._models[model.name] = handle
+        self._start_listening()
 
     async def report(self) -> GatewayReport:
-        dispatchers = {name: targets.dispatcher for name, targets in self._targets.items()}
+        dispatchers = {name: handle.dispatcher for name, handle in self._models.items()}
         return GatewayReport(
             self._id,
             dict(self._counts),
@@ -96,12 +102,15 @@ class Gateway:
     async def was_short_of_memory(self) -> bool:
         return self._memory.was_short()
 
-    async def quarantine(self, sender: str, standings: Standings) -> None:
-        for model in standings.keys() & self._targets.keys() if sender != self._id else ():
-            self._targets[model].dispatcher.quarantine.adopt(standings[model])
+    async def adopt_verdicts(self, sender: str, verdicts: Verdicts) -> None:
+        """Called by another gateway, through `Peers.share`."""
+        if sender == self._id:
+            return
+        for model in verdicts.keys() & self._models.keys():
+            self._models[model].dispatcher.quarantine.adopt(verdicts[model])
 
     async def drain(self) -> None:
-        """Take no more requests, and return when those in hand are answered."""
+        """Stops accepting requests, and returns when those in flight have finished."""
         self._server.should_exit = True
         if self._serving:
             await asyncio.shield(self._serving)
@@ -114,18 +123,19 @@ class Gateway:
         if hasattr(self, "_serving"):
             await self.drain()
 
-    def _open(self) -> None:
+    def _start_listening(self) -> None:
         if not self._serving:
             self._serving = asyncio.create_task(self._server.serve([listen(self._listener)]))
-            gc.freeze()  # A full collection of all that was imported would stall every stream.
+            gc.freeze()  # A full garbage collection over every imported module would stall all streams.
 
-    async def _follow(self) -> None:
-        told = False
+    async def _sync_live_state(self) -> None:
+        """Reloads the keys, and records once that the fleet has started."""
+        recorded = False
         while True:
             await asyncio.sleep(KEYS_PERIOD_S)
             self._keyring.keys = await live_state.keys.last_known() or environments_keys()
-            if not told and self._routes.has_started():
-                told = await live_state.has_started.try_put(True)
+            if not recorded and self._routes.has_started():
+                recorded = await live_state.has_started.try_put(True)
 
 
 def _log_requests_to(path: Path) -> None:

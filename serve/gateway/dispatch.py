@@ -1,4 +1,4 @@
-"""Sees a request through: finds it a replica with room, and another if that one is lost."""
+"""Routes a request to a replica that has room, and fails over to another if that one is lost."""
 
 import asyncio
 import contextlib
@@ -16,48 +16,54 @@ from msgspec.structs import replace
 from autoscale.routing import Router
 from configs.schema.policy import Policy
 from serve.gateway import RANDOM_ROUTING
-from serve.gateway.access_log import current_visit
-from serve.gateway.quarantine import QUARANTINE_S, Quarantine, Standing, fingerprint
-from serve.gateway.roster import Roster
-from serve.gateway.silence import Listening
-from serve.gateway.suspicion import HostState, Suspicion, is_to_blame
+from serve.gateway.access_log import current_record
+from serve.gateway.failover.blame import FailureHistory, HostState, is_to_blame
+from serve.gateway.failover.heartbeat import HeartbeatTimeout
+from serve.gateway.failover.quarantine import QUARANTINE_S, Quarantine, Verdict, fingerprint_of
+from serve.gateway.replica_tracker import ReplicaTracker
 from serve.protocol.errors import Refusal, Stalled, Unreachable
 from serve.protocol.frames import Call, Frame, Loss, decode_frame, encode
 from serve.protocol.transcript import Transcript
 
 MAX_WAITING = 1024
 MAX_WAITING_BYTES = 512 << 20
-LEAST_WAIT_S = 600
-LOOK_PERIOD_S = 0.1
-LOOKS_IN_A_BEAT = 100
-KNOCK_PERIOD_S = 2.0
-PROBATION_S = 2.0
+MIN_WAIT_S = 600
+POLL_PERIOD_S = 0.1
+POLLS_PER_KEEP_ALIVE = 100
+WAKE_PERIOD_S = 2.0
+PROBATION_S = 2.0  # After a suspect request is sent, the next waits this long or until it generates.
 
-_STILL_HERE = Frame(b": waiting for a replica\n\n")
+_KEEP_ALIVE = Frame(b": waiting for a replica\n\n")
 
 
 class ModelReplicas(Protocol):
+    """What a dispatcher needs from the cluster. `ModelHandle` implements it with Ray Serve."""
+
     def listed(self) -> Collection[str]: ...
 
     def call(self, replica: str, encoded_call: bytes) -> AsyncGenerator[bytes, None]: ...
 
-    async def knock(self) -> None:
-        """Ask the policy for a replica."""
+    async def wake(self) -> None:
+        """Ask the autoscaler to start a replica."""
 
     async def host_state(self, replica: str) -> HostState: ...
 
-    def share(self, request: bytes, standing: Standing) -> None:
-        """Tell the other gateways."""
+    def share(self, fingerprint: bytes, verdict: Verdict) -> None:
+        """Tell the other gateways of a quarantine verdict."""
 
 
 @dataclass
-class _Journey:
+class _Request:
+    """The state of one request, across all of its attempts."""
+
     call: Call
     fingerprint: bytes
     transcript: Transcript = field(default_factory=Transcript)
-    suspicion: Suspicion = field(default_factory=Suspicion)
+    failures: FailureHistory = field(default_factory=FailureHistory)
     full: set[str] = field(default_factory=set)
+    """Replicas that refused it because their queue was full."""
     started: bool = False
+    """The client has been sent the response's status."""
     ended: bool = False
 
 
@@ -67,173 +73,188 @@ class _Attempt:
     loss: Loss = "absent"
     is_generating: bool = False
     was_alone: bool = False
+    """The replica held no other request when it admitted this one."""
 
 
 class Dispatcher:
     def __init__(self, name: str, replicas: ModelReplicas) -> None:
         self._name, self._replicas = name, replicas
         self.policy: Policy | None = None
-        self.roster = Roster(replicas.listed)
+        self.tracker = ReplicaTracker(replicas.listed)
         self.quarantine = Quarantine(replicas.share)
         self.failovers = Counter(dict.fromkeys(("retried", "resumed", "failed"), 0))
         self.waiting = 0
         self.overloaded_s = 0.0
-        """When a request was last refused for want of room."""
+        """When a request was last refused because every queue was full."""
         self._router = Router()
         self._waiting_bytes = self._refused = 0
-        self._knocked_s = self._probation_ends_s = 0.0
+        self._woken_s = self._probation_ends_s = 0.0
 
-    async def respond(self, call: Call) -> AsyncGenerator[Frame, None]:
-        journey = _Journey(call, fingerprint(call))
+    async def dispatch(self, call: Call) -> AsyncGenerator[Frame, None]:
+        """Yields the response's frames. Raises `Refusal` if no replica can finish it."""
+        request = _Request(call, fingerprint_of(call))
         try:
-            while not journey.ended:
-                if not journey.call.is_retry:
-                    self._apply_quarantine(journey)
-                replica = self._choose(journey)
-                leg = self._attempt(journey, _Attempt(replica)) if replica else self._wait(journey)
-                async with contextlib.aclosing(leg) as frames:
+            while not request.ended:
+                if not request.call.is_retry:
+                    self._apply_quarantine(request)
+                replica = self._choose_replica(request)
+                frames = self._attempt(request, replica) if replica else self._wait_for_replica(request)
+                async with contextlib.aclosing(frames):
                     async for frame in frames:
                         yield frame
         except Refusal:
-            self.failovers["failed"] += journey.call.is_retry
+            if request.call.is_retry:
+                self.failovers["failed"] += 1
             raise
-        self.quarantine.answered(journey.fingerprint)
-        if journey.call.is_retry:
-            self.failovers["resumed" if journey.call.transcript else "retried"] += 1
+        self.quarantine.record_success(request.fingerprint)
+        if request.call.is_retry:
+            self.failovers["resumed" if request.call.transcript else "retried"] += 1
 
-    def _apply_quarantine(self, journey: _Journey) -> None:
-        standing = self.quarantine.standing(journey.fingerprint)
-        if standing is Standing.CLEAR:
-            journey.suspicion.clear()
+    def _apply_quarantine(self, request: _Request) -> None:
+        """Refuses a request that has harmed a replica before, or marks it as a suspect."""
+        verdict = self.quarantine.verdict(request.fingerprint)
+        if verdict is Verdict.CLEAR:
+            request.failures.clear()
             return
-        well, cause = len(self.roster.well()), "this same request was in a replica that failed"
-        has_spare = max(self._least_replicas, well) > 1
-        if standing is Standing.DEADLY or (standing is Standing.SUSPECT and not has_spare):
+        healthy = len(self.tracker.healthy())
+        cause = "this same request was in a replica that failed"
+        has_spare = max(self._min_replicas, healthy) > 1
+        if verdict is Verdict.POISON or (verdict is Verdict.SUSPECT and not has_spare):
             raise Refusal(400, f"{cause}, so it is refused for {QUARANTINE_S // 60} minutes; change it")
-        if standing is Standing.SUSPECT and well < 2:
+        if verdict is Verdict.SUSPECT and healthy < 2:
             raise Refusal(503, f"{cause}, so it is kept from the last one; try again when another is back")
-        journey.suspicion.is_suspect = has_spare
+        request.failures.is_suspect = has_spare
 
     @property
-    def _least_replicas(self) -> int:
+    def _min_replicas(self) -> int:
         return self.policy.min_replicas if self.policy else 1
 
-    def _may_go(self, journey: _Journey) -> bool:
-        """Suspects go one at a time, and never to a model's last replica."""
-        if journey.suspicion.is_suspect:
-            return len(self.roster.well()) > 1 and time.monotonic() > self._probation_ends_s
-        return bool(self.roster.well())
+    def _has_candidate(self, request: _Request) -> bool:
+        """Whether a replica may take it. Suspects go one at a time, and never to the last replica."""
+        if request.failures.is_suspect:
+            return len(self.tracker.healthy()) > 1 and time.monotonic() > self._probation_ends_s
+        return bool(self.tracker.healthy())
 
-    def _choose(self, journey: _Journey) -> str | None:
-        """None if it has to wait."""
-        if not self._may_go(journey):
+    def _choose_replica(self, request: _Request) -> str | None:
+        """None if the request has to wait. Raises 429 if every queue is full."""
+        if not self._has_candidate(request):
             return None
-        call, roster, well = journey.call, self.roster, self.roster.well()
+        call, tracker, healthy = request.call, self.tracker, self.tracker.healthy()
         loads = {
-            replica: roster.load(replica)
-            for replica in well
-            if call.is_retry or (replica not in journey.full and roster.has_room(replica, call))
+            replica: tracker.load(replica)
+            for replica in healthy
+            if call.is_retry or (replica not in request.full and tracker.has_room(replica, call))
         }
         if loads and RANDOM_ROUTING in call.headers:
             return random.choice([*loads])
         if loads:
             return self._router.choose(call.prefix, loads)
-        if not all(map(roster.has_answered, well)):
+        if not all(map(tracker.knows_capacity, healthy)):
             return None
         self._refused += call.sequences
         self.overloaded_s = time.monotonic()
         raise Refusal(429, f"every replica of {self._name} has a full queue; try again shortly")
 
-    async def _attempt(self, journey: _Journey, attempt: _Attempt) -> AsyncGenerator[Frame, None]:
-        call, replica, roster = journey.call, attempt.replica, self.roster
-        encoded_call, self._refused = encode(replace(call, prefix=None, refused=self._refused)), 0
-        if journey.suspicion.is_suspect:
+    async def _attempt(self, request: _Request, replica: str) -> AsyncGenerator[Frame, None]:
+        """Streams from one replica, until the response ends, the replica refuses it, or it is lost."""
+        call, tracker, attempt = request.call, self.tracker, _Attempt(replica)
+        encoded_call = encode(replace(call, prefix=None, refused=self._refused))
+        self._refused = 0
+        if request.failures.is_suspect:
             self._probation_ends_s = time.monotonic() + PROBATION_S
         try:
             async with contextlib.aclosing(self._replicas.call(replica, encoded_call)) as stream:
-                with roster.holding(replica, call) as heard, Listening(stream) as listening:
-                    while not journey.ended:
-                        frame = decode_frame(encoded := await listening.next())
+                with tracker.in_flight(replica, call) as on_admission, HeartbeatTimeout(stream) as timeout:
+                    while not request.ended:
+                        encoded = await timeout.next_frame()
+                        frame = decode_frame(encoded)
                         if frame.lost:
                             attempt.loss = frame.lost
-                            roster.shun(replica, for_good=True)
+                            tracker.eject(replica, permanently=True)
                             break
                         if frame.admission:
-                            heard(frame.admission)
+                            on_admission(frame.admission)
                             if not frame.admission.admitted:
-                                journey.full.add(replica)
+                                request.full.add(replica)
                                 return
-                            attempt.loss = "killed"
+                            attempt.loss = "killed"  # If the connection breaks from here on.
                             attempt.was_alone = frame.admission.held <= call.sequences
                             self._router.record(call.prefix, replica)
-                            current_visit.get().replicas.append(replica)
+                            current_record.get().replicas.append(replica)
                         if frame.is_generating or frame.tokens:
                             attempt.is_generating = True
-                            self._end_probation(journey)
+                            self._end_probation(request)
                         if frame.body or frame.last or frame.status:
-                            yield _passed_on(journey, frame, encoded)
-                        elif journey.started:
-                            yield frame
+                            yield _record_frame(request, frame, encoded)
+                        elif request.started:
+                            yield frame  # A heartbeat, which lets `pad_under_overload` run.
         except Unreachable as error:
-            attempt.loss = "stalled" if isinstance(error, Stalled) else attempt.loss
-            roster.shun(replica, for_good=False)
-        if not journey.ended:
-            await self._prepare_retry(journey, attempt)
+            if isinstance(error, Stalled):
+                attempt.loss = "stalled"
+            tracker.eject(replica, permanently=False)
+        if not request.ended:
+            await self._prepare_retry(request, attempt)
 
-    def _end_probation(self, journey: _Journey) -> None:
-        if journey.suspicion.is_suspect:
+    def _end_probation(self, request: _Request) -> None:
+        if request.failures.is_suspect:
             self._probation_ends_s = 0.0
-            journey.suspicion.clear()
+            request.failures.clear()
 
-    async def _prepare_retry(self, journey: _Journey, attempt: _Attempt) -> None:
-        loss, suspicion = attempt.loss, journey.suspicion
-        host = await self._replicas.host_state(attempt.replica) if loss in ("killed", "stalled") else "well"
-        is_blamed = journey.call.method == "POST" and is_to_blame(loss, host, attempt.is_generating)
-        suspicion.note(loss, is_blamed)
+    async def _prepare_retry(self, request: _Request, attempt: _Attempt) -> None:
+        """Assigns blame for a lost replica, and attaches the transcript. Raises if there is no retry."""
+        loss, failures = attempt.loss, request.failures
+        host: HostState = "healthy"
+        if loss in ("killed", "stalled"):
+            host = await self._replicas.host_state(attempt.replica)
+        is_blamed = request.call.method == "POST" and is_to_blame(loss, host, attempt.is_generating)
+        failures.record(loss, is_blamed)
         if is_blamed:
             is_likely = attempt.was_alone or not attempt.is_generating
-            self.quarantine.blame(journey.fingerprint, is_likely, suspicion.is_deadly)
-        journey.call = replace(journey.call, is_retry=journey.call.is_retry or loss != "absent")
-        suspicion.check(max(self._least_replicas, len(self.roster.well()) + 1))
-        if (packs := journey.transcript.packed()) is None:
+            self.quarantine.blame(request.fingerprint, is_likely, failures.is_poison)
+        if loss != "absent":
+            request.call = replace(request.call, is_retry=True)
+        failures.check_may_retry(max(self._min_replicas, len(self.tracker.healthy()) + 1))
+        if (packs := request.transcript.packed()) is None:
             raise Refusal(503, "the replica was lost, and the stream is too long to resume")
-        journey.call = replace(journey.call, transcript=packs)
+        request.call = replace(request.call, transcript=packs)
 
-    async def _wait(self, journey: _Journey) -> AsyncGenerator[Frame, None]:
-        """For a replica. Only a model with a policy keeps new requests waiting."""
-        if self._may_go(journey):  # A new replica is about to say how much room it has.
-            await asyncio.sleep(LOOK_PERIOD_S)
+    async def _wait_for_replica(self, request: _Request) -> AsyncGenerator[Frame, None]:
+        """A retry always waits. A new request waits only if the model autoscales; otherwise it gets 503."""
+        if self._has_candidate(request):  # A new replica is about to report its capacity.
+            await asyncio.sleep(POLL_PERIOD_S)
             return
-        call, unavailable = journey.call, f"the model {self._name} is starting; try again shortly"
+        call, unavailable = request.call, f"the model {self._name} is starting; try again shortly"
         has_room = self.waiting < MAX_WAITING and self._waiting_bytes < MAX_WAITING_BYTES
-        if not (call.is_retry or (self.policy and has_room and call.method == "POST")):
+        may_wait = call.is_retry or (self.policy and has_room and call.method == "POST")
+        if not may_wait:
             raise Refusal(503, unavailable)
-        patience_s = max(LEAST_WAIT_S, 3 * self.policy.replica_start_s if self.policy else 0)
+        timeout_s = max(MIN_WAIT_S, 3 * self.policy.replica_start_s if self.policy else 0)
         self.waiting += 1
         self._waiting_bytes += len(call.body)
         try:
-            for looks in itertools.count(1):
-                if self._may_go(journey):
+            for polls in itertools.count(1):
+                if self._has_candidate(request):
                     return
-                if looks * LOOK_PERIOD_S > patience_s:
+                if polls * POLL_PERIOD_S > timeout_s:
                     raise Refusal(503, unavailable)
-                if time.monotonic() > self._knocked_s + KNOCK_PERIOD_S:
-                    self._knocked_s = time.monotonic()
-                    await self._replicas.knock()
-                if journey.started and not looks % LOOKS_IN_A_BEAT:
-                    yield _STILL_HERE  # Or a proxy on the way would close the connection.
-                await asyncio.sleep(LOOK_PERIOD_S)
+                if time.monotonic() > self._woken_s + WAKE_PERIOD_S:
+                    self._woken_s = time.monotonic()
+                    await self._replicas.wake()
+                if request.started and polls % POLLS_PER_KEEP_ALIVE == 0:
+                    yield _KEEP_ALIVE  # Otherwise a proxy would close the idle connection.
+                await asyncio.sleep(POLL_PERIOD_S)
         finally:
             self.waiting -= 1
             self._waiting_bytes -= len(call.body)
 
 
-def _passed_on(journey: _Journey, frame: Frame, encoded: bytes) -> Frame:
-    if frame.status and journey.started:
+def _record_frame(request: _Request, frame: Frame, encoded: bytes) -> Frame:
+    """Adds a frame to the transcript, and returns it for the client, which must not get a second status."""
+    if frame.status and request.started:
         if frame.status != 200:
             cause = msgspec.json.decode(frame.body)["error"]["message"]
             raise Refusal(503, f"the replica was lost, and the stream could not be resumed: {cause}")
         frame = replace(frame, status=None)
-    journey.started, journey.ended = True, frame.last
-    journey.transcript.add(encoded)
+    request.started, request.ended = True, frame.last
+    request.transcript.add(encoded)
     return frame

@@ -27,7 +27,7 @@ _SCAN_BYTES = 1 << 20
 
 
 class Shape(NamedTuple):
-    """What it costs to parse and validate a body depends on these, far more than on its bytes."""
+    """Counts of JSON structure. They predict the cost of parsing and validation better than size does."""
 
     nesting: int
     containers: int
@@ -35,20 +35,21 @@ class Shape(NamedTuple):
     commas: int
 
 
-class Bodies:
+class BodyBudget:
     """Bounds the bytes of the bodies that a gateway holds for each tenant, counting them as they arrive."""
 
     def __init__(self) -> None:
         self._held: Counter[str] = Counter()
 
-    def counting(self, app: ASGIApp) -> ASGIApp:
+    def middleware(self, app: ASGIApp) -> ASGIApp:
         async def counted(scope: Scope, receive: Receive, send: Send) -> None:
             tenant, size = scope["tenant"], 0
 
             async def receive_counted() -> Message:
                 nonlocal size
                 message = await receive()
-                size += (more := len(message.get("body", b"")))
+                more = len(message.get("body", b""))
+                size += more
                 self._held[tenant] += more
                 if more and size > SMALL_BODY_BYTES and self._held[tenant] > MAX_TENANT_BYTES:
                     limit = f"{MAX_TENANT_BYTES >> 20} MiB"
@@ -64,8 +65,8 @@ class Bodies:
 
 
 async def read_json(request: Request, fields: type[T]) -> tuple[bytes, T]:
-    """The body's bytes, and those of its `fields`."""
-    body = (await _received(request)).removeprefix(b"\xef\xbb\xbf")  # Windows tools write a byte order mark.
+    """Returns the raw body, and the body decoded as `fields`."""
+    body = (await _read_body(request)).removeprefix(b"\xef\xbb\xbf")  # Windows tools write a byte order mark.
     if len(body) > SMALL_BODY_BYTES or body.count(b"[") + body.count(b"{") > MAX_NESTING:
         _check(await shape_of(body))
     try:
@@ -77,7 +78,7 @@ async def read_json(request: Request, fields: type[T]) -> tuple[bytes, T]:
 
 
 async def shape_of(json: bytes) -> Shape:
-    """Found without parsing, and in parts, between which streams go on."""
+    """Counts without parsing. It yields to the event loop after each part, so streams keep flowing."""
     nesting = containers = members = commas = depth = 0
     in_text, escape = False, b""
     for start in range(0, len(json), _SCAN_BYTES):
@@ -85,9 +86,11 @@ async def shape_of(json: bytes) -> Shape:
         escape = b"\\" if part.endswith(b"\\") else b""
         marks = np.frombuffer(part.replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
         is_quote = marks == ord('"')
-        marks = marks[~(np.logical_xor.accumulate(is_quote) ^ in_text | is_quote)]
+        is_in_string = np.logical_xor.accumulate(is_quote) ^ in_text
+        marks = marks[~(is_in_string | is_quote)]
         in_text ^= bool(is_quote.sum() % 2)
-        opens, closes = ((marks == pair[0]) | (marks == pair[1]) for pair in (b"[{", b"]}"))
+        opens = (marks == ord("[")) | (marks == ord("{"))
+        closes = (marks == ord("]")) | (marks == ord("}"))
         steps = opens.astype(np.int8) - closes
         nesting = max(nesting, depth + int(np.cumsum(steps, dtype=np.int32).max(initial=0)))
         depth += int(steps.sum())
@@ -110,19 +113,19 @@ def _check(shape: Shape) -> None:
             raise Refusal(400, f"the request body has {count:,} {things}, above the limit of {limit:,}")
 
 
-async def _received(request: Request) -> bytes:
+async def _read_body(request: Request) -> bytes:
     too_large = Refusal(413, f"the request body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
     received, loop = bytearray(), asyncio.get_running_loop()
     deadline = loop.time() + BODY_TIMEOUT_S
     try:
-        async with asyncio.timeout(BODY_PAUSE_S) as patience:
+        async with asyncio.timeout(BODY_PAUSE_S) as timeout:
             async for chunk in request.stream():
                 received += chunk
                 if len(received) > MAX_BODY_BYTES:
                     raise too_large
-                patience.reschedule(min(loop.time() + BODY_PAUSE_S, deadline))
+                timeout.reschedule(min(loop.time() + BODY_PAUSE_S, deadline))
     except TimeoutError:
         raise Refusal(408, "the request body came too slowly") from None
     return bytes(received)

@@ -1,15 +1,19 @@
-"""Passes a target's frames to the client, for as long as the client is there."""
+"""Writes a replica's frames to the client, and stops the request if the client disconnects."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator
+import time
+from collections.abc import AsyncGenerator, Callable
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from serve.gateway.access_log import CLIENT_LEFT, current_visit
+from serve.gateway.access_log import CLIENT_LEFT, current_record
 from serve.protocol.errors import Refusal
 from serve.protocol.frames import Frame
+
+PAD_AFTER_S = 4.0  # Just under a heartbeat. Most streams have ended by then.
+_PADDING = Frame((b":" + b" " * 4093 + b"\n\n") * 64)  # 256 KiB of SSE comments.
 
 
 class Relay(Response):
@@ -27,7 +31,7 @@ class Relay(Response):
         try:
             await relaying
         except asyncio.CancelledError:
-            current_visit.get().status = CLIENT_LEFT
+            current_record.get().status = CLIENT_LEFT
 
     async def _relay(self, path: str, send: Send) -> None:
         started = False
@@ -40,11 +44,35 @@ class Relay(Response):
                             {"type": "http.response.start", "status": frame.status, "headers": frame.headers}
                         )
                     if frame.last:
-                        ending = frame.body  # Sending it ends this task, so let the handle finish first.
+                        # Sending the end gets this task cancelled, so let the generator finish first.
+                        ending = frame.body
                     elif frame.body:
                         await send({"type": "http.response.body", "body": frame.body, "more_body": True})
         except Refusal as refusal:
             if not started:
                 raise
-            ending, current_visit.get().status = refusal.event(path), refusal.status
+            ending = refusal.event(path)
+            current_record.get().status = refusal.status
         await send({"type": "http.response.body", "body": ending})
+
+
+async def pad_under_overload(
+    frames: AsyncGenerator[Frame, None], overloaded_s: Callable[[], float]
+) -> AsyncGenerator[Frame, None]:
+    """Frees the slot of a client that has stopped reading, when the model is refusing other requests.
+
+    A client's kernel buffers about 128 KiB, so a queued or slow stream never notices that nobody reads it.
+    Padding it once fills that buffer, and the socket then times out (`server.UNREAD_S`). A client that does
+    read skips the padding. `overloaded_s` gives the time of the model's last 429.
+    """
+    began_s, may_pad = time.monotonic(), False
+    async with contextlib.aclosing(frames):
+        async for frame in frames:
+            yield frame
+            if frame.status:
+                may_pad = dict(frame.headers).get(b"content-type", b"").startswith(b"text/event-stream")
+            if not may_pad or frame.last:
+                continue
+            if overloaded_s() > began_s and time.monotonic() > began_s + PAD_AFTER_S:
+                may_pad = False
+                yield _PADDING

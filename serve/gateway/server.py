@@ -38,7 +38,7 @@ class Server(uvicorn.Server):
 
 
 def listen(listener: Listener) -> socket.socket:
-    """A node's gateways share the port, and the kernel deals connections out among them."""
+    """A node's gateways share the port, and the kernel spreads connections among them."""
     family = socket.AF_INET6 if ":" in listener.host else socket.AF_INET
     opened = socket.create_server((listener.host, listener.port), family=family, reuse_port=True)
     opened.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -53,16 +53,16 @@ def listen(listener: Listener) -> socket.socket:
 
 
 class _Connection(HttpToolsProtocol):
-    """uvicorn by itself waits for ever for a request's headers, and takes any amount of them."""
+    """Adds a timeout and a size limit for a request's headers. uvicorn has neither."""
 
     _header_bytes = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._patience = self.loop.call_later(KEEP_ALIVE_S, self._close_if_idle, None)
+        self._idle_timer = self.loop.call_later(KEEP_ALIVE_S, self._close_if_idle, None)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._patience.cancel()
+        self._idle_timer.cancel()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -74,12 +74,13 @@ class _Connection(HttpToolsProtocol):
             self.send_400_response(f"The headers are larger than the limit of {MAX_HEADER_BYTES >> 10} KiB.")
 
     def on_message_complete(self) -> None:
-        self._header_bytes = -MAX_HEADER_BYTES  # The read that ends a body is no header.
+        self._header_bytes = -MAX_HEADER_BYTES  # Do not count the read that ends a body as headers.
         super().on_message_complete()
 
     def _close_if_idle(self, last_finished: object) -> None:
+        """Closes the connection if it was idle at the last check and no request has begun since."""
         finished = self.cycle if self.cycle and self.cycle.response_complete else None
         if self.cycle is last_finished:
             self.transport.close()
         else:
-            self._patience = self.loop.call_later(KEEP_ALIVE_S, self._close_if_idle, finished)
+            self._idle_timer = self.loop.call_later(KEEP_ALIVE_S, self._close_if_idle, finished)

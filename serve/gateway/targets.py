@@ -1,4 +1,4 @@
-"""A model's replicas, as a gateway sees them."""
+"""A gateway's handle on one model. It connects the model's `Dispatcher` to its replicas in Ray Serve."""
 
 import hashlib
 import re
@@ -7,10 +7,10 @@ from collections.abc import AsyncGenerator, Collection
 from configs.schema.fleet import Model
 from configs.schema.pool import pool_name
 from serve.gateway.dispatch import Dispatcher
-from serve.gateway.padding import padded
-from serve.gateway.peers import Peers
-from serve.gateway.quarantine import Standing
-from serve.gateway.suspicion import HostState
+from serve.gateway.failover.blame import HostState
+from serve.gateway.failover.peers import Peers
+from serve.gateway.failover.quarantine import Verdict
+from serve.gateway.relay import pad_under_overload
 from serve.pool.deployment import POOL_DEPLOYMENT
 from serve.protocol.frames import Call, Frame
 from serve.protocol.reports import PoolReport
@@ -18,34 +18,35 @@ from serve.ray.replicas import ASK_TIMEOUT_S, Replicas
 from serve.state import live_state
 
 TARGET_DEPLOYMENT = "target"
-POOL_TIMEOUT_S = ASK_TIMEOUT_S / 3  # A pool's report waits for no engine.
+POOL_TIMEOUT_S = ASK_TIMEOUT_S / 3  # A pool reports without waiting for its engine.
 
 
 def application_name(model: str) -> str:
-    """Serve puts the name in paths and ids, so odd characters give way to a digest."""
+    """Serve puts the name in paths and ids, so a name with unusual characters is replaced by a hash."""
     if re.fullmatch(r"[A-Za-z0-9_.-]{1,48}", model):
         return f"model-{model}"
     return f"model-{hashlib.sha256(model.encode()).hexdigest()[:12]}"
 
 
-class Targets(Replicas):
+class ModelHandle(Replicas):
     def __init__(self, model: Model, peers: Peers) -> None:
         super().__init__(TARGET_DEPLOYMENT, application_name(model.name))
         self.dispatcher = Dispatcher(model.name, self)
         self._peers = peers
-        self._node_of: dict[str, str] = {}  # Also of lost replicas, which Serve no longer lists.
+        self._node_of: dict[str, str] = {}  # Includes lost replicas, which Serve no longer lists.
         self._pool: Replicas | None = None
         self.update(model, pool_name(model), model.gpus)
 
     def update(self, model: Model, pool: str | None, gpus: int) -> None:
         self.model, self.gpus, self.dispatcher.policy = model, gpus, model.autoscale
-        if pool != (self._pool and self._pool.application):
+        current_pool = self._pool.application if self._pool else None
+        if pool != current_pool:
             self._pool = Replicas(POOL_DEPLOYMENT, pool) if pool else None
 
     @property
     def available(self) -> bool:
-        """A model that has scaled to zero is, since a request wakes it."""
-        return bool(self.dispatcher.roster.well()) or not self.model.min_replicas
+        """A model that has scaled to zero counts as available, since a request wakes it."""
+        return bool(self.dispatcher.tracker.healthy()) or not self.model.min_replicas
 
     async def pool_reports(self, node: str = "") -> list[PoolReport] | None:
         return await self._pool.ask_all("report", POOL_TIMEOUT_S, node) if self._pool else None
@@ -53,22 +54,24 @@ class Targets(Replicas):
     def pool_size(self) -> int:
         return len(self._pool.nodes) if self._pool else 0
 
-    def respond(self, call: Call) -> AsyncGenerator[Frame, None]:
-        return padded(self.dispatcher.respond(call), lambda: self.dispatcher.overloaded_s)
+    def request(self, call: Call) -> AsyncGenerator[Frame, None]:
+        return pad_under_overload(self.dispatcher.dispatch(call), lambda: self.dispatcher.overloaded_s)
+
+    # The rest implements `dispatch.ModelReplicas`.
 
     def listed(self) -> Collection[str]:
-        return self._running()
+        return self.nodes
 
     def call(self, replica: str, encoded_call: bytes) -> AsyncGenerator[bytes, None]:
         if replica not in self._node_of:
             self._node_of |= self.nodes
         return self.stream(replica, "respond", encoded_call)
 
-    async def knock(self) -> None:
+    async def wake(self) -> None:
         await live_state.knock(self.application)
 
     async def host_state(self, replica: str) -> HostState:
         return await self._peers.host_state(self._node_of[replica])
 
-    def share(self, request: bytes, standing: Standing) -> None:
-        self._peers.share(self.model.name, request, standing)
+    def share(self, request: bytes, verdict: Verdict) -> None:
+        self._peers.share(self.model.name, request, verdict)

@@ -24,10 +24,12 @@ class Unreachable(Exception):
 
 
 class Stalled(Unreachable):
-    """Its connection is still open, but it says nothing."""
+    """Its connection is still open, but it has stopped sending heartbeats."""
 
 
 class Refusal(Exception):
+    """An error that the client gets as an HTTP status with a JSON body."""
+
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.status, self.message, self.param = status, message, param

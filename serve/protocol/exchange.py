@@ -1,4 +1,4 @@
-"""One request to an in-process ASGI application, answered as frames."""
+"""Runs one request through an in-process ASGI application (vLLM's server), and returns frames."""
 
 import asyncio
 import contextlib
@@ -13,8 +13,7 @@ from starlette.types import ASGIApp, Message, Scope
 
 from serve.protocol.errors import Refusal
 from serve.protocol.frames import Admission, Call, Capacity, Frame, Headers, Tokens, decode_call, encode
-from serve.protocol.splice import Diverged, Splice
-from serve.protocol.transcript import unpacked
+from serve.protocol.transcript import ReplayFilter, ReplayMismatch, unpack_transcript
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +24,7 @@ _running: set[asyncio.Task[None]] = set()  # The event loop holds tasks only wea
 
 
 async def answer(app: ASGIApp, call: bytes) -> AsyncGenerator[bytes, None]:
-    """An encoded call's encoded frames. Closing it early tells the application that its client has left."""
+    """For a simulated replica, which admits every call. Closing it early disconnects the client."""
     yield encode(Frame(b"", admission=Admission(True, 0, Capacity(sys.maxsize, sys.maxsize))))
     async with contextlib.aclosing(Exchange(decode_call(call)).frames(app)) as frames:
         async for frame in frames:
@@ -33,26 +32,26 @@ async def answer(app: ASGIApp, call: bytes) -> AsyncGenerator[bytes, None]:
 
 
 def log_failure(error: BaseException) -> None:
-    """Without the error's message, which may quote the prompt."""
+    """Logs the traceback without the error's message, which may quote the prompt."""
     place = "".join(traceback.format_tb(error.__traceback__))
     logger.error("%s failed with %s at\n%s", current_exchange.get().call.path, type(error).__name__, place)
 
 
 class EngineLost(Exception):
-    """The engine ended with the request in it."""
+    """The engine died before the request had finished."""
 
 
 class Exchange:
-    """Gathers what the application writes. Whatever waits when a frame is taken leaves in that frame.
+    """One request in the application. All that was written since the last frame goes into the next.
 
-    vLLM opens a stream with status 200 before its engine has looked at the request. So nothing leaves
-    until the engine has admitted it, and a refusal can still have its own status.
+    vLLM opens a stream with status 200 before its engine has looked at the request. So nothing is sent
+    until the engine has admitted the request, and a rejected request still gets its own status.
     """
 
     def __init__(self, call: Call, on_end: Callable[[], None] = lambda: None) -> None:
-        """`on_end` is called when the application has done, whether or not the client has read it all."""
+        """`on_end` is called when the application returns, even if the client has not read it all."""
         self.call, self._on_end = call, on_end
-        self._asked = False
+        self._has_read_body = False
         self.is_admitted = False
         self.prepared = asyncio.Event()
         """Set when its prompts have been tokenised."""
@@ -65,9 +64,9 @@ class Exchange:
         self._finished = False
         self._written = asyncio.Event()
         self.client_left = asyncio.Event()
-        self._lost = self._beat_is_due = False
-        earlier = unpacked(call.transcript)
-        self._splice = Splice(b"".join(frame.body for frame in earlier)) if earlier else None
+        self._lost = self._heartbeat_is_due = False
+        earlier = unpack_transcript(call.transcript)
+        self._replay_filter = ReplayFilter(b"".join(frame.body for frame in earlier)) if earlier else None
         self.earlier_tokens: dict[int, list[Tokens]] = defaultdict(list)
         """By prompt: what a lost replica had generated for this request."""
         for frame in earlier:
@@ -78,13 +77,14 @@ class Exchange:
         self._task.add_done_callback(lambda _: callback())
 
     def admit(self) -> None:
+        """The engine has accepted the request, so the response may begin."""
         self.is_admitted = True
         self._written.set()
 
     def generating(self) -> None:
         """The engine has made a token."""
         if not (self._is_generating or self.is_streaming):
-            self._is_generating = self._beat_is_due = True
+            self._is_generating = self._heartbeat_is_due = True
             self._written.set()
 
     def fail(self, refusal: Refusal) -> None:
@@ -99,12 +99,13 @@ class Exchange:
         self._written.set()
 
     def lose(self) -> None:
+        """The engine has died. `frames` raises `EngineLost`, and the gateway fails over."""
         if not self._finished:
             self._lost = self._finished = True
             self._written.set()
 
     def record(self, tokens: Tokens) -> None:
-        if self.is_streaming:  # Any other answer starts again if its replica is lost.
+        if self.is_streaming:  # A response that is not streamed restarts after a failover.
             self._tokens.append(tokens)
 
     async def frames(self, app: ASGIApp) -> AsyncGenerator[Frame, None]:
@@ -114,30 +115,30 @@ class Exchange:
         _running.add(task)
         task.add_done_callback(_running.discard)
         self.when_ended(self._on_end)
-        self._heartbeat = asyncio.get_running_loop().call_later(HEARTBEAT_S, self._beat)
+        self._heartbeat = asyncio.get_running_loop().call_later(HEARTBEAT_S, self._on_heartbeat)
         try:
             while not self._finished:
                 await self._written.wait()
                 self._written.clear()
                 if not self._finished and self.is_admitted and (self._status or self._chunks):
-                    yield self._take()
-                elif self._beat_is_due:
-                    self._beat_is_due = False
+                    yield self._take_frame()
+                elif self._heartbeat_is_due:
+                    self._heartbeat_is_due = False
                     yield Frame(b"", is_generating=self._is_generating)
             if self._lost:
                 raise EngineLost
-            yield self._take()
+            yield self._take_frame()
         finally:
             self._heartbeat.cancel()
             # Not `task.cancel()`: vLLM runs its handler in a further task, which only a disconnect stops.
             self.client_left.set()
 
-    def _beat(self) -> None:
-        self._heartbeat = asyncio.get_running_loop().call_later(HEARTBEAT_S, self._beat)
-        self._beat_is_due = True
+    def _on_heartbeat(self) -> None:
+        self._heartbeat = asyncio.get_running_loop().call_later(HEARTBEAT_S, self._on_heartbeat)
+        self._heartbeat_is_due = True
         self._written.set()
 
-    def _take(self) -> Frame:
+    def _take_frame(self) -> Frame:
         if self._refusal:
             body = self._refusal.body(self.call.path)
             return Frame(body, [], True, self._refusal.status, [(b"content-type", b"application/json")])
@@ -171,8 +172,8 @@ class Exchange:
         }
 
     async def _receive(self) -> Message:
-        if not self._asked:
-            self._asked = True
+        if not self._has_read_body:
+            self._has_read_body = True
             return {"type": "http.request", "body": self.call.body}
         await self.client_left.wait()
         return {"type": "http.disconnect"}
@@ -183,14 +184,18 @@ class Exchange:
         if message["type"] == "http.response.start":
             self._status, self._headers = message["status"], list(message["headers"])
             self.is_streaming = True
-            self._splice = self._splice if self._status == 200 else None
+            if self._status != 200:
+                self._replay_filter = None
         else:
             body = message.get("body", b"")
             try:
-                if unsent := self._splice.unsent(body) if self._splice else body:
-                    self._chunks.append(unsent)
-            except Diverged:
+                if self._replay_filter:
+                    body = self._replay_filter.unsent(body)
+                if body:
+                    self._chunks.append(body)
+            except ReplayMismatch:
                 cause = "the stream's replica was lost, and another cannot repeat its beginning"
                 self.fail(Refusal(503, cause))
-            self._finished |= not message.get("more_body", False)
+            if not message.get("more_body", False):
+                self._finished = True
         self._written.set()

@@ -1,4 +1,4 @@
-"""What passes between a gateway and a target replica."""
+"""The messages between a gateway and a replica: one `Call` in, a stream of `Frame`s out."""
 
 from typing import Literal
 
@@ -10,27 +10,27 @@ Headers = list[tuple[bytes, bytes]]
 Logprob = tuple[int, float, int | None, str | None]
 """A token's id, log probability, rank and text."""
 Loss = Literal["absent", "killed", "crashed", "stalled"]
-"""The replica was gone before the request came; or was killed; or failed by itself; or fell silent."""
+"""How a replica was lost: gone before the request came, killed, crashed, or no longer sending frames."""
 
 
 class Call(msgspec.Struct, frozen=True, array_like=True):
-    """An HTTP request, whole."""
+    """A complete HTTP request."""
 
     method: str
     path: str
     headers: Headers
     body: bytes
     sequences: int = 0
-    """How many texts it has the engine write."""
+    """The number of prompts times `n`."""
     prefix: Prefix | None = None
     is_retry: bool = False
-    """It has had its place in a queue once, so no queue refuses it."""
+    """A lost replica had admitted it, so the next one admits it even with a full queue."""
     transcript: list[bytes] = []
     """What another replica had answered before it was lost, from `Transcript.packed`."""
     refused: int = 0
-    """Requests that the gateway has turned away since its last call. The replica policy counts them."""
+    """Sequences that the gateway has refused since its last call. The autoscaler counts them as load."""
     tenant: str = ""
-    """Stands for its key. Tenants share nothing that is cached."""
+    """Identifies the API key. Tenants share no caches."""
 
 
 class Tokens(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -40,7 +40,7 @@ class Tokens(msgspec.Struct, frozen=True, array_like=True, gc=False):
     choice: int
     ids: list[int]
     prompt_ids: list[int] | None = None
-    """Sent with the prompt's first tokens only, as is the next."""
+    """Sent only with the prompt's first tokens, like `cached`."""
     cached: tuple[int | None, int | None] | None = None
     """The prompt tokens that were read from the cache, and written to it."""
     finish_reason: str | None = None
@@ -49,18 +49,19 @@ class Tokens(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class Capacity(msgspec.Struct, frozen=True, array_like=True):
-    places: int
-    """For the sequences that a replica runs or queues."""
+    slots: int
+    """How many sequences the replica can run and queue in all."""
     per_request: int
-    """A request's further sequences wait for its earlier ones, and hold no place."""
+    """The most slots that one request holds. Its other sequences wait for those to finish."""
 
-    def places_for(self, call: Call) -> int:
+    def slots_for(self, call: Call) -> int:
         return min(call.sequences, self.per_request)
 
 
 class Admission(msgspec.Struct, frozen=True, array_like=True):
     admitted: bool
     held: int
+    """Slots in use, including this request's."""
     capacity: Capacity
 
 
@@ -68,7 +69,7 @@ class Frame(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """The next bytes of a response, and the tokens generated since the frame before.
 
     With the tokens, a gateway knows enough to have another replica continue the response.
-    An empty frame says only that the replica lives.
+    An empty frame is a heartbeat.
     """
 
     body: bytes
@@ -81,7 +82,7 @@ class Frame(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """In a frame of its own, before the response."""
     lost: Loss | None = None
     is_generating: bool = False
-    """Said once by an answer that is not streamed, which has no tokens to show it."""
+    """Tells the gateway that a response which is not streamed has got past prefill."""
 
 
 encode = msgspec.msgpack.encode

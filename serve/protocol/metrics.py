@@ -1,4 +1,4 @@
-"""Prometheus metrics: ours from a replica's report, and all replicas' joined into one page."""
+"""Prometheus metrics: our own metric families, and the merging of all replicas' metrics into one page."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -138,12 +138,14 @@ def gateway_families(reports: Iterable[GatewayReport]) -> list[Metric]:
 def pool_families(
     pools: Mapping[str, list[PoolReport] | None], sizes: Mapping[str, int] | None = None
 ) -> Iterator[Metric]:
-    """By model. A pool that models share stands under each. `sizes` is for reports from one node only."""
+    """A shared pool's metrics are repeated for each model. Pass `sizes` if the reports cover one node."""
+    if not pools:
+        return
     replicas = GaugeMetricFamily("specfleet_pool_replicas", "Pool replicas that answer.", labels=["model"])
     for model, reports in pools.items():
         replicas.add_metric([model], sizes[model] if sizes else len(reports or ()))
-    yield from [replicas] if pools else []
-    for kind, name, field, meaning in _POOL_LOAD if pools else ():
+    yield replicas
+    for kind, name, field, meaning in _POOL_LOAD:
         family = kind(f"specfleet_pool_{name}", meaning, labels=["model", "replica"])
         for model, reports in pools.items():
             for report in reports or ():

@@ -17,7 +17,7 @@ class LinkState:
     deadline_misses: int = 0
     round_trip_s: float = 0.0
     link_s: float = 0.0
-    """The part of the round trips that the pool did not spend on the asks."""
+    """The part of the round trips spent outside the pool's own work."""
     drafts: int = 0
     prepared_drafts: int = 0
     """Those that were drafted while the target was still verifying."""
@@ -31,7 +31,7 @@ class PoolLoad(msgspec.Struct, frozen=True):
     kv_use: float
     passes: int
     answering_s: float
-    """Spent on passes that a target was waiting for. Like the next, it adds up from the start."""
+    """Spent on passes that a target was waiting for. Cumulative, like `preparing_s`."""
     preparing_s: float
 
 
@@ -41,7 +41,7 @@ class PoolReport(msgspec.Struct, frozen=True):
 
 
 class SpeculationState(msgspec.Struct, frozen=True):
-    """The scheduler's own account. Lists go by draft position, and counts run from the engine's start."""
+    """The scheduler's statistics. Lists are indexed by draft position, and counts are cumulative."""
 
     k: int
     """What the controller has settled on, or the pin. A probe may differ for a step or two."""
@@ -58,7 +58,7 @@ class SpeculationState(msgspec.Struct, frozen=True):
     lookup_accepted_tokens: int
     steps_by_k: list[int]
     accepted_length: float | None
-    """Tokens that a request gains in a step, lately: 1 without speculation."""
+    """Recent mean of the tokens that a request gains in a step: 1 without speculation."""
     link: LinkState | None = None
 
 

@@ -2,19 +2,21 @@
 
 from typing import NamedTuple
 
-BUSY_PATIENCE = 10  # A step that compiles a kernel takes minutes. A hung GPU also keeps a core spinning.
-COMPUTING_SHARE = 0.05  # Of a core.
+BUSY_TIMEOUT_FACTOR = (
+    10  # A step that compiles a kernel takes minutes. A hung GPU also keeps a core spinning.
+)
+COMPUTING_SHARE = 0.05  # An engine that uses less of a core than this is idle.
 
 
 class Pulse(NamedTuple):
-    """The scheduler's answer, which it gives between steps."""
+    """The scheduler's reply to the watchdog, sent between steps."""
 
     scheduled_tokens: int
     has_work: bool
 
 
 class Progress:
-    """It counts the seconds that it is told of, so a pause of the whole host is no stall."""
+    """Adds up the intervals it is given instead of reading a clock, so a paused host is not a stall."""
 
     def __init__(self) -> None:
         self._scheduled_tokens = 0
@@ -29,4 +31,4 @@ class Progress:
         self._idle_s = 0.0 if cpu_s > COMPUTING_SHARE * seconds else self._idle_s + seconds
 
     def is_frozen(self, after_s: float) -> bool:
-        return self._idle_s >= after_s or self._stalled_s >= BUSY_PATIENCE * after_s
+        return self._idle_s >= after_s or self._stalled_s >= BUSY_TIMEOUT_FACTOR * after_s

@@ -9,8 +9,8 @@ import time
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
+import msgspec
 import ray
-from msgspec.json import encode as json
 from prometheus_client import REGISTRY
 from prometheus_client.core import GaugeMetricFamily
 from ray import serve
@@ -21,7 +21,6 @@ from configs.schema.fleet import K, Model
 from serve.autoscaling.meters import LoadMeter
 from serve.engine.options import engine_environment, engine_options
 from serve.pool.deployment import POOL_DEPLOYMENT
-from serve.protocol.admission import Door
 from serve.protocol.exchange import EngineLost, Exchange
 from serve.protocol.frames import Call
 from serve.protocol.metrics import TrafficMeter, exposition, speculation_families
@@ -30,19 +29,19 @@ from serve.ray.boundary import boundary
 from serve.ray.replica_logs import keep_log_open
 from serve.ray.replica_port import bind_to_node_address
 from serve.ray.replicas import Replicas
+from serve.replica.admission import AdmissionControl, admit_and_run
 from serve.replica.pool_choice import Choice
-from serve.replica.responding import respond
-from serve.replica.watchdog import until_lost
+from serve.replica.watchdog import watch_engine
 from serve.state import live_state, replica_config
 from serve.state.crashes import TOO_MANY, Crashes
 
 logger = logging.getLogger("ray.serve")
 
 SYNC_PERIOD_S = 5.0
-STATE_WAIT_S = 1.0  # The engine answers between steps. In a long one, its last answer will do.
+STATE_WAIT_S = 1.0  # The engine answers between steps. During a long step, use its last answer.
 LATENCY_READINGS = 12
 LINK_PERIOD_S = 3.0
-LAST_WORDS_S = 2.0  # In which the gateways hear why their requests were lost.
+EXIT_DELAY_S = 2.0  # Time for the gateways to learn why their requests were lost.
 
 
 def live_settings(model: Model) -> dict[str, Any]:
@@ -77,32 +76,33 @@ class Target:
         self._syncing = asyncio.Lock()
         self._learned = live_state.learned(f"{model.name}/{version}")
         self._engine = await Engine.start(engine_options(model))
-        await self._prove_that_it_generates()
-        self._door = Door(self._engine.batch)
+        await self._check_generation()
+        self._admission = AdmissionControl(self._engine.batch)
         self._traffic = TrafficMeter(REGISTRY, LATENCY_READINGS)
         self._load = LoadMeter(REGISTRY, self._engine.batch)
-        self._tasks = [asyncio.create_task(self._end_with_the_engine())]
+        self._tasks = [asyncio.create_task(self._exit_when_engine_dies())]
         if model.speculation:
             if knowledge := await self._learned.last_known():
                 await self._engine.adopt(knowledge)
             await self.sync()
-            self._tasks.append(asyncio.create_task(self._follow()))
+            self._tasks.append(asyncio.create_task(self._sync_periodically()))
         if pool:
-            self._tasks.append(asyncio.create_task(self._stay_linked(pool)))
+            self._tasks.append(asyncio.create_task(self._keep_pool_linked(pool)))
         for warning in self._warnings():
             logger.warning(warning)
 
     async def reconfigure(self, settings: Mapping[str, Any]) -> None:
-        self._settings, self._door.max_queue = dict(settings), settings["max_queue"]
+        self._settings, self._admission.max_queue = dict(settings), settings["max_queue"]
         await self.report()
 
     async def respond(self, call: bytes) -> AsyncIterator[bytes]:
-        async with contextlib.aclosing(respond(self._engine, self._door, call)) as frames:
+        """The method that gateways call: an encoded `Call` in, encoded `Frame`s out."""
+        async with contextlib.aclosing(admit_and_run(self._engine, self._admission, call)) as frames:
             async for frame in frames:
                 yield frame
 
     async def sync(self) -> None:
-        """Bring the engine's K in line with the operator's, and take note of its state."""
+        """Sends the configured or pinned K to the engine, and reads back its speculation state."""
         if not (speculation := self._model.speculation):
             return
         async with self._syncing:
@@ -136,12 +136,13 @@ class Target:
         return self._id, exposition([*REGISTRY.collect(), *ours])
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        door = self._door
-        if self._state and door.held:
+        admission = self._admission
+        if self._state and admission.held:
             with contextlib.suppress(TimeoutError):
                 alone_s = await asyncio.wait_for(self._engine.alone_per_token_s(), STATE_WAIT_S)
                 self._alone_per_token_s = alone_s or self._alone_per_token_s
-        return self._load.read(time.monotonic(), door.arrivals, door.held, self._alone_per_token_s)._asdict()
+        load = self._load.read(time.monotonic(), admission.arrivals, admission.held, self._alone_per_token_s)
+        return load._asdict()
 
     async def check_health(self) -> None:
         await self._engine.check_health()
@@ -164,27 +165,28 @@ class Target:
             "so adaptive K turns speculation off; check that the drafter suits this target"
         ]
 
-    async def _prove_that_it_generates(self) -> None:
+    async def _check_generation(self) -> None:
         """Serve sends a replica no request, and an update goes no further, until this has passed."""
-        body = json({"prompt": [0], "max_tokens": 1, "temperature": 0})
+        body = msgspec.json.encode({"prompt": [0], "max_tokens": 1, "temperature": 0})
         call = Call("POST", "/v1/completions", [(b"content-type", b"application/json")], body)
         try:
-            answer = [frame async for frame in Exchange(call).frames(self._engine.app)][-1]
+            response = [frame async for frame in Exchange(call).frames(self._engine.app)][-1]
         except EngineLost:
             raise UserError("the engine started, and died on its first request") from None
-        if answer.status != 200:
-            raise UserError(f"the engine started, but does not generate: {answer.body.decode():.300}")
+        if response.status != 200:
+            raise UserError(f"the engine started, but does not generate: {response.body.decode():.300}")
 
-    async def _end_with_the_engine(self) -> None:
-        """Serve would wait for three health checks to fail before it started another replica."""
-        logger.error(await until_lost(self._engine, lambda: self._settings["frozen_after_s"]))
+    async def _exit_when_engine_dies(self) -> None:
+        """Exiting gets the replica replaced sooner than waiting for three failed health checks."""
+        logger.error(await watch_engine(self._engine, lambda: self._settings["frozen_after_s"]))
         record = live_state.crashes(self._model.name)
-        await record.try_put((await record.last_known() or Crashes()).with_one_at(time.time(), self._version))
-        await asyncio.sleep(LAST_WORDS_S)
+        crashes = await record.last_known() or Crashes()
+        await record.try_put(crashes.with_one_at(time.time(), self._version))
+        await asyncio.sleep(EXIT_DELAY_S)
         os._exit(1)
 
-    async def _follow(self) -> None:
-        """Catch a pin that was set while this replica was starting, and share what it has learned."""
+    async def _sync_periodically(self) -> None:
+        """Picks up a K that was pinned during startup, and publishes what the controller has learned."""
         shared = None
         while True:
             await asyncio.sleep(SYNC_PERIOD_S)
@@ -196,14 +198,14 @@ class Target:
             except Exception:
                 logger.exception("could not reach the engine; trying again")
 
-    async def _stay_linked(self, pool: str) -> None:
+    async def _keep_pool_linked(self, pool: str) -> None:
         replicas, choice = Replicas(POOL_DEPLOYMENT, pool), Choice(random.Random())
         secret = await live_state.link_secret()
         while True:
             try:
                 if self._state and self._state.link and self._state.link.problem:
                     choice.link_failed(time.monotonic())
-                if self._door.held and not replicas.available:
+                if self._admission.held and not replicas.available:
                     await live_state.knock(pool)
                 if replica := choice.move(await replicas.ask_all("report"), time.monotonic()):
                     await self._engine.link(replica.load.host, replica.load.port, pool, secret)

@@ -1,20 +1,19 @@
 """Watches a replica's engine until it dies or freezes."""
 
 import asyncio
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from serve.protocol.vitals import Progress, Pulse
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from serve.engine.api.server import Engine
 
 PERIOD_S = 1.0
 
 
-async def until_lost(engine: "Engine", frozen_after_s: "Callable[[], float]") -> str:
-    """Returns what happened. A frozen engine is killed, so that its requests can move on."""
+async def watch_engine(engine: "Engine", frozen_after_s: Callable[[], float]) -> str:
+    """Returns the cause once the engine is lost. Kills a frozen engine, so that its requests fail over."""
     progress, processes = Progress(), engine.processes
     used_s, asking = processes.cpu_s(), asyncio.ensure_future(engine.pulse())
     while not engine.is_dead:

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from cluster.common.listening import certificate
 from configs.schema.fleet import Model
-from serve.gateway import Listener, limits, padding, server
+from serve.gateway import Listener, limits, relay, server
 from serve.gateway.auth import Keyring
 from serve.gateway.routes import Routes
 from serve.protocol.frames import Frame
@@ -31,7 +31,7 @@ class Endless:
     def __init__(self):
         self.released = asyncio.Event()
 
-    async def respond(self, call):
+    async def request(self, call):
         try:
             yield Frame(b"", status=200)
             while True:
@@ -98,8 +98,8 @@ class Queued(Endless):
         super().__init__()
         self._overloaded_s = time.monotonic if is_overloaded else float
 
-    def respond(self, call):
-        return padding.padded(self._heartbeats(), self._overloaded_s)
+    def request(self, call):
+        return relay.pad_under_overload(self._heartbeats(), self._overloaded_s)
 
     async def _heartbeats(self):
         try:
@@ -114,7 +114,7 @@ class Queued(Endless):
 
 def test_a_client_that_never_reads_loses_its_place_in_a_full_queue(monkeypatch):
     monkeypatch.setattr(server, "UNREAD_S", 6)
-    monkeypatch.setattr(padding, "AFTER_S", 0.1)
+    monkeypatch.setattr(relay, "PAD_AFTER_S", 0.1)
 
     async def run():
         async with connected(target=Queued(is_overloaded=True)) as (_, writer, target):
@@ -128,10 +128,10 @@ def test_a_client_that_never_reads_loses_its_place_in_a_full_queue(monkeypatch):
 
 @pytest.mark.parametrize("is_overloaded", [False, True])
 def test_a_stream_is_padded_once_with_comments_and_only_under_overload(monkeypatch, is_overloaded):
-    monkeypatch.setattr(padding, "AFTER_S", 0.1)
+    monkeypatch.setattr(relay, "PAD_AFTER_S", 0.1)
 
     async def run():
-        async with contextlib.aclosing(Queued(is_overloaded).respond(None)) as frames:
+        async with contextlib.aclosing(Queued(is_overloaded).request(None)) as frames:
             return b"".join([(await anext(frames)).body for _ in range(5)])
 
     sent = asyncio.run(run())

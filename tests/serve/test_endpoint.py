@@ -88,7 +88,7 @@ def test_adaptive_k_settles_above_zero_for_one_easy_stream(fleet):
 
 
 def test_k_holds_steady_while_prefills_trickle_in(fleet):
-    """Field case 2. Counted in steps, so that the machine's speed does not matter."""
+    """Counted in steps, so that the machine's speed does not matter."""
     fleet.set_k("adaptive")
     three = COUNTING | {"prompt": [COUNTING["prompt"]] * 3, "max_tokens": 600}
     with fleet.counting() as counts, fleet.stream(COMPLETIONS, **three) as steady:
@@ -101,7 +101,6 @@ def test_k_holds_steady_while_prefills_trickle_in(fleet):
 
 
 def test_a_random_drafter_gives_the_right_text_is_turned_off_and_is_named(fleet, noise):
-    """Field case 5."""
     misled, request = fleet.named("org/misled"), {**COUNTING, "max_tokens": 120}
     with misled.counting() as counts:
         answer = misled.ask(COMPLETIONS, **request)
@@ -123,7 +122,6 @@ def test_greedy_chat_is_plain_vllms(ours, plain, k):
 
 
 def test_k_jumps_mid_stream_and_acceptance_returns(ours, plain):
-    """Field case 3."""
     request = {**COUNTING, "max_tokens": 185}
     jumps, text, tokens = [(16, 3), (32, 0), (145, 7)], "", 0
     ours.set_k(7)
@@ -145,7 +143,6 @@ def test_k_jumps_mid_stream_and_acceptance_returns(ours, plain):
     "ending", [{"stop": ["9"]}, {"stop": [", 10"]}, {"max_tokens": 4}, {"max_tokens": 7}]
 )
 def test_an_ending_inside_an_accepted_run_is_as_without_speculation(ours, plain, ending):
-    """Field case 12."""
     ours.set_k(7)
     request = {**COUNTING, "max_tokens": 30, **ending}
     expected = essence(plain.ask(COMPLETIONS, **request))
@@ -183,7 +180,6 @@ def test_logprobs_are_plain_vllms(ours, plain):
 
 
 def test_a_cached_prompt_is_drafted_as_well_as_the_first_time(ours):
-    """Field case 14."""
     request = {"prompt": "".join(f"{n}, " for n in range(100, 160)), "temperature": 0, "max_tokens": 20}
     hits = ours.metric("vllm:prefix_cache_hits_total")
     with ours.counting() as first:
@@ -245,7 +241,6 @@ def test_a_tool_call_is_the_same_streamed_or_whole(client, choice):
 
 
 def test_json_schemas_hold_beside_plain_requests(ours, plain):
-    """Field case 11."""
     shape = {"response_format": {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}}
     base = {"messages": says("Name a city, in JSON."), "max_tokens": 24}
     requests = [
@@ -266,7 +261,6 @@ def test_json_schemas_hold_beside_plain_requests(ours, plain):
     "option", [{"min_p": 0.2}, {"logit_bias": {"5": 9}}, {"logprobs": True, "logprob_token_ids": [5]}]
 )
 def test_an_option_that_speculation_cannot_honour_is_refused_by_name(ours, option, stream):
-    """Field case 13."""
     response = ours.post(CHAT, messages=says("Hi"), temperature=1, stream=stream, **option)
     assert response.status_code == 400
     assert list(option)[-1] in response.json()["error"]["message"]
@@ -295,7 +289,6 @@ def send_and_stay(ours, **body):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_frees_the_engine_whether_queued_or_running(ours, stream):
-    """Field case 19."""
 
     def load_is(running, waiting):
         traffic = ours.replica()["traffic"]

@@ -23,7 +23,7 @@ class Echo:
         self.model = Model(name=name, model="a/b", speculation={"method": "ngram"})
         self.calls = []
 
-    async def respond(self, call):
+    async def request(self, call):
         self.calls.append(call)
         yield Frame(self.model.name.encode(), status=200)
         if b"die" in call.body:

@@ -6,7 +6,7 @@ from collections import Counter
 import msgspec
 
 from autoscale.routing import RETURNING_SLACK, Router
-from serve.gateway.asked import Asked
+from serve.gateway.asked import RequestFields
 from tests.parity import text
 
 IDLE = dict.fromkeys("abcd", 0)
@@ -15,7 +15,7 @@ IDLE = dict.fromkeys("abcd", 0)
 def prefix(*turns, system=""):
     messages = [{"role": "system", "content": system}]
     messages += [{"role": ("user", "assistant")[n % 2], "content": turn} for n, turn in enumerate(turns)]
-    return msgspec.json.decode(json.dumps({"messages": messages}), type=Asked).prefix("")
+    return msgspec.json.decode(json.dumps({"messages": messages}), type=RequestFields).prefix("")
 
 
 def send(router, loads, *turns, system=""):

@@ -21,11 +21,10 @@ from serve.gateway.auth import Keyring
 from serve.gateway.dispatch import Dispatcher
 from serve.gateway.routes import Routes
 from serve.gateway.server import Server, listen
-from serve.protocol.admission import Door
 from serve.protocol.errors import Unreachable
 from serve.protocol.frames import decode_call, decode_frame
-from serve.protocol.transcript import unpacked
-from serve.replica.responding import respond
+from serve.protocol.transcript import unpack_transcript
+from serve.replica.admission import AdmissionControl, admit_and_run
 from tests.endpoint import endpoint_of
 
 KEYS = [Key(name, digest(name.encode())) for name in ("ours", "neighbours")]
@@ -46,10 +45,10 @@ class OneEngine:
     available = True
 
     def __init__(self, model, engine):
-        self.model, self._engine, self._door = model, engine, Door(engine.batch)
+        self.model, self._engine, self._admission = model, engine, AdmissionControl(engine.batch)
         self._names = map(str, itertools.count())
         self._listed = {next(self._names)}
-        self.respond = Dispatcher(model.name, self).respond
+        self.request = Dispatcher(model.name, self).dispatch
 
     def listed(self):
         return self._listed
@@ -57,15 +56,15 @@ class OneEngine:
     async def host_state(self, replica):
         return "gone"
 
-    def share(self, request, standing):
+    def share(self, request, verdict):
         """There is no other gateway."""
 
     async def call(self, replica, encoded):
         call = decode_call(encoded)
         cuts = itertools.accumulate(map(int, dict(call.headers).get(b"x-cut", b"-1").split(b",")))
-        sent = sum(bool(frame.tokens) for frame in unpacked(call.transcript))
+        sent = sum(bool(frame.tokens) for frame in unpack_transcript(call.transcript))
         cut = next((cut for cut in cuts if cut > sent or (cut == sent and not call.is_retry)), None)
-        async with contextlib.aclosing(respond(self._engine, self._door, encoded)) as frames:
+        async with contextlib.aclosing(admit_and_run(self._engine, self._admission, encoded)) as frames:
             async for frame in frames:
                 yield frame
                 if (sent := sent + bool(decode_frame(frame).tokens)) == cut:

@@ -8,14 +8,14 @@ from collections import Counter
 import pytest
 
 from configs.schema.policy import Policy
-from serve.gateway import dispatch, silence
+from serve.gateway import dispatch
 from serve.gateway.dispatch import Dispatcher
-from serve.protocol.admission import Door
+from serve.gateway.failover import heartbeat
 from serve.protocol.errors import Refusal, Unreachable
 from serve.protocol.frames import Call, Frame, Tokens, decode_call, encode
-from serve.protocol.splice import Diverged, Splice
-from serve.protocol.transcript import unpacked
+from serve.protocol.transcript import ReplayFilter, ReplayMismatch, unpack_transcript
 from serve.protocol.vitals import Progress, Pulse
+from serve.replica.admission import AdmissionControl
 
 TOKENS = 6
 HARMS = {
@@ -34,42 +34,42 @@ class Replicas:
     """
 
     def __init__(self, names, minimum=None, **faults):
-        self.doors = {name: Door(1) for name in names}
-        self.faults, self.visited, self.knocks = faults, [], 0
+        self.queues = {name: AdmissionControl(1) for name in names}
+        self.faults, self.visited, self.wakes = faults, [], 0
         self.gate = asyncio.Event()
-        self.dispatcher, self.host, self.shared, self.asked = Dispatcher("chat", self), "well", {}, 0
+        self.dispatcher, self.host, self.shared, self.asked = Dispatcher("chat", self), "healthy", {}, 0
         if minimum is not None:
             self.dispatcher.policy = Policy(version=1, min_replicas=minimum, max_replicas=9)
 
     async def ask(self, body=b"", sequences=1, tenant=""):
         call = Call("POST", "/", [], body, sequences, tenant=tenant)
-        frames = [frame async for frame in self.dispatcher.respond(call)]
+        frames = [frame async for frame in self.dispatcher.dispatch(call)]
         assert [frame.status for frame in frames if frame.status] == [200]
         return b"".join(frame.body for frame in frames)
 
     def listed(self):
-        return self.doors
+        return self.queues
 
-    async def knock(self):
-        self.knocks += 1
+    async def wake(self):
+        self.wakes += 1
 
     async def host_state(self, name):
         return self.host
 
-    def share(self, request, standing):
-        self.shared[request] = standing
+    def share(self, request, verdict):
+        self.shared[request] = verdict
 
     async def call(self, name, encoded):
         self.asked += 1
         await asyncio.sleep(0)
-        call, door = decode_call(encoded), self.doors[name]
-        admission = door.enter(call)
+        call, queue = decode_call(encoded), self.queues[name]
+        admission = queue.admit(call)
         yield encode(Frame(b"", admission=admission))
         self.visited.append(name)
         try:
             if call.body.startswith(b"slow"):
                 await self.gate.wait()
-            first = len(unpacked(call.transcript))
+            first = len(unpack_transcript(call.transcript))
             for token in range(first, TOKENS):
                 fault = HARMS.get(call.body) or self.faults.get(name)
                 if fault and token >= (0 if fault.startswith("early ") else 2):
@@ -77,12 +77,12 @@ class Replicas:
                 status = 200 if token == first else None
                 yield encode(Frame(b"%d" % token, [Tokens(0, 0, [token])], token == TOKENS - 1, status))
         finally:
-            door.leave(call)
+            queue.release(call)
 
     async def _fail(self, name, fault):
         if fault == "silent":
             await asyncio.Event().wait()
-        del self.doors[name]
+        del self.queues[name]
         if fault == "out of memory":
             self.host = "short of memory"
         if fault in ("unplugged", "out of memory"):
@@ -92,9 +92,9 @@ class Replicas:
 
 @pytest.fixture(autouse=True)
 def hurried(monkeypatch):
-    monkeypatch.setattr(dispatch, "LOOK_PERIOD_S", 0.001)
-    monkeypatch.setattr(dispatch, "LOOKS_IN_A_BEAT", 10**9)
-    monkeypatch.setattr(silence, "HEARTBEAT_S", 0.05)
+    monkeypatch.setattr(dispatch, "POLL_PERIOD_S", 0.001)
+    monkeypatch.setattr(dispatch, "POLLS_PER_KEEP_ALIVE", 10**9)
+    monkeypatch.setattr(heartbeat, "HEARTBEAT_S", 0.05)
 
 
 async def settled():
@@ -118,7 +118,7 @@ def test_a_stream_waits_for_the_only_replicas_successor():
         asking = asyncio.create_task(replicas.ask())
         await settled()
         assert replicas.dispatcher.waiting == 1
-        replicas.doors["b"] = Door(1)
+        replicas.queues["b"] = AdmissionControl(1)
         return await asking
 
     assert asyncio.run(run()) == b"012345"
@@ -137,7 +137,7 @@ def test_a_harmful_request_ends_with_an_error_spares_the_rest_and_is_refused_nex
 
     at_another_gateway = Replicas(names)
     at_another_gateway.dispatcher.quarantine.adopt(replicas.shared)
-    replicas.doors["new"] = Door(1)
+    replicas.queues["new"] = AdmissionControl(1)
     for gateway in (replicas, at_another_gateway):
         with pytest.raises(Refusal, match="refused for 30 minutes") as refusal:
             asyncio.run(gateway.ask(harmful))
@@ -163,7 +163,7 @@ def test_a_suspect_is_kept_from_the_last_replica_which_goes_on_serving(harmful):
 
 @pytest.mark.parametrize(
     ("fault", "host"),
-    [("killed", "well"), ("unplugged", "well"), ("silent", "gone"), ("early unplugged", "gone")],
+    [("killed", "healthy"), ("unplugged", "healthy"), ("silent", "gone"), ("early unplugged", "gone")],
 )
 def test_a_request_that_cannot_be_the_cause_goes_straight_to_the_last_replica(fault, host):
     replicas = Replicas("ab", minimum=2, a=fault, b=None)
@@ -182,10 +182,13 @@ def test_one_crash_does_not_bar_a_request_that_had_been_answered_before_nor_anot
         replicas = Replicas("a")
         await replicas.ask(b"probe")
         for body, tenant in ((b"probe", ""), (b"new", "first")):
-            replicas.doors, replicas.faults = {body.decode(): Door(1)}, {body.decode(): "crashed"}
+            replicas.queues, replicas.faults = (
+                {body.decode(): AdmissionControl(1)},
+                {body.decode(): "crashed"},
+            )
             with pytest.raises(Refusal, match="no other to try"):
                 await replicas.ask(body, tenant=tenant)
-        replicas.doors["b"] = Door(1)
+        replicas.queues["b"] = AdmissionControl(1)
         return await replicas.ask(b"probe"), await replicas.ask(b"new", tenant="second")
 
     assert asyncio.run(run()) == (b"012345",) * 2
@@ -206,39 +209,41 @@ def test_a_flood_is_refused_without_reaching_the_replica_even_as_its_first_traff
 
 
 def test_no_mixture_of_requests_takes_more_than_the_places_and_each_size_fits_an_empty_replica():
-    chance, door, held = random.Random(0), Door(16), []
+    chance, queue, held = random.Random(0), AdmissionControl(16), []
     for _ in range(2000):
         call = Call("POST", "/", [], b"", chance.choice([1, 1, 2, 11, 256, 2048]))
-        assert Door(16).enter(call).admitted
-        if door.enter(call).admitted:
+        assert AdmissionControl(16).admit(call).admitted
+        if queue.admit(call).admitted:
             held.append(call)
         if held and chance.random() < 0.4:
-            door.leave(held.pop(chance.randrange(len(held))))
-        assert door.held == sum(min(each.sequences, 12) for each in held) <= 80
+            queue.release(held.pop(chance.randrange(len(held))))
+        assert queue.held == sum(min(each.sequences, 12) for each in held) <= 80
 
 
 def test_large_bodies_fill_only_their_own_tenants_share():
-    door, large = Door(16), bytes(32 << 20)
+    queue, large = AdmissionControl(16), bytes(32 << 20)
     asked = [("a", large), ("a", large), ("a", large), ("a", b"small"), ("b", large)]
-    admitted = [door.enter(Call("POST", "/", [], body, tenant=tenant)).admitted for tenant, body in asked]
+    admitted = [queue.admit(Call("POST", "/", [], body, tenant=tenant)).admitted for tenant, body in asked]
     assert admitted == [True, True, False, True, True]
 
 
 def test_full_queues_refuse_at_once_and_a_client_that_leaves_makes_room():
     async def run():
         replicas = Replicas("ab")
-        for door in replicas.doors.values():
-            door.max_queue = 2
+        for queue in replicas.queues.values():
+            queue.max_queue = 2
         held = [asyncio.create_task(replicas.ask(b"slow")) for _ in range(6)]
         await settled()
-        assert [door.held for door in replicas.doors.values()] == [3, 3]
+        assert [queue.held for queue in replicas.queues.values()] == [3, 3]
         with pytest.raises(Refusal) as refusal:
             await replicas.ask()
         assert refusal.value.status == 429
         held.pop().cancel()
         await settled()
         assert await replicas.ask() == b"012345"
-        assert sum(door.arrivals for door in replicas.doors.values()) == 8, "the policy must see the refusal"
+        assert sum(queue.arrivals for queue in replicas.queues.values()) == 8, (
+            "the policy must see the refusal"
+        )
         replicas.gate.set()
         assert await asyncio.gather(*held) == [b"012345"] * 5
 
@@ -255,8 +260,8 @@ def test_a_request_wakes_a_model_that_has_a_policy_and_only_so_many_wait(monkeyp
         for refusing in (replicas, Replicas("")):
             with pytest.raises(Refusal, match="is starting"):
                 await refusing.ask()
-        assert replicas.knocks == 1
-        replicas.doors["a"] = Door(1)
+        assert replicas.wakes == 1
+        replicas.queues["a"] = AdmissionControl(1)
         return await first
 
     assert asyncio.run(run()) == b"012345"
@@ -267,16 +272,16 @@ def event(name, text, index=0):
     return f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n".encode()
 
 
-def test_a_splice_drops_what_was_sent_and_keeps_the_old_id_without_touching_text():
-    splice = Splice(event("old", "a") + event("old", "x", 1))
+def test_the_replay_filter_drops_what_was_sent_and_keeps_the_old_id_without_touching_text():
+    splice = ReplayFilter(event("old", "a") + event("old", "x", 1))
     lookalike = '"id":"new"'
     replayed = event("new", "x", 1) + event("new", lookalike, 1) + event("new", "a")
     assert splice.unsent(replayed) == event("old", lookalike, 1)
 
 
 def test_a_replay_that_differs_from_what_was_sent_is_noticed():
-    with pytest.raises(Diverged):
-        Splice(event("old", "a")).unsent(event("new", "b"))
+    with pytest.raises(ReplayMismatch):
+        ReplayFilter(event("old", "a")).unsent(event("new", "b"))
 
 
 @pytest.mark.parametrize(

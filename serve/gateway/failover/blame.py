@@ -1,4 +1,4 @@
-"""Whether a request that lost its replica may try another. It may be what harmed the first."""
+"""Whether a request may have caused the loss of its replica, and whether it may try another."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -10,14 +10,14 @@ MAX_DEATHS = 4
 MAX_BLAMES = 2
 MAX_ATTEMPTS = 32
 
-HostState = Literal["well", "short of memory", "gone"]
+HostState = Literal["healthy", "short of memory", "gone"]
 
 
 def is_to_blame(loss: Loss, host: HostState, was_generating: bool) -> bool:
     """Whether the request may have caused the loss.
 
-    A kill that came from outside looks like one that a request brought on while it was read or prefilled.
-    So only a request that was past those stages is above suspicion.
+    A kill from outside looks the same as one that a request caused during parsing or prefill. So after a
+    kill, only a request that was already generating is cleared.
     """
     if loss == "crashed":
         return True
@@ -27,35 +27,38 @@ def is_to_blame(loss: Loss, host: HostState, was_generating: bool) -> bool:
 
 
 @dataclass
-class Suspicion:
+class FailureHistory:
+    """The replicas that one request has lost."""
+
     is_suspect: bool = False
-    """It may have harmed a replica, and has not run well since."""
+    """It may have harmed a replica, and has not generated a token since."""
     attempts: int = 0
     deaths: int = 0
     blames: int = 0
-    _in_a_row: int = 0
+    _consecutive_blames: int = 0
 
     @property
-    def is_deadly(self) -> bool:
-        return self._in_a_row > 1 or self.blames > MAX_BLAMES
+    def is_poison(self) -> bool:
+        return self._consecutive_blames > 1 or self.blames > MAX_BLAMES
 
     def clear(self) -> None:
-        """It has got further on its new replica."""
-        self.is_suspect, self._in_a_row = False, 0
+        """The request is no longer a suspect: it is generating on its new replica, or was cleared."""
+        self.is_suspect, self._consecutive_blames = False, 0
 
-    def note(self, loss: Loss, is_blamed: bool) -> None:
+    def record(self, loss: Loss, is_blamed: bool) -> None:
         self.attempts += 1
-        self.deaths += loss != "absent"
+        if loss != "absent":
+            self.deaths += 1
         if is_blamed:
             self.is_suspect = True
             self.blames += 1
-            self._in_a_row += 1
+            self._consecutive_blames += 1
 
-    def check(self, replicas: int) -> None:
-        """Raises if it must end here. `replicas` is how many the model should have, the lost one included."""
+    def check_may_retry(self, replicas: int) -> None:
+        """Raises if not. `replicas` is how many the model should have, including the lost one."""
         if self.is_suspect and replicas < 2:
             raise Refusal(500, "the engine failed with this request in it, and there is no other to try")
-        if self.is_deadly or self.deaths > MAX_DEATHS:
+        if self.is_poison or self.deaths > MAX_DEATHS:
             raise Refusal(
                 500, f"{self.deaths} engines died with this request in them, so it goes to no other"
             )

@@ -1,4 +1,4 @@
-"""What Prometheus reads: the fleet's page, one node's, and the list of nodes."""
+"""The `/metrics` routes: the whole fleet's metrics, one node's, and service discovery of the nodes."""
 
 import asyncio
 import time
@@ -11,7 +11,7 @@ from starlette.routing import Route
 
 from configs.schema.policy import Policy
 from serve.gateway import Listener
-from serve.gateway.targets import Targets
+from serve.gateway.targets import ModelHandle
 from serve.protocol.metrics import exposition, gateway_families, joined, model_families, pool_families
 from serve.ray.replicas import Replicas
 from serve.state import live_state
@@ -19,23 +19,23 @@ from serve.state import live_state
 _ONE_REPLICA = Policy.model_validate({"version": 1, "min_replicas": 1, "max_replicas": 1})
 
 
-class Scrapes:
+class PrometheusRoutes:
     def __init__(
-        self, models: Mapping[str, Targets], gateways: Replicas, node: str, listener: Listener
+        self, models: Mapping[str, ModelHandle], gateways: Replicas, node: str, listener: Listener
     ) -> None:
         self._models, self._gateways, self._node, self._listener = models, gateways, node, listener
 
     def routes(self) -> list[Route]:
         return [
-            Route("/metrics", self._fleets_page),
-            Route("/metrics/node", self._nodes_page),
+            Route("/metrics", self._fleet_page),
+            Route("/metrics/node", self._node_page),
             Route("/metrics/targets", self._discovery),
         ]
 
-    async def _fleets_page(self, _: Request) -> Response:
+    async def _fleet_page(self, _: Request) -> Response:
         return await self._page("")
 
-    async def _nodes_page(self, _: Request) -> Response:
+    async def _node_page(self, _: Request) -> Response:
         return await self._page(self._node)
 
     async def _discovery(self, _: Request) -> Response:
@@ -43,12 +43,12 @@ class Scrapes:
         for node in sorted({self._node, *self._gateways.nodes.values()}):
             host = node if listener.host in ("0.0.0.0", "::") else listener.host
             labels = {"__metrics_path__": "/metrics/node", "__scheme__": listener.scheme, "node": node}
-            groups.append(
-                {"targets": [f"{f'[{host}]' if ':' in host else host}:{listener.port}"], "labels": labels}
-            )
+            address = f"[{host}]:{listener.port}" if ":" in host else f"{host}:{listener.port}"
+            groups.append({"targets": [address], "labels": labels})
         return JSONResponse(groups)
 
     async def _page(self, node: str) -> Response:
+        """The metrics of the replicas on `node`, or of all replicas if it is empty."""
         models = dict(self._models)
         answers, pools, gauges, gateways = await asyncio.gather(
             asyncio.gather(*(each.ask_all("metrics", node=node) for each in models.values())),
@@ -57,8 +57,8 @@ class Scrapes:
             self._gateways.ask_all("report", node=node),
         )
         pages = []
-        for (name, targets), answered, its_gauges in zip(models.items(), answers, gauges, strict=True):
-            its_gauges["replicas"] = len(targets.dispatcher.roster.well() if node else answered)
+        for (name, handle), answered, its_gauges in zip(models.items(), answers, gauges, strict=True):
+            its_gauges["replicas"] = len(handle.dispatcher.tracker.healthy() if node else answered)
             pages += [({"model": name, "replica": replica}, page) for replica, page in answered]
         pooled = {name: reports for name, reports in zip(models, pools, strict=True) if reports is not None}
         own = [
@@ -66,24 +66,24 @@ class Scrapes:
             *pool_families(pooled, {name: models[name].pool_size() for name in pooled} if node else None),
             *gateway_families(gateways),
         ]
-        # Parsing takes tens of ms for each replica, which streams should not wait for.
+        # Parsing takes tens of ms for each replica, so it runs off the event loop.
         page = await asyncio.to_thread(lambda: exposition([*own, *joined(pages)]))
         return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-async def _gauges(targets: Targets) -> dict[str, float | None]:
-    policy = targets.model.autoscale or _ONE_REPLICA
+async def _gauges(handle: ModelHandle) -> dict[str, float | None]:
+    policy = handle.model.autoscale or _ONE_REPLICA
     scaling, crashes = await asyncio.gather(
-        live_state.scaling(targets.application).last_known(),
-        live_state.crashes(targets.model.name).last_known(),
+        live_state.scaling(handle.application).last_known(),
+        live_state.crashes(handle.model.name).last_known(),
     )
-    scaling = scaling if targets.model.autoscale else None
+    scaling = scaling if handle.model.autoscale else None
     return {
         "replicas_wanted": scaling.wanted if scaling else policy.min_replicas,
         "replicas_granted": scaling.granted if scaling else policy.min_replicas,
         "replicas_min": policy.min_replicas,
         "replicas_max": policy.max_replicas,
-        "replica_gpus": targets.gpus,
+        "replica_gpus": handle.gpus,
         "replica_capacity_per_second": scaling.capacity_per_s if scaling else None,
         "engine_crashes": len(crashes.recent(time.time())) if crashes else 0,
         "first_token_target_seconds": policy.first_token_ms / 1000,

@@ -1,23 +1,23 @@
-"""What a gateway asks of the other gateways, and tells them. Every host has at least one."""
+"""Calls between gateways: asking about a host, and sharing quarantine verdicts. Every host has a gateway."""
 
 import asyncio
 from collections import defaultdict
 
-from serve.gateway.quarantine import Standing
-from serve.gateway.suspicion import HostState
+from serve.gateway.failover.blame import HostState
+from serve.gateway.failover.quarantine import Verdict
 from serve.ray.replicas import Replicas
 
-Standings = dict[str, dict[bytes, Standing]]
+Verdicts = dict[str, dict[bytes, Verdict]]
 """By model, and by a request's fingerprint."""
 
 
 class Peers:
-    """A lost replica loses hundreds of requests at once, and they share these calls."""
+    """Batches its calls, since one lost replica fails hundreds of requests at once."""
 
     def __init__(self, gateways: Replicas, own_id: str) -> None:
         self._gateways, self._id = gateways, own_id
         self._asking: dict[str, asyncio.Task[list[bool]]] = {}
-        self._unshared: Standings = defaultdict(dict)
+        self._unshared: Verdicts = defaultdict(dict)
         self._sharing: set[asyncio.Task[None]] = set()
 
     async def host_state(self, node: str) -> HostState:
@@ -26,14 +26,15 @@ class Peers:
             self._asking[node].add_done_callback(lambda _: self._asking.pop(node))
         if not (answers := await asyncio.shield(self._asking[node])):
             return "gone"
-        return "short of memory" if any(answers) else "well"
+        return "short of memory" if any(answers) else "healthy"
 
-    def share(self, model: str, request: bytes, standing: Standing) -> None:
+    def share(self, model: str, fingerprint: bytes, verdict: Verdict) -> None:
         if not self._unshared:
-            self._sharing.add(task := asyncio.create_task(self._send()))
+            task = asyncio.create_task(self._send())
+            self._sharing.add(task)
             task.add_done_callback(self._sharing.discard)
-        self._unshared[model][request] = standing
+        self._unshared[model][fingerprint] = verdict
 
     async def _send(self) -> None:
-        standings, self._unshared = dict(self._unshared), defaultdict(dict)
-        await self._gateways.ask_all("quarantine", arguments=(self._id, standings))
+        verdicts, self._unshared = dict(self._unshared), defaultdict(dict)
+        await self._gateways.ask_all("adopt_verdicts", arguments=(self._id, verdicts))

@@ -1,4 +1,4 @@
-"""Whether this host has lately run out of memory. A replica that is killed for it cannot say so itself."""
+"""Whether this host has recently run out of memory. A replica that is killed for it cannot report that."""
 
 import asyncio
 import math
@@ -9,29 +9,29 @@ from ray._common.utils import get_system_memory
 from ray._private.utils import get_used_memory
 
 PERIOD_S = 0.5
-LATELY_S = 30.0
+RECENT_S = 30.0
 SHORT_SHARE = 0.9  # Ray kills a worker at 0.95. Its figures respect a container's limit.
 
 
 class HostMemory:
     def __init__(self) -> None:
-        self._total, self._kills = get_system_memory(), _kernels_kills()
+        self._total, self._kills = get_system_memory(), _oom_kill_count()
         self._short_s = -math.inf
 
     def was_short(self) -> bool:
-        self._look()
-        return time.monotonic() - self._short_s < LATELY_S
+        self._sample()
+        return time.monotonic() - self._short_s < RECENT_S
 
     async def watch(self) -> None:
         while True:
             await asyncio.sleep(PERIOD_S)
-            self._look()
+            self._sample()
 
-    def _look(self) -> None:
-        earlier, self._kills = self._kills, _kernels_kills()
+    def _sample(self) -> None:
+        earlier, self._kills = self._kills, _oom_kill_count()
         if self._kills != earlier or get_used_memory() > SHORT_SHARE * self._total:
             self._short_s = time.monotonic()
 
 
-def _kernels_kills() -> str:
+def _oom_kill_count() -> str:
     return Path("/proc/vmstat").read_text().partition("\noom_kill ")[2].partition("\n")[0]

@@ -15,7 +15,7 @@ from configs.schema.methods import METHODS
 from configs.schema.pool import pool_cores
 
 VLLM_VERSION = "0.32.0"
-MAX_STOP_STRINGS = 64  # vLLM allows 4, and agents bring more.
+MAX_STOP_STRINGS = 64
 
 STUB_ARCHITECTURE = "SpecfleetStubForCausalLM"
 POOLED = "specfleet_pool"
@@ -67,7 +67,7 @@ def pool_options(pool: Model) -> Options:
 
 
 def recording_options(model: Model, layers: Sequence[int]) -> Options:
-    """A target that hands over these layers' hidden states. A cached prefix would come without them."""
+    """A target that returns these layers' hidden states. A cached prefix would come without them."""
     return _with_keys(plain_options(model), "additional_config", {RECORDED: list(layers)}) | {
         "scheduler_cls": "serve.engine.offline.recording.RecordingScheduler",
         "enable_prefix_caching": False,
@@ -95,13 +95,13 @@ def _with_keys(options: Options, option: str, keys: Options) -> Options:
 
 
 def plain_options(model: Model) -> Options:
-    """The model with our worker, for its cures, and no speculation."""
-    worker = "cpu.worker.CpuWorker" if model.on_cpu else "workers.worker.SteeredWorker"
+    """The model with our worker, which patches vLLM, and no speculation."""
+    worker = "cpu.worker.CpuWorker" if model.on_cpu else "workers.worker.FleetWorker"
     return stock_options(model) | {"worker_cls": f"serve.engine.{worker}"}
 
 
 def stock_options(model: Model) -> Options:
-    """The model on vLLM as it comes, which runs no code of ours."""
+    """The model on unmodified vLLM, which runs no code of ours."""
     options: Options = {
         "model": model.model,
         "served_model_name": model.name,
@@ -130,7 +130,8 @@ def speculative_config(speculation: Speculation, k: int) -> Options:
 def _table_of_every_k(max_k: int, batch: int) -> list[tuple[int, int, int]]:
     """A K-by-batch-size table that is never consulted, except to capture GPU graphs.
 
-    vLLM captures each K in the table, up to the largest batch that lists it. So every K stands at the top.
+    vLLM captures each K in the table, up to the largest batch that lists it. So each K gets one of the
+    largest batch sizes.
     """
     ks = range(max(0, max_k + 1 - batch), max_k + 1)
     return [(1 if k == ks[0] else batch - max_k + k, batch - max_k + k, k) for k in ks]
@@ -156,19 +157,21 @@ def _word(value: object) -> str:
 
 
 def engine_environment(model: Model) -> dict[str, str]:
-    """Variables for the engine's processes. Call it on the host that will run them."""
+    """Variables for the engine's processes. Call it on the host that will run them.
+
+    `patches/catalog.py` has the reasons for those that work around vLLM.
+    """
     env = {"VLLM_NO_USAGE_STATS": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
     env["VLLM_MAX_STOP_STRINGS"] = str(MAX_STOP_STRINGS)
     if model.on_cpu:
         env |= _cpu_environment(model.tensor_parallel, pool_cores(model))
         if is_true(plain_options(model)["enforce_eager"]):
-            # Or the first request that samples, or wants logprobs, stalls all others for a C++ compiler.
             env["TORCH_COMPILE_DISABLE"] = "1"
     if model.speculation:
         method = METHODS[_in_engine(model.speculation).method]
         if model.on_cpu:
             env |= method.cpu_env
-        if len(method.runners) == 1:  # Where both have it, vLLM knows best what the other options allow.
+        if len(method.runners) == 1:  # If both runners support the method, vLLM chooses.
             env["VLLM_USE_V2_MODEL_RUNNER"] = str(int("V2" in method.runners))
     return env | model.env
 
@@ -182,11 +185,9 @@ def pool_environment(pool: Model) -> dict[str, str]:
 def _cpu_environment(ranks: int, spared_cores: int) -> dict[str, str]:
     cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or sys.maxsize)
     env = {
-        # vLLM's own binding wants a NUMA node for each rank, and would put every model on the same cores.
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "OMP_NUM_THREADS": str(max(1, (cores - spared_cores) // ranks)),
         "KMP_BLOCKTIME": "5",  # Idle threads spin for this many ms, then give their core back.
-        # Keeps a lone worker inside the engine's process, which saves a third of the start and 0.7 GiB.
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     }
     openmp = Path(sys.prefix, "lib", "libiomp5.so")

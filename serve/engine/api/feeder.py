@@ -1,4 +1,4 @@
-"""Gives the engine each request's sequences, no more at once than the request has places for."""
+"""Sends a request's sequences to the engine, and limits how many of them run at once."""
 
 import asyncio
 import contextlib
@@ -9,19 +9,20 @@ from typing import Any
 from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason
 
 from serve.engine.grammars.guard import DEAD_END, TOO_SLOW
+from serve.engine.patches.install import patch
 from serve.protocol.admission import sequences_at_once
 from serve.protocol.errors import Refusal
 from serve.protocol.exchange import Exchange
 
 MAX_LOGPROBS = 1 << 20
-"""That one answer may gather. Each takes some hundred bytes until it is sent."""
+"""The most that one answer may hold. Each takes a few hundred bytes until it is sent."""
 
 
 class Feeder:
     def __init__(
         self, send: Callable[[EngineCoreRequest], Awaitable[None]], processor: Any, batch: int
     ) -> None:
-        """`processor` is vLLM's. Only it sees a choice end in an answer that is not streamed."""
+        """`processor` is vLLM's output processor. Only it sees a choice end in an unstreamed answer."""
         self.send, self.at_once = send, sequences_at_once(batch)
         self.unfinished = processor.request_states
         self.in_engine: dict[str, Sequences] = {}
@@ -35,7 +36,7 @@ class Feeder:
                     sequences.follow(output)
             return processed
 
-        processor.process_outputs = process_and_follow
+        patch(processor, "process_outputs", process_and_follow)
 
     def sequences_of(self, exchange: Exchange) -> "Sequences":
         if exchange not in self._by_exchange:
@@ -45,7 +46,7 @@ class Feeder:
 
 
 class Sequences:
-    """Of one request: each choice of each of its prompts."""
+    """One request's sequences: each choice of each of its prompts."""
 
     def __init__(self, feeder: Feeder, exchange: Exchange) -> None:
         self._feeder, self._exchange = feeder, exchange
@@ -57,28 +58,28 @@ class Sequences:
         self._awaits_first_token = False
 
     def expect_prompt(self) -> int:
-        """Returns its number."""
+        """Returns the prompt's index."""
         self._prompts += 1
         return self._prompts - 1
 
     @contextlib.asynccontextmanager
     async def adding_prompt(self) -> AsyncIterator[None]:
-        """One at a time, so that a thousand prompts do not hold the event loop together."""
+        """One at a time, so that a request with many prompts does not block the event loop."""
         async with self._adding:
             yield
             self._added_prompts += 1
-            self._admit_if_sound()
+            self._admit_if_ready()
             if self._added_prompts < self._prompts:
                 await asyncio.sleep(0)
 
     async def submit(self, request: EngineCoreRequest) -> None:
         params = request.sampling_params
         if params.structured_outputs and not self._running:
-            self._awaits_first_token = True  # A grammar may allow none, and that deserves its status.
+            self._awaits_first_token = True  # A grammar may allow no token, which must get a 400.
         if params.prompt_logprobs is not None:
             self._count_logprobs(len(request.prompt_token_ids or ()) * (params.prompt_logprobs + 1))
         if len(self._running) < self._feeder.at_once:
-            self._take_place(request)
+            self._mark_running(request)
             await self._feeder.send(request)
         else:
             self._waiting.append(request)
@@ -88,7 +89,7 @@ class Sequences:
             self._exchange.fail(Refusal(400, output.stop_reason, "structured_outputs"))
         if self._awaits_first_token:
             self._awaits_first_token = False
-            self._admit_if_sound()
+            self._admit_if_ready()
         self._exchange.generating()
         if output.new_logprobs is not None and not self._exchange.is_streaming:
             self._count_logprobs(output.new_logprobs.logprobs.size)
@@ -96,7 +97,7 @@ class Sequences:
             self._running.remove(output.request_id)
             del self._feeder.in_engine[output.request_id]
             if self._waiting:
-                self._take_place(request := self._waiting.popleft())
+                self._mark_running(request := self._waiting.popleft())
                 self._sending.add(task := asyncio.create_task(self._send_unless_aborted(request)))
                 task.add_done_callback(self._sending.discard)
 
@@ -105,11 +106,11 @@ class Sequences:
         while self._running:
             del self._feeder.in_engine[self._running.pop()]
 
-    def _admit_if_sound(self) -> None:
+    def _admit_if_ready(self) -> None:
         if self._added_prompts == self._prompts and not self._awaits_first_token:
             self._exchange.admit()
 
-    def _take_place(self, request: EngineCoreRequest) -> None:
+    def _mark_running(self, request: EngineCoreRequest) -> None:
         self._running.add(request.request_id)
         self._feeder.in_engine[request.request_id] = self
 

@@ -1,4 +1,4 @@
-"""Between vLLM's engine and its OpenAI server: tells the exchange of admissions, token ids and the end."""
+"""vLLM's `AsyncLLM`, extended to report a request's admission, token ids and end to its exchange."""
 
 import asyncio
 import contextlib
@@ -12,21 +12,22 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from serve.engine.api.feeder import Feeder
 from serve.engine.api.replay import Replay
-from serve.engine.api.request_errors import refusal_for
 from serve.engine.api.sampler_limits import check_sampling
-from serve.engine.api.tenants import salted
-from serve.engine.grammars.trial import Trials
+from serve.engine.grammars.sandbox import GrammarSandbox
+from serve.engine.patches.install import patch
+from serve.engine.patches.request_errors import refusal_for
+from serve.engine.tenants import salted
 from serve.protocol.exchange import Exchange, current_exchange
 from serve.protocol.frames import Tokens
 
 _replay: contextvars.ContextVar[Replay | None] = contextvars.ContextVar("replay", default=None)
 
 
-class TappedLLM(AsyncLLM):
+class FleetLLM(AsyncLLM):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._feeder = Feeder(self.engine_core.add_request_async, self.output_processor, self.batch)
-        self.engine_core.add_request_async = self._submit
+        patch(self.engine_core, "add_request_async", self._submit)
         process = self.input_processor.process_inputs
 
         def process_and_check(*args: Any, **kwargs: Any) -> EngineCoreRequest:
@@ -34,16 +35,16 @@ class TappedLLM(AsyncLLM):
             check_sampling(request.sampling_params, self.vllm_config)
             return request
 
-        self.input_processor.process_inputs = process_and_check
+        patch(self.input_processor, "process_inputs", process_and_check)
 
     @property
     def batch(self) -> int:
         config = self.vllm_config
         return int(config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size)
 
-    def try_grammars_with(self, trials: Trials) -> None:
-        self._trials = trials
-        self.input_processor.structured_outputs_config = None  # With it, vLLM validates them here too.
+    def use_sandbox(self, sandbox: GrammarSandbox) -> None:
+        self._sandbox = sandbox
+        patch(self.input_processor, "structured_outputs_config", None)  # Turns off vLLM's own validation.
 
     async def add_request(self, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
         exchange = current_exchange.get()
@@ -51,7 +52,7 @@ class TappedLLM(AsyncLLM):
         try:
             async with self._feeder.sequences_of(exchange).adding_prompt():
                 if grammar := getattr(params, "structured_outputs", None):
-                    params.structured_outputs = await self._trials.validated(grammar, exchange.call.tenant)
+                    params.structured_outputs = await self._sandbox.validated(grammar, exchange.call.tenant)
                 outputs = await super().add_request(request_id, prompt, params, *args, **kwargs)
         except Exception as error:
             if not self.errored:

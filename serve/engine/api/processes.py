@@ -14,7 +14,7 @@ _ENDED_FROM_OUTSIDE = (0, -signal.SIGKILL, -signal.SIGTERM)
 _REAPING_S = 0.2
 
 
-class Processes:
+class EngineProcesses:
     def __init__(self, cores: Sequence[BaseProcess]) -> None:
         self._cores = list(cores)
         self._family = [psutil.Process(core.pid) for core in cores]
@@ -22,7 +22,7 @@ class Processes:
         self._loss: Loss | None = None
 
     def cpu_s(self) -> float:
-        """With that of their children, such as a compiler."""
+        """Includes the time of their finished children, such as a compiler."""
         total = 0.0
         for process in self._family:
             with contextlib.suppress(psutil.NoSuchProcess):

@@ -1,4 +1,4 @@
-"""Before the engine: gives vLLM's detokenizer and parsers the tokens that a lost replica had generated."""
+"""Replays a lost replica's tokens through vLLM's detokenizer and parsers, before the engine continues."""
 
 import copy
 from collections import deque
@@ -15,7 +15,7 @@ from serve.protocol.frames import Tokens
 
 
 class Replay:
-    """Of one prompt, with all its choices. It stands in for vLLM's queue of outputs, and comes first."""
+    """The replay of one prompt. It stands in for vLLM's output queue, and yields the old outputs first."""
 
     def __init__(self, record: Sequence[Tokens]) -> None:
         self._record = record
@@ -38,7 +38,7 @@ class Replay:
         return request
 
     def restore_cached(self, output: RequestOutput) -> None:
-        """Usage tells of the cache as the request first found it."""
+        """Report in `usage` the cache hits of the request's first attempt."""
         output.num_cached_tokens, output.num_cache_creation_tokens = self._record[0].cached or (None, None)
 
     def get_nowait(self) -> Any:
@@ -49,7 +49,7 @@ class Replay:
         return getattr(self._queue, name)
 
     def _play(self, request: EngineCoreRequest, processor: Any) -> None:
-        """Every choice at once, before the engine has any, so that no new output comes between."""
+        """Replay all choices before any reaches the engine, so that old and new outputs do not mix."""
         state = processor.request_states[request.request_id]
         self._queue = state.queue
         if problem := self._obstacle(request):

@@ -18,7 +18,7 @@ def check_sampling(params: Any, config: Any) -> None:
     if config.use_v2_model_runner:
         _check_v2s_buffers(params)
     elif params.logprob_token_ids and config.speculative_config:
-        # V1's rejection sampler takes these few logprobs for the whole vocabulary's.
+        # V1's rejection sampler mistakes these few logprobs for the whole vocabulary's.
         raise VLLMValidationError(
             "logprob_token_ids is not supported with speculative decoding; use top_logprobs",
             parameter="logprob_token_ids",
@@ -26,7 +26,7 @@ def check_sampling(params: Any, config: Any) -> None:
 
 
 def _check_v2s_buffers(params: Any) -> None:
-    """Their sizes are fixed, and vLLM checks them only in the worker."""
+    """V2's buffers have fixed sizes, and vLLM checks them only in the worker."""
     bad_words = params.bad_words_token_ids or ()
     for option, count, limit in (
         ("allowed_token_ids", len(params.allowed_token_ids or ()), MAX_ALLOWED_TOKENS),

@@ -1,108 +1,79 @@
 """vLLM's engine and its own OpenAI application, started as `vllm serve` starts them but with no socket."""
 
-import argparse
 import contextlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import msgspec
 from starlette.types import ASGIApp
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
-from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
-from vllm.reasoning import ReasoningParserManager
-from vllm.tool_parsers import ToolParserManager
 from vllm.usage.usage_lib import UsageContext
-from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from autoscale.speculation import Knowledge
-from configs.errors import UserError
-from configs.schema.fleet import K, suggestion
-from serve.engine.api.llm import TappedLLM
-from serve.engine.api.parsers import pace_parsers
-from serve.engine.api.preparation import LargeRequestsTakeTurns
-from serve.engine.api.processes import Processes
-from serve.engine.api.request_errors import handle_errors
-from serve.engine.api.request_validation import bound_validation
-from serve.engine.api.tenants import separate_media
-from serve.engine.api.text_limit import limit_text
-from serve.engine.grammars.trial import Trials
-from serve.engine.options import command_line
+from configs.schema.fleet import K
+from serve.engine.api.llm import FleetLLM
+from serve.engine.api.preparation import LargeRequestsTakeTurns, off_the_loop_if_large
+from serve.engine.api.processes import EngineProcesses
+from serve.engine.arguments import import_parser_plugins, parse_options
+from serve.engine.grammars.sandbox import GrammarSandbox
+from serve.engine.patches.install import patch
+from serve.engine.patches.parsers import patch_parsers
+from serve.engine.patches.request_errors import patch_error_handlers
+from serve.engine.patches.request_validation import patch_validation
+from serve.engine.patches.text_limit import patch_tokenizers
 from serve.engine.scheduling.engine_core import UTILITY
+from serve.engine.tenants import separate_media
 from serve.gateway import VLLM_KEY_VARIABLE
 from serve.protocol.frames import Loss
 from serve.protocol.reports import SpeculationState
 from serve.protocol.vitals import Pulse
 
 
-class _Parser(FlexibleArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"vLLM refuses `engine`: {message}")
-
-
-def parse_options(options: Mapping[str, object]) -> argparse.Namespace:
-    parser = make_arg_parser(_Parser(allow_abbrev=False))
-    flags = parser._option_string_actions
-    known = {flag.lstrip("-").replace("-", "_") for flag in flags}
-    for key in options:
-        if key.partition(".")[0] not in known:
-            raise UserError(
-                f"vLLM has no option `{key}`; {suggestion(key, known, 'see `vllm serve --help`')}"
-            )
-    # Some switches have no `--no-` form, and are off unless given.
-    words = [word for word in command_line(options) if word in flags or not word.startswith("--no-")]
-    args: argparse.Namespace = parser.parse_args(words)
-    validate_parsed_serve_args(args)
-    return args
-
-
 @dataclass(frozen=True)
 class Engine:
     app: ASGIApp
-    _llm: TappedLLM
-    _trials: Trials
+    _llm: FleetLLM
+    _sandbox: GrammarSandbox
     _lifespan: contextlib.AsyncExitStack
-    processes: Processes
+    processes: EngineProcesses
 
     @classmethod
     async def start(cls, options: Mapping[str, object]) -> Self:
         args = parse_options(options)
-        if args.tool_parser_plugin:
-            ToolParserManager.import_tool_parser(args.tool_parser_plugin)
-        if args.reasoning_parser_plugin:
-            ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
+        import_parser_plugins(args)
         usage = UsageContext.OPENAI_API_SERVER  # vLLM's batch size defaults depend on it.
         config = AsyncEngineArgs.from_cli_args(args).create_engine_config(usage)
         os.environ.pop(VLLM_KEY_VARIABLE, None)  # The gateway checks that key, and does not pass it on.
-        trials = Trials(config)
-        llm = TappedLLM.from_vllm_config(
+        sandbox = GrammarSandbox(config)
+        llm = FleetLLM.from_vllm_config(
             config,
             usage_context=usage,
             enable_log_requests=args.enable_log_requests,
             disable_log_stats=args.disable_log_stats,
         )
-        llm.try_grammars_with(trials)
+        llm.use_sandbox(sandbox)
         try:
             tasks = await llm.get_supported_tasks()
             app = build_app(args, tasks, llm.model_config)
-            bound_validation()
-            limit_text(llm.model_config.max_model_len)
+            patch_validation(off_the_loop_if_large)
+            patch_tokenizers(llm.model_config.max_model_len)
             separate_media(llm.renderer)
             await init_app_state(llm, app.state, args, tasks)
-            handle_errors(app)
-            pace_parsers(app.state, llm.renderer.tokenizer)
-            app.state.server = SimpleNamespace()  # vLLM tells it to exit; here, `check_health` does that job.
+            patch_error_handlers(app)
+            patch_parsers(app.state, llm.renderer.tokenizer)
+            patch(app.state, "server", SimpleNamespace(), must_exist=False)
             lifespan = contextlib.AsyncExitStack()
             await lifespan.enter_async_context(app.router.lifespan_context(app))
         except BaseException:
             llm.shutdown()
             raise
-        processes = Processes(llm.engine_core.resources.engine_manager.processes)
-        return cls(LargeRequestsTakeTurns(app, llm.renderer), llm, trials, lifespan, processes)
+        processes = EngineProcesses(llm.engine_core.resources.engine_manager.processes)
+        return cls(LargeRequestsTakeTurns(app, llm.renderer), llm, sandbox, lifespan, processes)
 
     @property
     def runner(self) -> str:
@@ -141,11 +112,11 @@ class Engine:
         await self._ask_scheduler("planner.drafter.link", host, port, pool, secret.hex())
 
     async def check_health(self) -> None:
-        self._trials.check_health()
+        self._sandbox.check_health()
         await self._llm.check_health()
 
     def shutdown(self) -> None:
-        self._trials.close()
+        self._sandbox.close()
         self._llm.shutdown()
 
     async def _ask_scheduler(self, method: str, *arguments: object) -> Any:

@@ -1,4 +1,4 @@
-"""A cheaper pass for a draft model on CPUs. It rounds differently from vLLM's, which drafts may."""
+"""A cheaper pass for a draft model on CPUs. Its rounding can change a draft, but never an answer."""
 
 from typing import Any
 
@@ -8,12 +8,13 @@ from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import RMSNorm
 
 from serve.engine.cpu import graphs, int8
+from serve.engine.patches.install import patch, patched
 
 _VECTOR_WIDTH = 32
 
 
 def tune_on_loading(proposer: Any, ranks: int) -> None:
-    """vLLM repacks and drops a layer's weights as it loads them, so this has to come first."""
+    """vLLM repacks and drops a layer's weights as it loads them, so call this before it does."""
     stock_load = proposer.load_model
 
     def load_model(*args: Any, **kwargs: Any) -> None:
@@ -25,25 +26,22 @@ def tune_on_loading(proposer: Any, ranks: int) -> None:
             if int8.fits(weight):
                 layer.cpu_linear = int8.with_8_bit_weights(weight, layer.cpu_linear)
 
-        layers.dispatch_cpu_unquantized_gemm = dispatch_with_8_bits
-        try:
+        with patched(layers, "dispatch_cpu_unquantized_gemm", dispatch_with_8_bits):
             stock_load(*args, **kwargs)
-        finally:
-            layers.dispatch_cpu_unquantized_gemm = dispatch
         fuse_small_operations(proposer.model)
-        if ranks == 1:  # Ranks talk through Python, which a replay would skip.
+        if ranks == 1:  # Ranks communicate through Python, which a replay would skip.
             graphs.replay_small_passes(proposer.model)
 
-    proposer.load_model = load_model
+    patch(proposer, "load_model", load_model)
 
 
 def fuse_small_operations(drafter: torch.nn.Module) -> None:
-    """Use vLLM's own fused kernels, which it leaves to the compiler."""
+    """Use vLLM's fused kernels. vLLM itself relies on the compiler to fuse these, and eager mode has none."""
     for module in drafter.modules():
         if type(module) is RMSNorm and module.pass_weight and module.variance_size_override is None:
             _fuse_norm(module)
         elif type(module) is SiluAndMul:
-            module.forward = _silu_and_mul
+            patch(module, "forward", _silu_and_mul)
 
 
 def _fuse_norm(norm: RMSNorm) -> None:
@@ -56,7 +54,7 @@ def _fuse_norm(norm: RMSNorm) -> None:
         add_and_norm(x, residual, weight, epsilon)
         return x, residual
 
-    norm.forward = forward
+    patch(norm, "forward", forward)
 
 
 def _silu_and_mul(x: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""What CUDA graphs are to a GPU: a small pass is recorded once, and then replayed without its Python.
+"""Like CUDA graphs, for a CPU: a small pass is recorded once, and then replayed without its Python.
 
 A recording keeps its tensors, so views and allocations vanish from it and only the kernels are left.
 """
@@ -15,7 +15,9 @@ from vllm.forward_context import get_forward_context, override_forward_context
 from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionMetadata
 
-MOST_TOKENS = 32  # Each size keeps its own activations, and larger passes gain little.
+from serve.engine.patches.install import patch
+
+MAX_TOKENS = 32  # Each size keeps its own activations, and larger passes gain little.
 _ALLOCATORS = (torch.ops.aten.empty, torch.ops.aten.new_empty, torch.ops.aten.empty_like)
 
 Kernel = Callable[[], object]
@@ -23,7 +25,7 @@ Kernel = Callable[[], object]
 
 def launch(kernel: Kernel) -> None:
     """Run a kernel that torch does not dispatch, in such a way that a recording sees it."""
-    if isinstance(recorder := _get_current_dispatch_mode(), _Recorder):
+    if isinstance(recorder := _get_current_dispatch_mode(), _KernelRecorder):
         recorder.kernels.append(kernel)
     kernel()
 
@@ -31,9 +33,9 @@ def launch(kernel: Kernel) -> None:
 def replay_small_passes(model: torch.nn.Module) -> None:
     layers = [module for module in model.modules() if isinstance(module, Attention)]
     for layer in layers:
-        layer.use_direct_call = True  # Lets a recording see the kernels inside.
+        patch(layer, "use_direct_call", True)  # Lets a recording see the kernels inside.
     if layers:
-        model.forward = _Graphs(model.forward, layers[0].layer_name)
+        patch(model, "forward", _Graphs(model.forward, layers[0].layer_name))
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class _Graphs:
     def _batch(self, tokens: int) -> dict[str, torch.Tensor] | None:
         """The tensors that tell attention about this batch, if the pass is of a kind that can be replayed."""
         context = get_forward_context()
-        if tokens > MOST_TOKENS or not isinstance(context.attn_metadata, dict):
+        if tokens > MAX_TOKENS or not isinstance(context.attn_metadata, dict):
             return None
         metadata: Any = context.attn_metadata.get(self._layer)
         if type(metadata) is not CPUAttentionMetadata or metadata.num_actual_tokens != tokens:
@@ -89,14 +91,14 @@ class _Graphs:
             attn_metadata=dict.fromkeys(context.attn_metadata, metadata),
             slot_mapping=dict.fromkeys(context.slot_mapping, metadata.slot_mapping),
         )
-        with override_forward_context(context), _Recorder(list(aliases.values())) as recorder:
+        with override_forward_context(context), _KernelRecorder(list(aliases.values())) as recorder:
             output = self._forward(**inputs)
         graph = _Graph(inputs | aliases, recorder.kernels, output)
         self._by_tokens[len(positions)] = graph if recorder.replayable else None
         return output.clone()
 
 
-class _Recorder(TorchDispatchMode):
+class _KernelRecorder(TorchDispatchMode):
     def __init__(self, repointed: list[torch.Tensor]) -> None:
         super().__init__()
         self._repointed = _storages(repointed)
@@ -111,7 +113,8 @@ class _Recorder(TorchDispatchMode):
         elif op.overloadpacket in _ALLOCATORS:
             pass
         elif (results := _storages(result)) and results <= _storages((args, kwargs)):
-            self.replayable &= not results & self._repointed  # Such a view would be left behind.
+            if results & self._repointed:  # A replay would leave this view on the old batch's tensor.
+                self.replayable = False
         elif isinstance(result, torch.Tensor) and torch.Tag.dynamic_output_shape not in op.tags:
             self.kernels.append(lambda: result.copy_(kernel()))
         else:

@@ -16,7 +16,7 @@ import torch
 
 from serve.engine.cpu.graphs import launch
 
-MOST_TOKENS = 10  # Beyond this, arithmetic is the limit, and the layer's own kernel is faster.
+MAX_TOKENS = 10  # Beyond this, arithmetic is the limit, and the layer's own kernel is faster.
 _STREAMS = 4  # Rows read at once. They lie far apart, so that each is part of one long sequential read.
 
 Linear = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
@@ -33,7 +33,7 @@ def with_8_bit_weights(weight: torch.Tensor, for_many_tokens: Linear) -> Linear:
     threads = _threads()
 
     def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        if x.ndim != 2 or not 0 < len(x) <= MOST_TOKENS or x.dtype != torch.bfloat16:
+        if x.ndim != 2 or not 0 < len(x) <= MAX_TOKENS or x.dtype != torch.bfloat16:
             return for_many_tokens(x, weight, bias)
         y = x.new_empty(len(x), len(scales))
         launch(partial(_multiply, _bits(x.contiguous()), *operands, _bits(y), threads))

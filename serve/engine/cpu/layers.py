@@ -1,4 +1,4 @@
-"""Cures for two layers on CPUs. `tests/serve/engine/test_cpu_layers.py` notices when one is not needed."""
+"""Fixes for two layers that give wrong results on CPUs."""
 
 from functools import partial
 from itertools import pairwise
@@ -9,12 +9,14 @@ from torch.nn import functional
 from vllm import _custom_ops as ops
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 
+from serve.engine.patches.install import patch
 
-def cure_context_keys(model: torch.nn.Module) -> None:
+
+def patch_context_keys(model: torch.nn.Module) -> None:
     """DFlash and DSpark normalise all layers' keys at once, which a CPU does with layer 0's weights."""
     for module in model.modules():
         if hasattr(module, "_k_norm_weights"):
-            module._normalize_context_k = partial(normalise_by_layer, module)
+            patch(module, "_normalize_context_k", partial(normalise_by_layer, module))
 
 
 def normalise_by_layer(head: Any, keys: torch.Tensor) -> torch.Tensor:
@@ -24,9 +26,9 @@ def normalise_by_layer(head: Any, keys: torch.Tensor) -> torch.Tensor:
     return normalised
 
 
-def cure_linear_attention() -> None:
-    """vLLM keeps a gated delta net's convolution history as if every draft were whole, and so errs."""
-    gdn_attention._spec_forward = verify_linear_attention
+def patch_linear_attention() -> None:
+    """vLLM updates a gated delta net's convolution state as if every draft had `max_k` tokens."""
+    patch(gdn_attention, "_spec_forward", verify_linear_attention)
 
 
 def verify_linear_attention(

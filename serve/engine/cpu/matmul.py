@@ -13,20 +13,20 @@ from functools import partial
 import torch
 from vllm.model_executor.layers import utils as layers
 
+from serve.engine.patches.install import patched
+
 _dispatch = layers.dispatch_cpu_unquantized_gemm
-_MOST_PACKERS = 4  # Each holds a float32 copy of its layer.
+_MAX_PACKERS = 4  # Each holds a float32 copy of its layer.
 
 
 @contextmanager
-def cured_16_bit_matmul() -> Iterator[None]:
-    """For the layers loaded inside. Packing a layer uses one core and is slow, so several pack at once."""
-    with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_PACKERS)) as packers:
-        if "fbgemm" in torch.backends.quantized.supported_engines:
-            layers.dispatch_cpu_unquantized_gemm = partial(_pack, packers)
-        try:
+def patched_16_bit_matmul() -> Iterator[None]:
+    """For layers loaded in the block. Packing one is slow and uses one core, so several run at once."""
+    with ThreadPoolExecutor(min(torch.get_num_threads(), _MAX_PACKERS)) as packers:
+        has_fbgemm = "fbgemm" in torch.backends.quantized.supported_engines
+        dispatch = partial(_pack, packers) if has_fbgemm else _dispatch
+        with patched(layers, "dispatch_cpu_unquantized_gemm", dispatch):
             yield
-        finally:
-            layers.dispatch_cpu_unquantized_gemm = _dispatch
 
 
 def _pack(packers: ThreadPoolExecutor, layer: torch.nn.Module, remove_weight: bool) -> None:

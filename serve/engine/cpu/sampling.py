@@ -1,4 +1,4 @@
-"""Cures for the V1 sampler on CPUs. `tests/serve/engine/test_upstream.py` notices when one is not needed."""
+"""Fixes for the V1 sampler on CPUs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from vllm.v1.sample import rejection_sampler
 
+from serve.engine.patches.install import patch
+
 _apply_sampling_constraints = rejection_sampler.apply_sampling_constraints
 
 
-def cure_rejection_sampler() -> None:
-    rejection_sampler.expand_batch_to_tokens = expand_batch_to_tokens
-    rejection_sampler.apply_sampling_constraints = apply_sampling_constraints
+def patch_rejection_sampler() -> None:
+    patch(rejection_sampler, "expand_batch_to_tokens", expand_batch_to_tokens)
+    patch(rejection_sampler, "apply_sampling_constraints", apply_sampling_constraints)
 
 
 def expand_batch_to_tokens(

@@ -6,28 +6,28 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 from serve.engine.capabilities import is_pool
 from serve.engine.cpu import drafter, layers, matmul, sampling
-from serve.engine.workers.worker import SteeredWorker
+from serve.engine.workers.worker import FleetWorker
 
 
-class CpuWorker(SteeredWorker, CPUWorker):
+class CpuWorker(FleetWorker, CPUWorker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        sampling.cure_rejection_sampler()
+        sampling.patch_rejection_sampler()
         if not self.model_config.enforce_eager:  # The compiler cannot trace what follows.
             super().load_model(*args, **kwargs)
             return
-        # Not a cure, so a benchmark's rival, which has vLLM's own scheduler, goes without.
-        steered = self.scheduler_config.scheduler_cls is not None or is_pool(self.vllm_config)
-        if steered and self.speculative_config and self.speculative_config.uses_draft_model():
+        # This is an optimisation and not a fix, so `bench`'s baseline, on vLLM's scheduler, does not get it.
+        is_ours = self.scheduler_config.scheduler_cls is not None or is_pool(self.vllm_config)
+        if is_ours and self.speculative_config and self.speculative_config.uses_draft_model():
             drafter.tune_on_loading(self._proposer, self.parallel_config.world_size)
-        with matmul.cured_16_bit_matmul():
+        with matmul.patched_16_bit_matmul():
             super().load_model(*args, **kwargs)
 
     def initialize_from_config(self, *args: Any, **kwargs: Any) -> None:
-        """The models are loaded by now, and have yet to run on a cache."""
+        """The models are loaded by now, and have not yet run with a KV cache."""
         if self.speculative_config:
-            layers.cure_linear_attention()
+            layers.patch_linear_attention()
             if self.speculative_config.parallel_drafting:
-                layers.cure_context_keys(self._proposer.model)
+                layers.patch_context_keys(self._proposer.model)
         super().initialize_from_config(*args, **kwargs)
 
     @property

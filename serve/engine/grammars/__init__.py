@@ -1,1 +1,1 @@
-"""Bounds what a client's grammar, regex or JSON schema costs to compile (`trial`) and follow (`guard`)."""
+"""Bounds what a client's grammar, regex or JSON schema costs to compile (`sandbox`) and follow (`guard`)."""

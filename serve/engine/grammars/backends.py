@@ -1,7 +1,7 @@
 """vLLM's grammar compilers, by name.
 
 vLLM chooses one for each grammar, but then compiles all with the one that the engine's first grammar
-needed. One client's unusual schema would so change, or break, everyone's until a restart.
+needed. One client's unusual schema could therefore change, or break, everyone's until a restart.
 """
 
 from pkgutil import resolve_name
@@ -32,7 +32,7 @@ class Backends:
         return self._built[name]
 
     def compile(self, params: Any) -> Any:
-        """`params` are sampling parameters that vLLM has validated, which chooses the backend."""
+        """`params` are sampling parameters that vLLM has validated, which is when it chooses the backend."""
         grammar = params.structured_outputs
         return self.named(grammar._backend).compile_grammar(
             *get_structured_output_key(grammar), stop_token_ids=params.all_stop_token_ids

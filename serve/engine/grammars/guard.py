@@ -1,8 +1,8 @@
 """In the engine: keeps a grammar that is slow to follow from holding up its batch.
 
 The scheduler asks a request's grammar about every token, and the whole batch waits. An ambiguous grammar
-gets slower with each one, without bound, in native code. So the calls run in a thread that can be left
-behind, and their time is counted.
+gets slower with each one, without bound, in native code. So the calls run in a thread that can be
+abandoned, and their time is counted.
 """
 
 import os
@@ -13,8 +13,9 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
-from serve.engine.api.tenants import tenant_of
 from serve.engine.grammars.backends import Backends
+from serve.engine.patches.install import patch
+from serve.engine.tenants import tenant_of
 
 T = TypeVar("T")
 
@@ -22,18 +23,19 @@ MAX_CALL_S = 0.25
 FREE_CALL_S = 0.001
 """Ordinary grammars stay below it. Only the time above it is counted."""
 DRAFTLESS_S = 0.02
-MAX_LEFT_BEHIND = 2  # Calls of one tenant's that are still running.
+"""A sequence whose grammar took longer than this in its last step gets no drafts."""
+MAX_ABANDONED = 2  # Abandoned calls that are still running, for each tenant.
 COMPILERS, NICENESS, LEAST_PRIORITY = 32, 10, 19
 
 TOO_SLOW = f"the grammar took more than the limit of {MAX_CALL_S} s for one token; make it less ambiguous"
 DEAD_END = "no token is allowed: the grammar has no way on, or the request's other options forbid each one"
 
 
-class _LeftBehind(Exception):
+class _Abandoned(Exception):
     pass
 
 
-class _Source:
+class _SharedGrammar:
     """One tenant's grammar, which many sequences may follow."""
 
     def __init__(self, tenant: str) -> None:
@@ -44,8 +46,8 @@ class _Source:
 class TimedGrammar:
     """One sequence's place in its grammar. Once that is too slow, it allows anything and accepts nothing."""
 
-    def __init__(self, grammar: Any, source: _Source, guard: "GrammarGuard") -> None:
-        self._grammar, self._guard, self.source = grammar, guard, source
+    def __init__(self, grammar: Any, shared: _SharedGrammar, guard: "GrammarGuard") -> None:
+        self._grammar, self._guard, self.shared = grammar, guard, shared
         self.step_s = self.last_step_s = 0.0
 
     def accept_tokens(self, request_id: str, tokens: list[int]) -> bool:
@@ -63,7 +65,7 @@ class TimedGrammar:
         self._guard.timed(self, self._grammar.fill_bitmask, bitmask, row)
 
     def is_terminated(self) -> bool:
-        return self.source.is_too_slow or bool(self._grammar.is_terminated())
+        return self.shared.is_too_slow or bool(self._grammar.is_terminated())
 
 
 class GrammarGuard:
@@ -71,15 +73,16 @@ class GrammarGuard:
 
     def __init__(self, manager: Any) -> None:
         self._manager, self._backends = manager, Backends(manager.vllm_config)
-        self._sources: weakref.WeakValueDictionary[object, _Source] = weakref.WeakValueDictionary()
-        self._left_behind: list[tuple[str, Future[Any]]] = []
+        self._shared: weakref.WeakValueDictionary[object, _SharedGrammar] = weakref.WeakValueDictionary()
+        self._abandoned: list[tuple[str, Future[Any]]] = []
         self._lock = threading.Lock()
-        self._running: tuple[_Source, float] | None = None
+        self._running: tuple[_SharedGrammar, float] | None = None
         self._start_thread()
         self.counted_s = 0.0
-        manager._create_grammar = self._compile
-        manager.executor = ThreadPoolExecutor(COMPILERS, "grammar-compiler", os.nice, (NICENESS,))
-        manager.fill_bitmask_parallel_threshold = float("inf")  # Only one thread is watched.
+        patch(manager, "_create_grammar", self._compile)
+        compilers = ThreadPoolExecutor(COMPILERS, "grammar-compiler", os.nice, (NICENESS,))
+        patch(manager, "executor", compilers, must_exist=False)  # It has none without a tokenizer.
+        patch(manager, "fill_bitmask_parallel_threshold", float("inf"))  # Only one thread is watched.
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._manager, name)
@@ -99,17 +102,17 @@ class GrammarGuard:
         is_accepted = self._watched(lambda: bool(self._manager.accept_tokens(request, tokens)))
         grammar.last_step_s, grammar.step_s = grammar.step_s, 0.0
         if not is_accepted:
-            request.stop_reason = TOO_SLOW if grammar.source.is_too_slow else DEAD_END
+            request.stop_reason = TOO_SLOW if grammar.shared.is_too_slow else DEAD_END
         return is_accepted
 
     def timed(self, grammar: TimedGrammar, call: Callable[..., T], *args: object) -> T | None:
-        if grammar.source.is_too_slow:
+        if grammar.shared.is_too_slow:
             return None
-        self._running = running = grammar.source, time.thread_time()
+        self._running = running = grammar.shared, time.thread_time()
         result = call(*args)
         with self._lock:
             if self._running is not running:
-                raise _LeftBehind
+                raise _Abandoned
             self._running = None
         if (counted_s := time.thread_time() - running[1] - FREE_CALL_S) > 0:
             grammar.step_s += counted_s
@@ -117,21 +120,21 @@ class GrammarGuard:
         return result
 
     def _watched(self, work: Callable[[], T]) -> T:
-        """By the thread's CPU time, so that a busy host makes no grammar too slow."""
+        """Run it in the grammar thread. The limit is on CPU time, so a busy host fails no grammar."""
         working = self._thread.submit(work)
         while not wait([working], MAX_CALL_S / 10).done:
             with self._lock:
                 if self._running and time.clock_gettime(self._clock) - self._running[1] > MAX_CALL_S:
-                    self._leave_behind(self._running[0], working)
+                    self._abandon(self._running[0], working)
                     working = self._thread.submit(work)
         return working.result()
 
-    def _leave_behind(self, source: _Source, working: Future[Any]) -> None:
-        source.is_too_slow, self._running = True, None
+    def _abandon(self, shared: _SharedGrammar, working: Future[Any]) -> None:
+        shared.is_too_slow, self._running = True, None
         self.counted_s += MAX_CALL_S
-        self._left_behind = [*(each for each in self._left_behind if not each[1].done())]
-        self._left_behind.append((source.tenant, working))
-        self._manager._grammar_bitmask = None  # The call may yet write to it.
+        self._abandoned = [(tenant, call) for tenant, call in self._abandoned if not call.done()]
+        self._abandoned.append((shared.tenant, working))
+        patch(self._manager, "_grammar_bitmask", None)  # The abandoned call may still write to it.
         os.setpriority(os.PRIO_PROCESS, self._thread_id, LEAST_PRIORITY)
         self._thread.shutdown(wait=False)
         self._start_thread()
@@ -145,8 +148,8 @@ class GrammarGuard:
     def _compile(self, request: Any) -> TimedGrammar:
         tenant = tenant_of(request)
         key = tenant, request.structured_output_request.structured_output_key
-        source = self._sources.setdefault(key, _Source(tenant))
-        if sum(whose == tenant and not call.done() for whose, call in self._left_behind) >= MAX_LEFT_BEHIND:
-            source = _Source(tenant)
-            source.is_too_slow = True
-        return TimedGrammar(self._backends.compile(request.sampling_params), source, self)
+        shared = self._shared.setdefault(key, _SharedGrammar(tenant))
+        if sum(whose == tenant and not call.done() for whose, call in self._abandoned) >= MAX_ABANDONED:
+            shared = _SharedGrammar(tenant)
+            shared.is_too_slow = True
+        return TimedGrammar(self._backends.compile(request.sampling_params), shared, self)

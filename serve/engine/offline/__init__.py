@@ -1,1 +1,1 @@
-"""vLLM without a server: judging options for `check`, and recording hidden states for `train`."""
+"""vLLM without a server: validating options for `check`, and recording hidden states for `train`."""

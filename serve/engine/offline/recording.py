@@ -15,7 +15,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.llm_engine import LLMEngine
 
-from serve.engine.api.server import parse_options
+from serve.engine.arguments import parse_options
 from serve.engine.instructions import Instructions, instruct, states_in
 
 
@@ -72,13 +72,13 @@ class Recorder:
         return int(self._engine.model_config.max_model_len)
 
     def tokenized(self, messages: Sequence[Mapping[str, object]]) -> list[int]:
-        """As the endpoint would, but at any length."""
+        """Tokenise as the chat endpoint would, but with no limit on the length."""
         unlimited = TokenizeParams(max_total_tokens=None, add_special_tokens=False)
         _, (prompt,) = self._engine.renderer.render_chat([messages], self._chat, unlimited)
         return list(prompt["prompt_token_ids"])
 
     def record(self, questions: Iterable[Question], temperature: float) -> Iterator[Recording]:
-        """In the order that they end."""
+        """Yields the recordings in the order that they finish."""
         engine, waiting = self._engine, iter(questions)
         asked: dict[str, tuple[Question, str]] = {}
         config, scheduler = engine.model_config, engine.engine_core.engine_core.scheduler

@@ -1,4 +1,4 @@
-"""vLLM's verdict on an engine's options, from its own parser and config classes. No weights are loaded.
+"""Validates an engine's options with vLLM's own parser and config classes. No weights are loaded.
 
 `validation_process` runs this module in a process of its own, since vLLM reads its environment only once.
 """
@@ -21,45 +21,42 @@ from vllm.tool_parsers import ToolParserManager
 from vllm.usage.usage_lib import UsageContext
 
 from configs.schema.fleet import RAY_ACCELERATOR_TYPES, suggestion
-from serve.engine.api.server import parse_options
-from serve.engine.offline.validation_process import Question, Stage, Verdict
+from serve.engine.arguments import import_parser_plugins, parse_options
+from serve.engine.offline.validation_process import Stage, ValidationRequest, ValidationResult
 from serve.engine.pool import stub_target
 
 # `ModelConfig` tests these against the device, which may not be this host's.
-_OF_THE_DEVICE = ("enable_sleep_mode", "enable_cumem_allocator", "mm_processor_device")
+_DEVICE_OPTIONS = ("enable_sleep_mode", "enable_cumem_allocator", "mm_processor_device")
 _LONGEST_MESSAGE = 400
 
 
-def judge(question: Question) -> Verdict:
-    has_device = _is_built_for(question.accelerator)
+def validate(request: ValidationRequest) -> ValidationResult:
+    has_device = _is_built_for(request.accelerator)
     stage: Stage = "options"
     try:
-        for stage in _stages(question, has_device):  # noqa: B007
+        for stage in _stages(request, has_device):  # noqa: B007
             pass
     except (Exception, SystemExit) as error:  # vLLM refuses with errors of every type.
         causes = _causes(_behind_inspection(error))
         if missing := [cause for cause in causes if isinstance(cause, ImportError)]:
-            return Verdict(has_device, stage, _message(missing[-1]), lacks="package")
+            return ValidationResult(has_device, stage, _message(missing[-1]), lacks="package")
         is_absent = any(isinstance(cause, OSError) for cause in causes) and stage != "options"
-        return Verdict(has_device, stage, _message(causes[0]), lacks="file" if is_absent else None)
-    return Verdict(has_device, stage)
+        return ValidationResult(has_device, stage, _message(causes[0]), lacks="file" if is_absent else None)
+    return ValidationResult(has_device, stage)
 
 
-def _stages(question: Question, has_device: bool) -> Iterator[Stage]:
+def _stages(request: ValidationRequest, has_device: bool) -> Iterator[Stage]:
     """Builds what an engine is built from, and names each stage before it begins."""
-    args = parse_options(question.options)
-    if args.tool_parser_plugin:
-        ToolParserManager.import_tool_parser(args.tool_parser_plugin)
-    if args.reasoning_parser_plugin:
-        ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
+    args = parse_options(request.options)
+    import_parser_plugins(args)
     _require_known("tool_call_parser", args.tool_call_parser, ToolParserManager.list_registered())
     _require_known("reasoning_parser", args.reasoning_parser, ReasoningParserManager.list_registered())
-    if not question.has_config:
+    if not request.has_config:
         return
 
     yield "target"
     stub_target.register()
-    portable = {key: value for key, value in question.options.items() if key not in _OF_THE_DEVICE}
+    portable = {key: value for key, value in request.options.items() if key not in _DEVICE_OPTIONS}
     engine = AsyncEngineArgs.from_cli_args(parse_options(portable))
     target = engine.create_model_config()
 
@@ -75,7 +72,7 @@ def _stages(question: Question, has_device: bool) -> Iterator[Stage]:
 
     if has_device:
         yield "engine"
-        args.skip_tokenizer_init |= not question.has_tokenizer
+        args.skip_tokenizer_init |= not request.has_tokenizer
         config = AsyncEngineArgs.from_cli_args(args).create_engine_config(UsageContext.OPENAI_API_SERVER)
         if not args.skip_tokenizer_init:
             renderer_from_config(config)
@@ -127,6 +124,6 @@ def _message(error: BaseException) -> str:
 
 if __name__ == "__main__":
     Path(sys.argv[1]).write_bytes(
-        msgspec.json.encode(judge(msgspec.json.decode(sys.stdin.buffer.read(), type=Question)))
+        msgspec.json.encode(validate(msgspec.json.decode(sys.stdin.buffer.read(), type=ValidationRequest)))
     )
     os._exit(0)  # Unloading torch takes seconds.

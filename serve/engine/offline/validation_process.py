@@ -1,4 +1,4 @@
-"""Asking the installed vLLM whether it would start a model. That takes many seconds, so only `check` asks."""
+"""Asks the installed vLLM whether it would start a model. That is slow, so only `check` does it."""
 
 import os
 import subprocess
@@ -26,7 +26,7 @@ from serve.engine.options import engine_environment, engine_options, pool_enviro
 TIMEOUT_S = 300
 
 Stage = Literal["options", "target", "drafter", "adapters", "engine"]
-"""In order. Only the last depends on the device."""
+"""The stages of validation, in order. Only the last depends on the device."""
 
 _KEYS: dict[Stage, Key] = {
     "options": ("engine",),
@@ -38,20 +38,20 @@ _KEYS: dict[Stage, Key] = {
 
 
 @dataclass(frozen=True)
-class Question:
+class ValidationRequest:
     options: dict[str, Any]
     accelerator: str
     has_config: bool = True
-    """If not, only the options can be judged."""
+    """Without the checkpoint's config, only the options can be validated."""
     has_tokenizer: bool = True
 
 
 @dataclass(frozen=True)
-class Verdict:
+class ValidationResult:
     has_device: bool
     """Whether vLLM runs on the kind of device that was asked about."""
     stage: Stage
-    """The last that was begun."""
+    """The last stage that was begun."""
     error: str | None = None
     lacks: Literal["package", "file"] | None = None
     """What this host lacks, if that caused the error."""
@@ -72,8 +72,8 @@ def vllm_findings(setup: Setup, host_accelerator: str) -> Iterator[Finding]:
                 yield from _with_checkpoints(model, Path(scratch), named is not None)
             elif model.engine:
                 model = model.model_copy(update={"speculation": None})
-                question = Question(engine_options(model), str(model.accelerator), has_config=False)
-                if error := ask(question, engine_environment(model), Path(scratch)).error:
+                request = ValidationRequest(engine_options(model), str(model.accelerator), has_config=False)
+                if error := validate_in_subprocess(request, engine_environment(model), Path(scratch)).error:
                     yield Finding(_KEYS["options"], f"vLLM refuses it: {error}")
         except UserError as error:
             yield Finding((), f"vLLM could not judge it: {error}", "unchecked")
@@ -86,28 +86,32 @@ def _with_checkpoints(model: Model, scratch: Path, names_device: bool) -> Iterat
             yield Finding(key, text, "unchecked")
     model = resolved(renamed(model, lambda checkpoint: str(checkpoint.without_weights(scratch))))
     has_tokenizer = TOKENIZER not in checkpoints_of(model)[0].missing_files()
-    question = Question(engine_options(model), str(model.accelerator), has_tokenizer=has_tokenizer)
-    yield from _findings(ask(question, engine_environment(model), scratch), question, names_device)
+    request = ValidationRequest(engine_options(model), str(model.accelerator), has_tokenizer=has_tokenizer)
+    yield from _findings(
+        validate_in_subprocess(request, engine_environment(model), scratch), request, names_device
+    )
     if pool := pool_model(model):
-        question = Question(pool_options(pool), str(pool.accelerator))
-        for finding in _findings(ask(question, pool_environment(pool), scratch), question, names_device):
+        request = ValidationRequest(pool_options(pool), str(pool.accelerator))
+        for finding in _findings(
+            validate_in_subprocess(request, pool_environment(pool), scratch), request, names_device
+        ):
             yield replace(finding, key=POOL)
 
 
-def _findings(verdict: Verdict, question: Question, names_device: bool) -> Iterator[Finding]:
-    key, accelerator = _KEYS[verdict.stage], question.accelerator
-    if verdict.error is None:
-        if not verdict.has_device:
+def _findings(result: ValidationResult, request: ValidationRequest, names_device: bool) -> Iterator[Finding]:
+    key, accelerator = _KEYS[result.stage], request.accelerator
+    if result.error is None:
+        if not result.has_device:
             text = f"vLLM does not run on {accelerator} here, so its rules for that device were not applied"
             yield Finding(("accelerator",), f"{text}; run `check` on a host that has one", "unchecked")
-    elif verdict.lacks == "file" or (verdict.lacks == "package" and not verdict.has_device):
-        yield Finding(key, f"vLLM cannot judge it on this host: {verdict.error}", "unchecked")
+    elif result.lacks == "file" or (result.lacks == "package" and not result.has_device):
+        yield Finding(key, f"vLLM cannot judge it on this host: {result.error}", "unchecked")
     else:
-        finding = Finding(key, f"vLLM refuses it: {verdict.error}")
-        if verdict.lacks:
-            cure = "use another model, or a build of vLLM that has what it needs"
-            finding = Finding(key, f"the installed vLLM cannot load it: {verdict.error}; {cure}")
-        is_of_device = verdict.lacks or verdict.stage == "engine"
+        finding = Finding(key, f"vLLM refuses it: {result.error}")
+        if result.lacks:
+            advice = "use another model, or a build of vLLM that has what it needs"
+            finding = Finding(key, f"the installed vLLM cannot load it: {result.error}; {advice}")
+        is_of_device = result.lacks or result.stage == "engine"
         yield _on_this_host(finding, accelerator) if is_of_device and not names_device else finding
 
 
@@ -116,8 +120,10 @@ def _on_this_host(finding: Finding, accelerator: str) -> Finding:
     return Finding(finding.key, f"{text}: {finding.text}", "unchecked")
 
 
-def ask(question: Question, env: Mapping[str, str], scratch: Path) -> Verdict:
-    answer = scratch / "verdict.json"
+def validate_in_subprocess(
+    request: ValidationRequest, env: Mapping[str, str], scratch: Path
+) -> ValidationResult:
+    answer = scratch / "result.json"
     answer.unlink(missing_ok=True)
     own = {
         "HF_HUB_OFFLINE": "1",  # Online, vLLM would move a cached branch away from the files that it has.
@@ -128,7 +134,7 @@ def ask(question: Question, env: Mapping[str, str], scratch: Path) -> Verdict:
     try:
         done = subprocess.run(
             [sys.executable, "-m", "serve.engine.offline.validation", answer],
-            input=msgspec.json.encode(question),
+            input=msgspec.json.encode(request),
             env=environment | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
             capture_output=True,
             timeout=TIMEOUT_S,
@@ -140,4 +146,4 @@ def ask(question: Question, env: Mapping[str, str], scratch: Path) -> Verdict:
     if not answer.exists():
         last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise UserError(f"it ended with status {done.returncode}: {last_line:.300}")
-    return msgspec.json.decode(answer.read_bytes(), type=Verdict)
+    return msgspec.json.decode(answer.read_bytes(), type=ValidationResult)

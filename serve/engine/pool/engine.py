@@ -10,7 +10,7 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor import Executor
 from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
 
-from serve.engine.api.server import parse_options
+from serve.engine.arguments import parse_options
 from serve.engine.pool import stub_target
 from serve.engine.workers.draft_loop import run_pass
 from serve.pool.batcher import Capacity, Pass

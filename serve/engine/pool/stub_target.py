@@ -1,4 +1,4 @@
-"""What stands in for the target in a pool's engine, so that vLLM loads and caches the drafter alone."""
+"""Stands in for the target in a pool's engine, so that vLLM loads and caches the drafter alone."""
 
 from collections.abc import Iterable
 
@@ -21,8 +21,8 @@ class StubTarget(torch.nn.Module):
         config = vllm_config.model_config
         self._shape, self._dtype = (config.get_vocab_size(), config.get_hidden_size()), config.dtype
         self.model = torch.nn.Module()
-        self._lends = not vllm_config.speculative_config.uses_draft_model()
-        if self._lends:
+        self._has_tables = not vllm_config.speculative_config.uses_draft_model()
+        if self._has_tables:
             self.model.embed_tokens = VocabParallelEmbedding(*self._shape)
             self.lm_head = ParallelLMHead(*self._shape)
 
@@ -41,7 +41,7 @@ class StubTarget(torch.nn.Module):
         return not name.endswith(_EMBEDDINGS + _LM_HEAD)
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
-        if not self._lends:
+        if not self._has_tables:
             return
         tables: dict[object, tuple[str, torch.Tensor]] = {}
         for name, weight in weights:

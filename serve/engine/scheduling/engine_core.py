@@ -6,6 +6,7 @@ import msgspec
 from vllm.v1.engine.core import EngineCore
 
 from serve.engine.attention_limits import strictest
+from serve.engine.patches.install import patch
 
 UTILITY = "call_specfleet_scheduler"
 
@@ -14,9 +15,9 @@ _initialize_block_size = EngineCore._initialize_effective_attention_block_size
 
 
 def connect_engine_core() -> None:
-    setattr(EngineCore, UTILITY, _call_scheduler)
-    EngineCore.post_step = _after_step
-    EngineCore._initialize_effective_attention_block_size = _start
+    patch(EngineCore, UTILITY, _call_scheduler, must_exist=False)
+    patch(EngineCore, "post_step", _after_step)
+    patch(EngineCore, "_initialize_effective_attention_block_size", _start)
 
 
 def _call_scheduler(core: EngineCore, method: str, arguments: list[object]) -> object:

@@ -1,4 +1,4 @@
-"""Has a draft model read the tokens it slept through. It knows no model runner."""
+"""Fills a draft model's KV cache with the tokens of the steps that it skipped."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,11 +9,11 @@ from vllm.config import VllmConfig
 from vllm.forward_context import set_forward_context
 
 from serve.engine.instructions import Span
-from serve.engine.workers.draft_loop import describe
+from serve.engine.workers.draft_loop import attention_inputs
 
 
 @dataclass(frozen=True)
-class Drafter:
+class DraftModel:
     config: VllmConfig
     model: torch.nn.Module
     attention_groups: Sequence[Any]
@@ -21,11 +21,13 @@ class Drafter:
 
 
 def catch_up(
-    drafter: Drafter, spans: Sequence[Span], texts: Sequence[torch.Tensor], blocks: torch.Tensor
+    drafter: DraftModel, spans: Sequence[Span], texts: Sequence[torch.Tensor], blocks: torch.Tensor
 ) -> None:
-    """One pass that only fills the drafter's KV cache. Each span has a text and a row of `blocks`."""
+    """Run one forward pass. Each span has its request's tokens in `texts`, and a row of `blocks`."""
     ranges = [range(span.start, span.end) for span in spans]
-    attention, positions, slots = describe(drafter.attention_groups, drafter.block_size, ranges, blocks)
+    attention, positions, slots = attention_inputs(
+        drafter.attention_groups, drafter.block_size, ranges, blocks
+    )
     tokens = torch.cat([text[span.start : span.end] for span, text in zip(spans, texts, strict=True)])
     slots_by_layer = dict.fromkeys(attention, slots)
     with set_forward_context(attention, drafter.config, num_tokens=len(tokens), slot_mapping=slots_by_layer):

@@ -1,7 +1,7 @@
 """Lets DSpark's confidence head cut each draft where its tokens stop being worth their verification.
 
 An asynchronous scheduler fixes a step before its drafts exist, so the worker makes the cut, and the scheduler
-takes what was cut for rejected. The cut is made before the target sees the draft, so it biases nothing.
+counts the cut tokens as rejected. The cut is made before the target sees the draft, so it biases nothing.
 """
 
 from collections.abc import Sequence
@@ -12,26 +12,25 @@ import torch
 from vllm.v1.core.sched.output import SchedulerOutput
 
 from serve.engine.instructions import Threshold
+from serve.engine.patches.install import patch
 
 
-class Confidence:
+def has_confidence_head(speculator: Any) -> bool:
+    """vLLM drops the head if the checkpoint has no weights for it."""
+    return hasattr(speculator, "use_confidence_head") and speculator.model.model.confidence_head is not None
+
+
+class ConfidenceCutter:
     def __init__(self, speculator: Any) -> None:
-        """Before graphs are captured, so that they include the head."""
-        speculator.use_confidence_head = True
+        """Create it before graphs are captured, so that they include the head."""
+        patch(speculator, "use_confidence_head", True)
         self._speculator = speculator
         self._copied = torch.cuda.Event(blocking=True)
         self._requests: Sequence[str] = ()
         self._chances = torch.empty(0, 0)
 
-    @staticmethod
-    def is_in(speculator: Any) -> bool:
-        """vLLM drops the head if the checkpoint has no weights for it."""
-        return (
-            hasattr(speculator, "use_confidence_head") and speculator.model.model.confidence_head is not None
-        )
-
-    def note(self, requests: Sequence[str]) -> None:
-        """Start to copy the chance that each new draft token is accepted, with all those before it."""
+    def copy_chances(self, requests: Sequence[str]) -> None:
+        """Start copying to the host the chance that each new draft token and all before it are accepted."""
         chances = self._speculator.draft_token_confidence_probs[: len(requests)].cumprod(dim=1)
         self._requests, self._chances = requests, chances.to("cpu", non_blocking=True)
         self._copied.record()

@@ -1,4 +1,4 @@
-"""Runs one of vLLM's drafters a pass at a time, on rows of our choosing."""
+"""Runs one of vLLM's drafters one forward pass at a time, on rows that we choose."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -12,10 +12,10 @@ from autoscale.speculation.marginal import MarginalCosts
 from serve.protocol.drafts import Draft, Guess, Job, Row
 
 
-def describe(
+def attention_inputs(
     groups: Sequence[Any], block_size: int, ranges: Sequence[range], blocks: torch.Tensor
 ) -> tuple[dict[str, object], torch.Tensor, torch.Tensor]:
-    """Attention's metadata by layer, the positions and their slots. Each range has a row of `blocks`."""
+    """The attention metadata by layer, the positions and the slot mapping. `blocks` is the block table."""
     device = blocks.device
     starts = torch.tensor([0, *accumulate(map(len, ranges))], dtype=torch.int32)
     ends = torch.tensor([positions.stop for positions in ranges], dtype=torch.int32)
@@ -43,14 +43,11 @@ def describe(
 
 
 def run_pass(
-    proposer: Any, rows: Sequence[Row], blocks: torch.Tensor, size: int, candidates: int = 1
+    proposer: Any, rows: Sequence[Row], blocks: torch.Tensor, block_size: int, candidates: int = 1
 ) -> list[Guess]:
-    """`proposer` is V1's. Its own buffers are used, because its GPU graphs were captured on them.
-
-    `size` is that of a block.
-    """
+    """`proposer` is V1's. Its own buffers are used, because its GPU graphs were captured on them."""
     ranges = [range(row.start, row.start + len(row.tokens)) for row in rows]
-    attention, positions, slots = describe(proposer.draft_attn_groups, size, ranges, blocks)
+    attention, positions, slots = attention_inputs(proposer.draft_attn_groups, block_size, ranges, blocks)
     count = len(positions)
     graphs, padded, _ = proposer._determine_batch_execution_and_padding(count)
     proposer.input_ids[:count] = torch.tensor([token for row in rows for token in row.tokens])
@@ -77,14 +74,14 @@ def run_pass(
 
 
 def draft(
-    proposer: Any, jobs: Sequence[Job], blocks: torch.Tensor, size: int, costs: MarginalCosts
+    proposer: Any, jobs: Sequence[Job], blocks: torch.Tensor, block_size: int, costs: MarginalCosts
 ) -> list[Draft]:
     """Unlike vLLM's own loop, it reads no token twice, and drops a request once its draft stops paying."""
     drafts = [Draft(job.request, [], []) for job in jobs]
     survivals = [1.0] * len(jobs)
     rows = {place: Row(job.start, job.tokens) for place, job in enumerate(jobs)}
     while rows:
-        guesses = run_pass(proposer, list(rows.values()), blocks[list(rows)], size)
+        guesses = run_pass(proposer, list(rows.values()), blocks[list(rows)], block_size)
         unfinished = []
         for (place, row), guess in zip(rows.items(), guesses, strict=True):
             if jobs[place].length:

@@ -1,50 +1,50 @@
-"""The worker seam, and the `worker_cls` for GPUs."""
+"""The `worker_cls` for GPUs: vLLM's worker, with a call to the runner's adapter at each stage of a step."""
 
 import multiprocessing
 import os
 import threading
 from collections.abc import Sequence
-from itertools import chain
 from typing import Any
 
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu_worker import Worker
 
 from autoscale.speculation.marginal import MarginalCosts
-from serve.engine.attention_limits import AttentionLimits, limits_of
+from serve.engine.attention_limits import AttentionLimits
 from serve.engine.capabilities import is_pool, pooled_head, recorded_layers
-from serve.engine.resuming import let_v1_resume
-from serve.engine.workers.hidden_states import expose_layers, tap_layers
-from serve.engine.workers.runners import RunnerAdapter, V1Adapter, V2Adapter, wait_for_true_contexts
+from serve.engine.workers.hidden_states import layers_read_by
+from serve.engine.workers.runner import RunnerAdapter, expose_no_layers
+from serve.engine.workers.runner_v1 import V1Adapter, patch_input_batch
+from serve.engine.workers.runner_v2 import V2Adapter
 from serve.protocol.drafts import Draft, Job
 
 
-class SteeredWorker(Worker):
+class FleetWorker(Worker):
     _adapter: RunnerAdapter | None = None
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         _exit_with_parent()
-        let_v1_resume()
-        if is_pool(self.vllm_config):  # Its hollow target has no layers to tap.
-            self.model_runner.use_aux_hidden_state_outputs = False
+        patch_input_batch()
+        config = self.vllm_config
+        if is_pool(config):
+            expose_no_layers(self.model_runner)
         super().load_model(*args, **kwargs)
-        if head := pooled_head(self.vllm_config):
-            expose_layers(self.model_runner, head)
-        if layers := recorded_layers(self.vllm_config):
-            tap_layers(self.model_runner, layers)
-            self._adapter = RunnerAdapter(self.model_runner)
+        head = pooled_head(config)
+        layers = layers_read_by(head, config, self.get_model()) if head else recorded_layers(config)
         if self.speculative_config:
             self._adapter = (V2Adapter if self.use_v2_model_runner else V1Adapter)(self.model_runner)
+        if layers:
+            self._adapter = self._adapter or RunnerAdapter(self.model_runner)
+            self._adapter.expose_layers(layers)
 
     def initialize_from_config(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_from_config(*args, **kwargs)
-        is_asynchronous_v1 = isinstance(self._adapter, V1Adapter) and self.scheduler_config.async_scheduling
-        if is_asynchronous_v1 and self.attention_limits().equal_drafts:
-            wait_for_true_contexts(self.model_runner)
+        if self._adapter:
+            self._adapter.after_cache_init()
 
     def attention_limits(self) -> AttentionLimits:
-        groups = chain.from_iterable(self.model_runner.attn_groups)
-        return limits_of(group.get_metadata_builder() for group in groups)
+        assert self._adapter
+        return self._adapter.attention_limits()
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
         if self._adapter:

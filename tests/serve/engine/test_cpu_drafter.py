@@ -6,7 +6,7 @@ import torch
 from serve.engine.cpu import graphs, int8
 
 
-@pytest.mark.parametrize("tokens", [1, 2, 7, int8.MOST_TOKENS])
+@pytest.mark.parametrize("tokens", [1, 2, 7, int8.MAX_TOKENS])
 @pytest.mark.parametrize(("outputs", "inputs"), [(4, 1), (100, 37), (960, 576)])
 def test_8_bit_weights_come_within_two_percent(tokens, outputs, inputs):
     torch.manual_seed(0)
@@ -20,7 +20,7 @@ def test_8_bit_weights_come_within_two_percent(tokens, outputs, inputs):
 
 
 def test_many_tokens_go_to_the_layers_own_kernel():
-    weight, x = torch.randn(8, 16).bfloat16(), torch.randn(int8.MOST_TOKENS + 1, 16).bfloat16()
+    weight, x = torch.randn(8, 16).bfloat16(), torch.randn(int8.MAX_TOKENS + 1, 16).bfloat16()
     linear = int8.with_8_bit_weights(weight, torch.nn.functional.linear)
     assert torch.equal(linear(x, weight, None), torch.nn.functional.linear(x, weight))
 
@@ -35,7 +35,7 @@ def test_a_recording_computes_the_same_for_new_inputs():
         return left.add_(right).float()
 
     x = torch.randn(3, 16).bfloat16()
-    with graphs._Recorder([]) as recorder:
+    with graphs._KernelRecorder([]) as recorder:
         y = forward(x)
     x.normal_()
     for kernel in recorder.kernels:
@@ -47,6 +47,6 @@ def test_a_recording_computes_the_same_for_new_inputs():
 @pytest.mark.parametrize("forward", [lambda x: x.sum().item(), torch.nonzero, lambda x: x[1:]])
 def test_a_pass_that_a_replay_would_get_wrong_is_not_replayed(forward):
     x = torch.ones(3)
-    with graphs._Recorder([x]) as recorder:
+    with graphs._KernelRecorder([x]) as recorder:
         forward(x)
     assert not recorder.replayable

@@ -1,4 +1,4 @@
-"""Each cure gives what the layer should, and vLLM's own code still does not."""
+"""Each fix gives what the layer should, and vLLM's own code still does not."""
 
 from types import SimpleNamespace
 
@@ -20,7 +20,7 @@ def test_context_keys_get_their_own_layers_norm():
     keys, head._k_norm_weights, head._rms_norm_eps = torch.randn(2, 5, 2, 32), torch.randn(2, 32), 1e-6
     expected = torch.nn.functional.rms_norm(keys, [32], eps=1e-6) * head._k_norm_weights[:, None, None]
     assert not torch.allclose(head._normalize_context_k(keys), expected, atol=0.1)
-    layers.cure_context_keys(head)
+    layers.patch_context_keys(head)
     torch.testing.assert_close(head._normalize_context_k(keys), expected)
 
 

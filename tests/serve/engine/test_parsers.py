@@ -12,7 +12,7 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.parser import ParserManager
 
 from configs.load.loading import load_fleet, recipe_names
-from serve.engine.api.parsers import pace_parsers, paced
+from serve.engine.patches.parsers import patch_parsers, token_by_token
 
 PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"properties": PROPERTIES}}}]
@@ -103,7 +103,7 @@ class Chat:
         words.add_tokens(list(self.format.added))
         self.tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>")
         self.stock = ParserManager.get_parser(names[1], names[0], True, tokenizer=self.tokenizer)
-        self.paced = paced(self.stock, self.tokenizer)
+        self.patched = token_by_token(self.stock, self.tokenizer)
         self.prompt = self.tokenizer.encode(self.format.prompt)
         self.request = ChatCompletionRequest(messages=[{"role": "user", "content": "?"}], tools=tools)
         self.request = self._parser(self.stock).adjust_request(self.request)
@@ -128,7 +128,7 @@ class Chat:
             sent = end
             if delta:
                 reasoning, content = reasoning + (delta.reasoning or ""), content + (delta.content or "")
-                if kind is self.paced and len(run) > 1:
+                if kind is self.patched and len(run) > 1:
                     assert len({call.index for call in delta.tool_calls}) == len(delta.tool_calls)
                 for call in delta.tool_calls:
                     name, arguments = calls.get(call.index, ("", ""))
@@ -168,7 +168,7 @@ def test_streamed_fields_equal_unstreamed_ones_however_tokens_are_accepted(names
             {"city": city, "days": 12} for city in CITIES[:count]
         ]
         for seed in range(30):
-            assert chat.streamed(chat.paced, text, seed, (4, 8, 33)[seed % 3]) == whole, (text, seed)
+            assert chat.streamed(chat.patched, text, seed, (4, 8, 33)[seed % 3]) == whole, (text, seed)
 
 
 @pytest.mark.parametrize("names", FORMATS, ids=lambda names: names[1])
@@ -176,7 +176,7 @@ def test_reasoning_ends_in_the_right_place_without_tools(names):
     chat = Chat(names, tools=None)
     text = chat.format.thought + "It is sunny, and 1 < 2."
     for seed in range(30):
-        assert chat.streamed(chat.paced, text, seed, 8) == chat.whole(text)
+        assert chat.streamed(chat.patched, text, seed, 8) == chat.whole(text)
 
 
 @pytest.mark.parametrize("names", FORMATS, ids=lambda names: names[1])
@@ -193,11 +193,11 @@ def test_speculation_changes_no_streamed_field(names, held_back):
     for text in [*(text for text, _ in chat.answers()), *odd]:
         singly = chat.streamed(chat.stock, text, 0, 1, held_back)
         for seed in range(10):
-            assert chat.streamed(chat.paced, text, seed, 8, held_back) == singly, (text, seed)
+            assert chat.streamed(chat.patched, text, seed, 8, held_back) == singly, (text, seed)
 
 
 @pytest.mark.parametrize("names", [("minimax_m3", "minimax_m3"), (None, "xlam")], ids=lambda names: names[1])
-def test_vllms_own_parser_still_needs_the_cure(names):
+def test_vllms_own_parser_still_needs_the_patch(names):
     chat = Chat(names)
     text = chat.format.calls(2)
     assert any(chat.streamed(chat.stock, text, seed, 16) != chat.whole(text) for seed in range(100))
@@ -216,7 +216,7 @@ def test_a_run_of_plain_text_is_parsed_in_one_call():
         anthropic_serving_messages=SimpleNamespace(parser_cls=None),
         openai_serving_responses=None,
     )
-    pace_parsers(state, chat.tokenizer)
+    patch_parsers(state, chat.tokenizer)
     parser = state.openai_serving_chat.parser_cls()
     for text in ("I", " should look", ".</think>I", " is sunny"):
         parser.parse_delta(text, chat.tokenizer.encode(text), chat.request, chat.prompt, finished=False)

@@ -15,7 +15,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from cluster.commands.resolve import launches
 from cluster.convert.flags import SHORT_FLAGS
 from configs.load.loading import recipe_names
-from serve.engine.api import server
+from serve.engine import arguments
 
 SPECULATIVE_FIELDS = {field.name: field.type for field in dataclasses.fields(SpeculativeConfig)}
 
@@ -23,18 +23,18 @@ SPECULATIVE_FIELDS = {field.name: field.type for field in dataclasses.fields(Spe
 @functools.cache
 def parser():
     """Building it takes most of a second."""
-    return make_arg_parser(server._Parser(allow_abbrev=False))
+    return make_arg_parser(arguments._RaisingParser(allow_abbrev=False))
 
 
 @pytest.mark.parametrize("name", recipe_names())
 def test_vllm_accepts_a_recipe(name, monkeypatch):
-    monkeypatch.setattr(server, "make_arg_parser", lambda _: parser())
+    monkeypatch.setattr(arguments, "make_arg_parser", lambda _: parser())
     for launch in launches(name):
         assert_accepted(launch, monkeypatch)
 
 
 def assert_accepted(launch, monkeypatch):
-    args = server.parse_options(launch.options)
+    args = arguments.parse_options(launch.options)
     assert args.speculative_config["num_speculative_tokens"] >= 1
     for key, value in args.speculative_config.items():
         if key == "attention_backend":

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 from fastapi import FastAPI
+from fastapi.dependencies import utils
 from pydantic import ValidationError
 from vllm.entrypoints.anthropic.protocol import AnthropicMessagesRequest
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
@@ -16,9 +17,10 @@ from vllm.entrypoints.serve.exception_handling.register import init_exception_ha
 from vllm.sampling_params import SamplingParams
 from vllm.v1.worker.gpu.sample import logit_bias
 
-from serve.engine.api import request_errors, sampler_limits
-from serve.engine.api.request_validation import stopping_early
-from serve.engine.api.tenants import separate_media
+from serve.engine.api import sampler_limits
+from serve.engine.patches import request_errors
+from serve.engine.patches.request_validation import patch_validation, stopping_early
+from serve.engine.tenants import separate_media
 from serve.protocol.errors import Refusal
 from serve.protocol.exchange import Exchange, current_exchange
 from serve.protocol.frames import Call
@@ -79,6 +81,27 @@ def test_errors_do_not_grow_with_the_number_of_bad_items_as_they_do_in_vllm(exch
     assert errors(ResponsesRequest.model_validate, 10) > 9 * errors(ResponsesRequest.model_validate, 1)
 
 
+def test_fastapi_validates_a_body_through_our_patch(monkeypatch):
+    async def run(validate):
+        validated.append(validate())
+        return validated[-1]
+
+    monkeypatch.setattr(utils, "request_body_to_args", utils.request_body_to_args)
+    patch_validation(run)
+    app, validated = FastAPI(), []
+
+    @app.post("/v1/responses")
+    async def route(request: ResponsesRequest):
+        return request.input
+
+    async def answer():
+        call = Call("POST", "/v1/responses", [(b"content-type", b"application/json")], b'{"input": "a"}')
+        return [frame async for frame in Exchange(call).frames(app)]
+
+    (frame,) = asyncio.run(answer())
+    assert (frame.status, frame.body, len(validated)) == (200, b'"a"', 1)
+
+
 def test_validation_ends_when_the_client_has_left(exchange):
     exchange.client_left.set()
     with pytest.raises(Refusal, match="left"):
@@ -101,7 +124,7 @@ def test_only_the_clients_mistake_is_a_400_and_all_else_is_a_logged_500(caplog, 
     app = FastAPI()
     app.state.args, app.state.anthropic_serving_messages = SimpleNamespace(log_error_stack=False), None
     init_exception_handler(app)
-    request_errors.handle_errors(app)
+    request_errors.patch_error_handlers(app)
 
     @app.post("/v1/completions")
     async def route():

@@ -1,4 +1,4 @@
-"""Our reliance on vLLM's private parts. A failure here means that upstream has changed."""
+"""Bugs of vLLM's that we patch, and behaviour that we rely on. A failure means that upstream has changed."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
 
 from configs.errors import UserError
 from configs.schema.fleet import Model
-from serve.engine.api.server import parse_options
+from serve.engine.arguments import parse_options
 from serve.engine.cpu import matmul, sampling
 from serve.engine.options import engine_options
 
@@ -32,7 +32,7 @@ def test_a_cpu_generator_still_cannot_be_rewound():
         torch.Generator().get_offset()
 
 
-def test_the_cured_matmul_is_as_exact_as_bfloat16_allows(monkeypatch):
+def test_the_patched_matmul_is_as_exact_as_bfloat16_allows(monkeypatch):
     monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: False)
     torch.manual_seed(0)
     layer, x = (
@@ -40,7 +40,7 @@ def test_the_cured_matmul_is_as_exact_as_bfloat16_allows(monkeypatch):
         torch.randn(5, 96).bfloat16(),
     )
     expected = x.double() @ layer.weight.double().T + layer.bias
-    with matmul.cured_16_bit_matmul():
+    with matmul.patched_16_bit_matmul():
         layers.dispatch_cpu_unquantized_gemm(layer, remove_weight=True)
     assert layer.weight.numel() == 0
     torch.testing.assert_close(

@@ -16,9 +16,9 @@ from vllm.entrypoints.launchers.cli_args import make_arg_parser
 from cluster.cli import app
 from cluster.common import host
 from configs.checks.preflight import Findings, check_file
-from serve.engine.api import server
+from serve.engine import arguments
 from serve.engine.offline import validation_process
-from serve.engine.offline.validation import judge
+from serve.engine.offline.validation import validate
 from tests.configs.checking import write
 from tests.configs.published import QWEN_27B
 
@@ -28,23 +28,23 @@ CPU, GPU = {"accelerator": "cpu"}, {"accelerator": "MI355X"}
 @functools.cache
 def parser():
     """Building it takes most of a second."""
-    return make_arg_parser(server._Parser(allow_abbrev=False))
+    return make_arg_parser(arguments._RaisingParser(allow_abbrev=False))
 
 
 @pytest.fixture
 def check(tmp_path, tiny, monkeypatch):
     """Checks the tiny model, with these keys. vLLM is asked in this process, to import it only once."""
 
-    def ask(question, env, _scratch):
+    def validate_here(request, env, _scratch):
         with mock.patch.dict(os.environ, env):
-            return judge(question)
+            return validate(request)
 
     def run(**keys):
         file = write(tmp_path, **{"model": str(tiny / "target")} | keys)
         return check_file(file, slow_check=lambda setup: validation_process.vllm_findings(setup, "cpu"))
 
-    monkeypatch.setattr(validation_process, "ask", ask)
-    monkeypatch.setattr(server, "make_arg_parser", lambda _: parser())
+    monkeypatch.setattr(validation_process, "validate_in_subprocess", validate_here)
+    monkeypatch.setattr(arguments, "make_arg_parser", lambda _: parser())
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     return run
 

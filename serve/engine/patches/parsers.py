@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from serve.engine.patches.install import patch
+
 _DECODING_CONTEXT = 8  # Tokens. A token's text depends on those just before it.
 _PARSER_ATTRIBUTES = {
     "openai_serving_chat": "parser_cls",
@@ -11,26 +13,26 @@ _PARSER_ATTRIBUTES = {
 }
 
 
-def pace_parsers(state: Any, tokenizer: Any) -> None:
-    """`state` is that of vLLM's application."""
+def patch_parsers(state: Any, tokenizer: Any) -> None:
+    """`state` is the `state` of vLLM's FastAPI application."""
     for handler, attribute in _PARSER_ATTRIBUTES.items():
         if (
             tokenizer is not None
             and (server := getattr(state, handler))
             and (parser := getattr(server, attribute))
         ):
-            setattr(server, attribute, paced(parser, tokenizer))
+            patch(server, attribute, token_by_token(parser, tokenizer))
 
 
-def paced(parser: Any, tokenizer: Any) -> type:
-    """The parser class, taking an accepted run one token at a time wherever a boundary may lie in it.
+def token_by_token(parser: Any, tokenizer: Any) -> type:
+    """A subclass of the parser that takes a run of accepted tokens singly, if it may hold a boundary.
 
     vLLM's parsers were written for single tokens: given runs, `minimax_m3` and `xlam` lose tool calls.
     A run still leaves as one chunk, and one of plain text is still parsed in one call.
     """
     markers = frozenset(tokenizer.get_added_vocab().values())
 
-    class Paced(parser):
+    class TokenByToken(parser):
         _recent_ids: Sequence[int] = ()
 
         def parse_delta(
@@ -55,7 +57,7 @@ def paced(parser: Any, tokenizer: Any) -> type:
             ]
             return _joined([delta for delta in deltas if delta is not None])
 
-    return Paced
+    return TokenByToken
 
 
 def _texts(
@@ -75,7 +77,7 @@ def _texts(
 
 
 def _joined(deltas: list[Any]) -> Any:
-    """One delta that says all that these do, and names each tool call once."""
+    """Merge the deltas into one, in which each tool call appears once."""
     if not deltas:
         return None
     whole = deltas[0]

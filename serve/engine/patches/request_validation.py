@@ -1,16 +1,17 @@
-"""Has pydantic stop at a list's first bad item, and let go of the interpreter between items.
+"""Has pydantic stop at a list's first bad item, and release the GIL between items.
 
 vLLM's requests hold lists of wide unions. By default every bad item is reported for every member of its
 union, so 9 KB of `{}` make a million errors, which take gigabytes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any
 
 from fastapi.dependencies import utils
 from pydantic_core import SchemaValidator, core_schema
 
-from serve.engine.api.preparation import off_the_loop_if_large
+from serve.engine.patches.install import patch
 from serve.protocol.errors import Refusal
 from serve.protocol.exchange import current_exchange
 
@@ -19,9 +20,12 @@ _SCALARS = ("any", "bool", "float", "int", "str")
 _NOT_FOR_VALIDATION = ("default", "expected", "metadata", "serialization")
 
 
-def bound_validation() -> None:
-    """In place of FastAPI's own step, for the one JSON body that each of our routes takes."""
-    utils.request_body_to_args = _validate  # type: ignore[assignment]
+Run = Callable[[Callable[[], Any]], Awaitable[Any]]
+
+
+def patch_validation(run: Run) -> None:
+    """Replace FastAPI's validation of the one JSON body that each route takes. `run` chooses the thread."""
+    patch(utils, "request_body_to_args", partial(_validate, run))
 
 
 def stopping_early(schema: core_schema.CoreSchema) -> SchemaValidator:
@@ -31,18 +35,18 @@ def stopping_early(schema: core_schema.CoreSchema) -> SchemaValidator:
 _bounded: set[int] = set()
 
 
-async def _validate(body_fields: Sequence[Any], received_body: object, **_: object) -> Any:
+async def _validate(run: Run, body_fields: Sequence[Any], received_body: object, **_: object) -> Any:
     (field,) = body_fields
 
     def validate() -> Any:
         if id(adapter := field._type_adapter) not in _bounded:
-            adapter.validator = stopping_early(adapter.core_schema)
+            patch(adapter, "validator", stopping_early(adapter.core_schema))
             _bounded.add(id(adapter))
         return utils._validate_value_with_model_field(
             field=field, value=received_body, values={}, loc=("body",)
         )
 
-    value, errors = await off_the_loop_if_large(validate)
+    value, errors = await run(validate)
     return {field.name: value}, errors
 
 

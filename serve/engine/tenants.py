@@ -1,9 +1,10 @@
-"""Keeps what the engine caches for one tenant from every other. A cache hit shows, in usage and in time."""
+"""Separates the engine's caches by tenant, since usage and latency both reveal a cache hit."""
 
 from typing import Any
 
 from msgspec.structs import replace
 
+from serve.engine.patches.install import patch
 from serve.protocol.exchange import current_exchange
 
 
@@ -18,7 +19,7 @@ def tenant_of(request: Any) -> str:
 
 
 def separate_media(renderer: Any) -> None:
-    """A client may name an image by any `uuid`, and vLLM then takes whatever has that name."""
+    """A client may give an image any `uuid`, and vLLM then uses whatever it has cached under that one."""
     process = renderer.process_for_engine_async
 
     async def process_own(prompt: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
@@ -28,4 +29,4 @@ def separate_media(renderer: Any) -> None:
             prompt = {**prompt, "multi_modal_uuids": own}
         return await process(prompt, *args, **kwargs)
 
-    renderer.process_for_engine_async = process_own
+    patch(renderer, "process_for_engine_async", process_own)

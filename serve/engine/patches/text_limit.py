@@ -11,14 +11,15 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 from vllm.exceptions import VLLMValidationError
 
+from serve.engine.patches.install import patch
 from serve.protocol.admission import max_text_bytes
 
 
-def limit_text(max_model_len: int) -> None:
-    """In the base class, since templates and media processors use copies of the tokenizer."""
+def patch_tokenizers(max_model_len: int) -> None:
+    """It patches the base class, since templates and media processors use copies of the tokenizer."""
     limit = max_text_bytes(max_model_len)
     for name in ("__call__", "encode"):
-        setattr(PreTrainedTokenizerBase, name, _limited(getattr(PreTrainedTokenizerBase, name), limit))
+        patch(PreTrainedTokenizerBase, name, _limited(getattr(PreTrainedTokenizerBase, name), limit))
 
 
 def _limited(tokenize: Callable[..., Any], limit: int) -> Callable[..., Any]:

@@ -1,7 +1,7 @@
-"""Whose fault an exception is. vLLM goes by its type alone, and is wrong both ways.
+"""Decides whether an exception is the client's fault or the server's. vLLM goes by its type alone.
 
-It looks into some fields before it has checked them, and calls the `KeyError` a 500. And it calls any
-`ValueError` a 400, and logs nothing, even if it comes from a bug of ours.
+vLLM reads some fields before it has checked them, and answers the `KeyError` with a 500. It answers any
+`ValueError` with a 400 and logs nothing, even if it comes from a bug of ours.
 """
 
 import functools
@@ -17,6 +17,8 @@ from starlette.responses import Response
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 from vllm.exceptions import VLLMError
 
+from serve.engine.patches import text_limit
+from serve.engine.patches.install import patch
 from serve.protocol.errors import Refusal
 from serve.protocol.exchange import current_exchange, log_failure
 
@@ -24,18 +26,18 @@ _REQUEST_READERS = re.compile(
     r"vllm\.(entrypoints\..*protocol|entrypoints\.(anthropic\.serving|openai\.responses\.utils)"
     r"|renderers\.chat_utils|tool_parsers\.utils)"
 )
-_PASSING_ON = ("serve.engine.api.text_limit",)  # It only stands between vLLM and the tokenizer.
+_WRAPPERS = (text_limit.__name__,)  # It only wraps the tokenizer, so its errors count as its caller's.
 _SERVING = ("vllm.entrypoints.", "vllm.renderers.", "vllm.parser.", "vllm.tool_parsers.", "vllm.reasoning.")
-_GUESSED_AT = (ValueError, TypeError, OverflowError, LookupError, AttributeError)
+_AMBIGUOUS_ERRORS = (ValueError, TypeError, OverflowError, LookupError, AttributeError)
 
 
-def handle_errors(app: Starlette) -> None:
-    for kind in (Refusal, *_GUESSED_AT):
+def patch_error_handlers(app: Starlette) -> None:
+    for kind in (Refusal, *_AMBIGUOUS_ERRORS):
         app.add_exception_handler(kind, _respond)
-    app.middleware_stack = None  # vLLM has built it already, with the handlers as they were.
+    patch(app, "middleware_stack", None)  # vLLM has built it already, with the old handlers.
     if messages := app.state.anthropic_serving_messages:  # Its routes catch everything themselves.
-        messages.create_messages = _failing_exchange(messages.create_messages)
-        messages.count_tokens = _failing_exchange(messages.count_tokens)
+        patch(messages, "create_messages", _failing_exchange(messages.create_messages))
+        patch(messages, "count_tokens", _failing_exchange(messages.count_tokens))
     for handler in logging.getLogger("vllm").handlers:
         handler.addFilter(_without_users_text)
 
@@ -55,10 +57,10 @@ def refusal_for(error: Exception) -> Refusal:
 
 
 def _raised_in(error: Exception) -> str:
-    """The innermost module that is vLLM's or ours. A library below it fails on that one's behalf."""
+    """The innermost module that is vLLM's or ours. A library's error counts as its caller's."""
     modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
     known = (each for each in reversed(modules) if each.startswith(("vllm.", "serve.")))
-    return next((each for each in known if each not in _PASSING_ON), "")
+    return next((each for each in known if each not in _WRAPPERS), "")
 
 
 def _failing_exchange(handle: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:

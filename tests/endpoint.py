@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from cluster.bench.servers import Server, fleet_server, vllm_server
+from cluster.bench.servers import ServerProcess, fleet_server, vllm_server
 from configs.models.checkpoints import fetched
 from configs.schema.fleet import Fleet, Model
 
@@ -19,7 +19,7 @@ ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # Where cores are shared, an engine's thr
 class Endpoint:
     """One model on one server."""
 
-    server: Server
+    server: ServerProcess
     model: str
     http: httpx.Client
 

@@ -1,4 +1,4 @@
-"""On a CPU, cores stand for devices: a comparison with a pool gives the target and the pool their own."""
+"""Benchmarking a pool on a CPU: giving the target and the pool separate cores, and killing the pool."""
 
 import contextlib
 import os
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import psutil
 
-from cluster.bench.servers import Server
+from cluster.bench.servers import ServerProcess
 from cluster.common.processes import send
 from cluster.common.waiting import polling
 from configs.errors import UserError
@@ -25,7 +25,7 @@ def spared_cores(model: Model) -> int:
     return spared
 
 
-def confine(server: Server, spared: int) -> None:
+def confine(server: ServerProcess, spared: int) -> None:
     """The target's engine gets its cores to itself. Ray and the HTTP server share the pool's."""
     cores = sorted(os.sched_getaffinity(0))
     targets = {each for engine in _named(server, "EngineCore") for each in (engine, *engine.children(True))}
@@ -36,8 +36,8 @@ def confine(server: Server, spared: int) -> None:
 
 
 @contextlib.contextmanager
-def pool_dead(fleet: Server) -> Iterator[None]:
-    """Kill the pool. What Ray starts in its place is held still, so that it stays dead."""
+def pool_dead(fleet: ServerProcess) -> Iterator[None]:
+    """Kill the pool, and suspend the replacement that Ray starts until the block ends."""
     doomed = _named(fleet, PROCESS_NAME)
     replicas = {process.ppid() for process in doomed}
     send(doomed, signal.SIGKILL)
@@ -52,12 +52,12 @@ def pool_dead(fleet: Server) -> Iterator[None]:
         send(successors, signal.SIGCONT)
 
 
-def _successors(fleet: Server, old_replicas: set[int]) -> list[psutil.Process]:
+def _successors(fleet: ServerProcess, old_replicas: set[int]) -> list[psutil.Process]:
     new = [each for each in _named(fleet, "ServeReplica:pool-") if each.pid not in old_replicas]
     return [child for replica in new for child in replica.children() if "spawn_main" in _title(child)]
 
 
-def _named(server: Server, name: str) -> list[psutil.Process]:
+def _named(server: ServerProcess, name: str) -> list[psutil.Process]:
     return [process for process in server.processes() if name in _title(process)]
 
 

@@ -52,7 +52,7 @@ class Figures:
     requests: int
     failures: int
     first_failure: str | None
-    """Only its kind, since results are shared."""
+    """Only the kind of failure. The details may quote a prompt, and people share results."""
     tokens_per_s: float
     goodput_tokens_per_s: float
     """Counts only the answers that met the latency target."""

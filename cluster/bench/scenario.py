@@ -43,7 +43,7 @@ class Phase(Section):
         )
 
 
-class Trace(Section):
+class PhaseTrace(Section):
     version: Annotated[Count, Field(le=1)] = 1
     phases: list[Phase] = Field(min_length=1)
 
@@ -65,7 +65,7 @@ def scenarios_for(
     trace: str | None,
     sizes: Mapping[str, object],
 ) -> list[Scenario]:
-    """Every workload at every load, then the trace. Those of `sizes` that are given hold for all phases."""
+    """One scenario for each workload and load, then the trace. Values in `sizes` override every phase's."""
     given = {key: value for key, value in sizes.items() if value is not None}
     loads = [("concurrency", word) for word in _words(concurrency)] + [
         ("rate", word) for word in _words(rate)
@@ -103,11 +103,11 @@ def _words(listing: str | None) -> list[str]:
 def load_trace(name: str, folder: Path = Path()) -> Scenario:
     shipped = Path(__file__).with_name(f"{BUILT_IN_TRACE}.yaml")
     path = shipped if name == BUILT_IN_TRACE else folder / Path(name).expanduser()
-    phases = validated(Trace, read_yaml(path)).phases
+    phases = validated(PhaseTrace, read_yaml(path)).phases
     return Scenario(f"trace {path.stem}", tuple(located(phase, path.parent) for phase in phases))
 
 
 def located(phase: Phase, folder: Path) -> Phase:
-    """A file's phase, with its prompts looked for from that file's folder."""
+    """Resolve a phase's workload relative to the folder of the file that names it."""
     workload = built_in(phase.workload) or str(folder / Path(phase.workload).expanduser())
     return phase.model_copy(update={"workload": workload})

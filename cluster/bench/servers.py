@@ -33,7 +33,7 @@ _VLLM_WITH_ARGUMENTS_FROM_FILE = (
 
 
 @dataclass(frozen=True)
-class Server:
+class ServerProcess:
     url: str
     process: psutil.Process
     start_s: float
@@ -53,7 +53,7 @@ class Server:
 
     @contextlib.contextmanager
     def frozen(self) -> Iterator[None]:
-        """Stopped dead, so that its idle work does not slow another server that is being timed."""
+        """Suspend the server, so that its idle work does not slow another one that is being timed."""
         processes = list(filter(_runs, self.processes()))
         try:
             send(processes, signal.SIGSTOP)
@@ -75,7 +75,7 @@ def free_port() -> int:
 
 
 @contextlib.contextmanager
-def fleet_server(fleet: Fleet, *flags: str) -> Iterator[Server]:
+def fleet_server(fleet: Fleet, *flags: str) -> Iterator[ServerProcess]:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "fleet.yaml")
         file.write_text(fleet.model_dump_json(exclude_none=True))
@@ -86,7 +86,7 @@ def fleet_server(fleet: Fleet, *flags: str) -> Iterator[Server]:
 
 
 @contextlib.contextmanager
-def vllm_server(model: Model, options: Mapping[str, object]) -> Iterator[Server]:
+def vllm_server(model: Model, options: Mapping[str, object]) -> Iterator[ServerProcess]:
     """`vllm serve` with these options, in the environment that a replica of `model` would have."""
     flags = command_line({**options, "model": None, "host": "127.0.0.1"})
     env = {"VLLM_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1"} | engine_environment(model)
@@ -105,7 +105,7 @@ def vllm_server(model: Model, options: Mapping[str, object]) -> Iterator[Server]
 
 
 @contextlib.contextmanager
-def started(name: str, command: Sequence[str], env: Mapping[str, str]) -> Iterator[Server]:
+def started(name: str, command: Sequence[str], env: Mapping[str, str]) -> Iterator[ServerProcess]:
     port, began = free_port(), time.monotonic()
     client = FleetClient(f"http://127.0.0.1:{port}")
     with tempfile.NamedTemporaryFile(prefix="server-", suffix=".log") as log:
@@ -124,7 +124,7 @@ def started(name: str, command: Sequence[str], env: Mapping[str, str]) -> Iterat
                         ending = Path(log.name).read_text(errors="replace").splitlines()[-10:]
                         raise UserError(f"{name} did not start; its last lines follow", *ending)
                     pause()
-            yield Server(client.url, process, time.monotonic() - began, Path(log.name))
+            yield ServerProcess(client.url, process, time.monotonic() - began, Path(log.name))
         finally:
             with contextlib.suppress(psutil.NoSuchProcess):
                 family = [process, *process.children(recursive=True)]

@@ -25,7 +25,7 @@ class Measurement:
     scenario: str
     figures: Figures
     acceptance: list[float]
-    """By position, the share of the drafts that reached that far which were accepted up to there."""
+    """For each draft position, the accepted tokens divided by the drafted tokens."""
     k_over_time: list[tuple[float, float]]
     """Seconds from the start, and the mean K of the model's replicas."""
 
@@ -68,7 +68,7 @@ async def measure(
 
 
 async def _states(endpoint: Endpoint) -> dict[str, SpeculationState]:
-    """By replica. Empty unless the endpoint is a fleet that speculates for this model."""
+    """Each replica's state. Empty unless the endpoint is a fleet that speculates for this model."""
     with contextlib.suppress(UserError):
         for model in (await asyncio.to_thread(FleetClient(endpoint.url).report)).models:
             if model.name == endpoint.model:

@@ -38,11 +38,11 @@ class PhaseRun:
     failures: list[str]
     """Each is `KIND: DETAIL`. The detail is the server's, and may quote a prompt."""
     refused_after_s: list[float] = field(default_factory=list)
-    """For each of the failures that said when to try again."""
+    """How long each request that was rejected with `Retry-After` had waited."""
 
 
 class _Busy(UserError):
-    pass
+    """The server rejected the request with `Retry-After`."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ async def _refuse_redirects(
 async def send(
     endpoint: Endpoint, scenario: Scenario, repeat: int, on_answer: Callable[[], None]
 ) -> list[PhaseRun]:
-    """Each repeat takes the next prompts in turn. A repeat always sends the same, at the same times."""
+    """Run each phase. The repeat's number fixes which prompts are sent, and when they arrive."""
     async with session() as http:
         return [await _run_phase(http, endpoint, phase, repeat, on_answer) for phase in scenario.phases]
 

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from cluster.bench.rivals import DEFAULT_RIVALS, Rival
+from cluster.bench.comparison.rivals import DEFAULT_RIVALS, Rival
+from cluster.bench.comparison.suite import BUILT_IN_SUITE, POOL_SUITE, Contest, load_suite
 from cluster.bench.scenario import BUILT_IN_TRACE, scenarios_for
-from cluster.bench.suite import BUILT_IN_SUITE, POOL_SUITE, Contest, load_suite
 from cluster.commands.arguments import Json, ModelName
 from configs.errors import UserError
 from configs.load.loading import DEFAULT_RECIPE
@@ -73,7 +73,8 @@ def bench(
     ] = False,
 ) -> None:
     """Measure throughput and latency, alone or beside plain vLLM."""
-    from cluster.bench import runs
+    from cluster.bench.driver import runs
+    from cluster.bench.driver.subject import BenchSubject
     from cluster.bench.figures import LatencyTarget
 
     output = runs.Output(as_json, plot)
@@ -87,7 +88,7 @@ def bench(
         runs.link(repeats, output)
         return
     sizes = {"requests": requests, "max_tokens": max_tokens, "temperature": temperature}
-    subject = runs.Subject(target, model, k, not no_lookup)
+    subject = BenchSubject(target, model, k, not no_lookup)
     solos = {runs.overload: overload, runs.routing: routing, runs.neighbours: neighbours}
     if chosen := [run for run, is_chosen in solos.items() if is_chosen]:
         if len(chosen) > 1 or suite or trace or rate or compare or against or plot:

@@ -26,14 +26,15 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Compare drafters on held-out prompts, and recommend one."""
-    from cluster.train import evaluation, reports
+    from cluster.train.evaluation import reports, scoring
+    from cluster.train.evaluation.verdict import Score
     from cluster.train.subject import Subject
 
-    work = evaluation.Work(only, k, max_tokens, temperature, concurrency, repeats)
-    contest = evaluation.prepare(Subject.load(source, model), drafter or [], prompts or [], work)
-    scores: list[evaluation.Score] = []
+    options = scoring.EvaluationOptions(only, k, max_tokens, temperature, concurrency, repeats)
+    evaluation = scoring.prepare(Subject.load(source, model), drafter or [], prompts or [], options)
+    scores: list[Score] = []
     try:
-        evaluation.evaluate(contest, scores)
+        scoring.evaluate(evaluation, scores)
     finally:
         if scores:
-            reports.show_evaluation(contest, scores, as_json)
+            reports.show_evaluation(evaluation, scores, as_json)

@@ -40,8 +40,8 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train a head on the target's own answers, or fine-tune one."""
-    from cluster.train import reports, training
-    from cluster.train.planning import Choices
+    from cluster.train.driver import reports, training
+    from cluster.train.driver.planning import Choices
     from cluster.train.subject import Subject
 
     choices = Choices(

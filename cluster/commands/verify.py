@@ -25,15 +25,15 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Check parity, K changes and speed against plain vLLM, on this host. Exits 1 if one fails."""
-    from cluster.bench.runs import Subject
+    from cluster.bench.driver.subject import BenchSubject
     from cluster.bench.scenario import scenarios_for
-    from cluster.verify.trial import gather
+    from cluster.verify.evidence import gather
     from cluster.verify.verdict import judge, tolerance_for
 
     scenarios = scenarios_for(
         workload or ["chat", "code"], concurrency, None, None, {"max_tokens": max_tokens}
     )
-    subject = Subject(source, model, None).local_model()
+    subject = BenchSubject(source, model, None).local_model()
     tolerance = tolerance_for(subject) if tolerance is None else tolerance
     evidence = gather(subject, scenarios, repeats)
     checks = judge(evidence, tolerance, min_speed)

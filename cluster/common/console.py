@@ -20,7 +20,7 @@ def print_json(content: object, one_line: bool = False) -> None:
 
 @contextlib.contextmanager
 def progress(activity: str) -> Iterator[Callable[..., None]]:
-    """Yields a function to call now and then: a spinner on a terminal, an occasional line in a log."""
+    """Show a spinner on a terminal, or an occasional line in a log. The yielded function updates it."""
     began = printed = time.monotonic()
     if not err.is_terminal:
         err.print(f"{activity} ...")
@@ -28,7 +28,8 @@ def progress(activity: str) -> Iterator[Callable[..., None]]:
 
         def tick(detail: str = "") -> None:
             nonlocal printed
-            line = f"{activity}{detail and ': '}{detail} ({time.monotonic() - began:.0f} s)"
+            label = f"{activity}: {detail}" if detail else activity
+            line = f"{label} ({time.monotonic() - began:.0f} s)"
             spinner.update(Text(line))
             if not err.is_terminal and time.monotonic() - printed > _LINE_PERIOD_S:
                 printed = time.monotonic()

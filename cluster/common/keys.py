@@ -12,7 +12,7 @@ def read(path: Path | None) -> list[Key]:
 
 
 def publish(keys: Sequence[Key]) -> None:
-    """To the cluster that this process is connected to. Its gateways take them up within seconds."""
+    """Store the keys in the connected Ray cluster. Its gateways start using them within seconds."""
     from serve.state import live_state  # Imports Ray.
 
     live_state.keys.write(list(keys))

@@ -10,7 +10,7 @@ from serve.gateway import API_KEY_VARIABLE, Listener
 
 
 def certificate(cert: Path | None, key: Path | None) -> tuple[str | None, str | None]:
-    """Both as absolute paths. Without `key`, the certificate's file must hold it."""
+    """Check that both load, and return their absolute paths. Without `key`, `cert` must hold the key too."""
     if not cert:
         if key:
             raise UserError("--tls-key needs --tls-cert")
@@ -30,5 +30,5 @@ def certificate(cert: Path | None, key: Path | None) -> tuple[str | None, str | 
 
 def require_guard(listener: Listener, keys: Sequence[Key]) -> None:
     if not (keys or listener.may_be_open):
-        cure = f"set {API_KEY_VARIABLE}, or pass --keys or --allow-anonymous"
-        raise UserError(f"anyone who reaches {listener.host} could use it; {cure}")
+        advice = f"set {API_KEY_VARIABLE}, or pass --keys or --allow-anonymous"
+        raise UserError(f"anyone who reaches {listener.host} could use it; {advice}")

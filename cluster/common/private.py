@@ -9,7 +9,7 @@ IGNORE_FILE = ".gitignore"
 
 
 def private_folder(path: Path) -> Path:
-    """Makes it, or closes the one that is there."""
+    """Create the folder if needed, restrict it to this user, and make git ignore it."""
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
     path.chmod(0o700)
     write_private(path / IGNORE_FILE, b"*\n")
@@ -17,7 +17,7 @@ def private_folder(path: Path) -> Path:
 
 
 def private_temporary_folder(path: Path) -> Path:
-    """The same where every user may write, so that another may have taken the name first."""
+    """Create a private folder in a place such as /tmp, where another user may have taken the name first."""
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
     if path.is_symlink() or path.stat().st_uid != os.getuid():
         raise UserError(f"{path} is a link, or another user's; remove it")

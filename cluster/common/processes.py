@@ -17,7 +17,7 @@ _RETRY_S = 0.05
 
 
 class _Stop(KeyboardInterrupt):
-    """A subclass, because Python exits by SIGINT once a plain one has left an `exec`, caught or not."""
+    """Python exits by SIGINT if a plain KeyboardInterrupt ever left an `exec`, even one that was caught."""
 
 
 @contextlib.contextmanager
@@ -57,7 +57,7 @@ def send(processes: list[psutil.Process], number: signal.Signals) -> None:
 
 
 def _retry_a_lost_stop(lost: "sys.UnraisableHookArgs") -> None:
-    """Python drops what is raised in a finaliser or a fork hook, and a signal may come during either."""
+    """Send a stop signal again if it came in a finaliser or a fork hook, where Python drops exceptions."""
     if not isinstance(lost.exc_value, _Stop):
         sys.__unraisablehook__(lost)
         return

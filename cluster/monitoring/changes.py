@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 Action = Literal["created", "updated", "unchanged", "replaced"]
-"""Only what specfleet itself left is updated. Anything else is replaced, and only with `--force`."""
+"""`updated` overwrites what specfleet wrote. `replaced` overwrites a person's edit, and needs `--force`."""
 
 
 @dataclass(frozen=True)
-class Change:
+class MonitoringChange:
     action: Action
     where: str
     backup: str | None = None

@@ -34,7 +34,7 @@ _VARIABLES = [
 
 
 class _Panel(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Queries go by their legend. `limits` are dashed, and `right` has an axis of its own."""
+    """Queries are keyed by their legend. `limits` are dashed, and `right` has an axis of its own."""
 
     title: str
     about: str

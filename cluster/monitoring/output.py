@@ -8,13 +8,13 @@ from pathlib import Path
 
 import msgspec
 
-from cluster.monitoring.changes import Action, Change
+from cluster.monitoring.changes import Action, MonitoringChange
 from configs.errors import UserError
 
 DIGESTS_FILE = ".specfleet-digests.json"
 
 
-def write_files(root: Path, texts: Mapping[str, str], force: bool) -> list[Change]:
+def write_files(root: Path, texts: Mapping[str, str], force: bool) -> list[MonitoringChange]:
     contents = {name: text.encode() for name, text in texts.items()}
     try:
         digests = _digests(root)
@@ -53,7 +53,7 @@ def _action(path: Path, new: bytes, last_written: str | None) -> Action:
     return "updated" if _digest(old) == last_written else "replaced"
 
 
-def _write(path: Path, content: bytes, action: Action) -> Change:
+def _write(path: Path, content: bytes, action: Action) -> MonitoringChange:
     backup = None
     if action == "replaced":
         names = (Path(f"{path}.{n}.bak") for n in itertools.count(1))
@@ -61,4 +61,4 @@ def _write(path: Path, content: bytes, action: Action) -> Change:
     if action != "unchanged":
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
-    return Change(action, str(path), backup)
+    return MonitoringChange(action, str(path), backup)

@@ -20,7 +20,7 @@ _MAX_KEY_BYTES = 4096
 @dataclass(frozen=True)
 class Scraping:
     nodes: Sequence[SplitResult]
-    """Each of these lists all the nodes."""
+    """Where Prometheus discovers the fleet's nodes. Any one of them lists them all."""
     interval_s: int
     key_file: Path | None = None
     ca_file: Path | None = None
@@ -50,7 +50,7 @@ def configuration(scraping: Scraping) -> dict[str, Any]:
         "http_sd_configs": discovery,
     }
     if scraping.key_file and all(node.scheme == "https" for node in scraping.nodes):
-        # Behind a proxy that ends TLS, the nodes list themselves as plain HTTP, and would get the key so.
+        # Behind a proxy that ends TLS, the nodes list themselves as HTTP. Never send the key that way.
         job["relabel_configs"] = [{"target_label": "__scheme__", "replacement": "https"}]
     alertmanagers = [
         {"scheme": url.scheme, "path_prefix": url.path or "/", "static_configs": [{"targets": [url.netloc]}]}

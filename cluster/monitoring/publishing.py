@@ -8,13 +8,15 @@ import hashlib
 import json
 from collections.abc import Sequence
 
-from cluster.monitoring.changes import Action, Change
+from cluster.monitoring.changes import Action, MonitoringChange
 from cluster.monitoring.dashboards import Dashboard
 from cluster.monitoring.grafana import Grafana, Stored
 from configs.errors import UserError
 
 
-def publish(grafana: Grafana, dashboards: Sequence[Dashboard], folder: str, force: bool) -> list[Change]:
+def publish(
+    grafana: Grafana, dashboards: Sequence[Dashboard], folder: str, force: bool
+) -> list[MonitoringChange]:
     found = [(ours, grafana.find(ours["uid"])) for ours in dashboards]
     if problems := [problem for ours, stored in found if (problem := _obstacle(ours, stored, force))]:
         raise UserError(*problems, "nothing was published")
@@ -31,7 +33,7 @@ def publish(grafana: Grafana, dashboards: Sequence[Dashboard], folder: str, forc
             }
             grafana.save(ours | identity, stored.meta.folder_uid if stored else new_home)
         backup = f"version {version} in its history" if action == "replaced" else None
-        changes.append(Change(action, f"{grafana.url}/d/{ours['uid']}", backup))
+        changes.append(MonitoringChange(action, f"{grafana.url}/d/{ours['uid']}", backup))
     return changes
 
 

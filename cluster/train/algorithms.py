@@ -12,7 +12,7 @@ class Algorithm:
     anchor: int = 0
     """The positions of its block that hold no draft."""
     slides: bool = False
-    """Whether it attends to a window. In a one-layer head, that splits vLLM's cache into a group a layer."""
+    """Whether it uses sliding-window attention. A one-layer head that does makes each layer a KV group."""
     options: dict[str, object] = field(default_factory=dict)
 
 

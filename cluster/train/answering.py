@@ -6,7 +6,7 @@ from collections.abc import Callable
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from cluster.train.run import Answers, Folder, Plan, Progress, Sample, replacing, write
+from cluster.train.run import Answers, Folder, Progress, Sample, TrainingPlan, replacing, write
 from configs.errors import UserError
 from configs.models.checkpoints import Checkpoint, fetched
 from configs.schema.fleet import Model
@@ -18,7 +18,7 @@ SHORTEST_ANSWER = 8
 _CPU_DEFAULTS: Options = {"max_num_seqs": 64, "block_size": 32}
 
 
-def answer(plan: Plan, folder: Folder, report: Callable[[Progress], None]) -> None:
+def answer(plan: TrainingPlan, folder: Folder, report: Callable[[Progress], None]) -> None:
     report(Progress("Loading the target"))
     recipe, model = plan.recipe, fetched(Model.model_validate(plan.model))
     # The trainer works out the target's own choices from its last layer.

@@ -12,7 +12,7 @@ from speculators.train.dataloader import _setup_dataloader
 from speculators.train.trainer import Trainer, TrainerConfig
 
 from cluster.train import heads
-from cluster.train.run import Answers, Folder, Outcome, Plan, Progress, read, replacing, write
+from cluster.train.run import Answers, Folder, Progress, TrainingOutcome, TrainingPlan, read, replacing, write
 from cluster.train.samples import Samples
 from configs.errors import UserError
 from configs.models.checkpoints import fetched
@@ -26,7 +26,7 @@ _WORK_PER_SAVE = 30
 _GPU_LOADERS = 4
 
 
-def fit(plan: Plan, folder: Folder, report: Callable[[Progress], None]) -> None:
+def fit(plan: TrainingPlan, folder: Folder, report: Callable[[Progress], None]) -> None:
     report(Progress("Building the head"))
     recipe, model = plan.recipe, fetched(Model.model_validate(plan.model))
     answers = read(folder.answers, Answers)
@@ -70,7 +70,8 @@ def fit(plan: Plan, folder: Folder, report: Callable[[Progress], None]) -> None:
     heads.export(head, recipe.target, folder)
     tokens = sum(sample.tokens - sample.prompt_tokens for sample in answered)
     write(
-        folder.outcome, Outcome(recipe, len(answered), answers.too_long, tokens, trainer.losses, resumed_at)
+        folder.outcome,
+        TrainingOutcome(recipe, len(answered), answers.too_long, tokens, trainer.losses, resumed_at),
     )
 
 

@@ -14,7 +14,7 @@ from speculators.train.config import TrainConfig
 from speculators.train.vocab_mapping import build_vocab_mappings_from_distribution
 
 from cluster.train.algorithms import ALGORITHMS
-from cluster.train.run import Folder, Recipe, replacing
+from cluster.train.run import Folder, TrainingRecipe, replacing
 from configs.models.checkpoints import Checkpoint
 from configs.schema.fleet import Model, is_true
 from configs.schema.methods import METHODS
@@ -25,8 +25,8 @@ _TOKENS_PER_ANCHOR = 16
 _FIRST_LOGIT_SPREAD = 2.0
 
 
-def settings(recipe: Recipe, model: Model) -> Namespace:
-    """Speculators' options: its defaults for the algorithm, but for these."""
+def settings(recipe: TrainingRecipe, model: Model) -> Namespace:
+    """Speculators' default options for the algorithm, overridden by the recipe's."""
     algorithm = ALGORITHMS[recipe.method]
     options = {
         "speculator_type": recipe.method,
@@ -57,7 +57,7 @@ def new_head(args: Namespace, vocabulary: int, frequencies: Mapping[int, int]) -
 
 
 def _begin_unsure(head: Any) -> None:
-    """The target's final gains, scaled down: a short run would otherwise go on unlearning sure mistakes."""
+    """Start from the target's final norm, scaled down, so that early predictions are not overconfident."""
     gains = head.verifier_norm(torch.ones_like(head.norm.weight))
     spread = (head.lm_head.weight * gains).norm(dim=1).mean().item()
     head.norm.weight.copy_(gains * min(1.0, _FIRST_LOGIT_SPREAD / spread))
@@ -70,7 +70,7 @@ def _attend_to_self(attention: Any) -> None:
 
 
 def loaded_head(args: Namespace, parent: str) -> Any:
-    """It learns from our target, whichever one its `config.json` names."""
+    """Load a head to fine-tune for our target, whichever target its `config.json` names."""
     folder = Checkpoint(parent, has_tokenizer=False).fetch()
     config = SpeculatorModelConfig.from_pretrained(folder)
     config.speculators_config.verifier = VerifierConfig.from_pretrained(args.verifier_name_or_path)
@@ -89,7 +89,7 @@ def _use_the_targets_norm(head: Any) -> None:
 
 
 def export(head: Any, target: str, folder: Folder) -> None:
-    """`config.json` comes last, and makes the folder a checkpoint."""
+    """Write the head for vLLM. `config.json` comes last, so a half-written folder is never a checkpoint."""
     staging = folder.work / "export"
     shutil.rmtree(staging, ignore_errors=True)
     weights = {

@@ -11,7 +11,7 @@ from configs.errors import UserError
 
 
 def migrate(folder: Folder) -> None:
-    """Each part is one rename, and is found in either place, so this may be cut short at any moment."""
+    """Safe to interrupt: each part moves in one rename, and `Folder` finds it in either place."""
     parts = [name for name in PRIVATE_PARTS if (folder.root / name).exists()]
     if not parts:
         return

@@ -1,4 +1,4 @@
-"""A training run: what it is asked to do, and the folder in which it keeps how far it has come."""
+"""A training run: its plan, and the folder that holds its progress and its result."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ T = TypeVar("T")
 PRIVATE_PARTS = HELD_OUT, TRAINED_ON, WORK = "held-out", "trained-on.txt", "work"
 
 
-class Recipe(msgspec.Struct, frozen=True):
+class TrainingRecipe(msgspec.Struct, frozen=True):
     """What must stay the same for a run to be resumed."""
 
     target: str
@@ -25,7 +25,7 @@ class Recipe(msgspec.Struct, frozen=True):
     parent: str | None
     """The head that is fine-tuned."""
     prompts: str
-    """A digest."""
+    """A digest of the training prompts."""
     taps: list[int]
     max_tokens: int
     temperature: float
@@ -36,8 +36,8 @@ class Recipe(msgspec.Struct, frozen=True):
     lr: float
 
 
-class Plan(msgspec.Struct, frozen=True):
-    recipe: Recipe
+class TrainingPlan(msgspec.Struct, frozen=True):
+    recipe: TrainingRecipe
     steps: int | None
     model: dict[str, Any]
     """The fleet file's entry, without `speculation`."""
@@ -62,8 +62,8 @@ class Progress(msgspec.Struct, frozen=True):
     loss: float | None = None
 
 
-class Outcome(msgspec.Struct, frozen=True):
-    recipe: Recipe
+class TrainingOutcome(msgspec.Struct, frozen=True):
+    recipe: TrainingRecipe
     prompts: int
     too_long: int
     answer_tokens: int
@@ -75,7 +75,7 @@ class Outcome(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Folder:
-    """`root` holds the head, which people publish. All that tells of their prompts lies in `private`."""
+    """`root` holds the head, which people publish. Everything derived from prompts is in `private`."""
 
     root: Path
 
@@ -91,7 +91,7 @@ class Folder:
         return self.root.parent / f"{self.root.name}.private"
 
     def _part(self, name: str) -> Path:
-        """A folder of the first layout has it beside the head, until `migration` moves it."""
+        """Older runs kept this part beside the head. It stays there until `migrate` moves it."""
         return self.root / name if (self.root / name).exists() else self.private / name
 
     @property
@@ -146,7 +146,7 @@ class Folder:
         return self.samples / f"{number}.safetensors"
 
     def fingerprints(self) -> set[str]:
-        """Of the prompts that this head, or one that it was fine-tuned from, was trained on."""
+        """Identify the prompts that this head, or one that it was fine-tuned from, was trained on."""
         if os.access(self.trained_on, os.R_OK):  # It may be another user's.
             return set(self.trained_on.read_text().split())
         if self.outcome.exists():

@@ -21,7 +21,7 @@ class Samples(BaseDataset):
         return len(self._samples)
 
     def frequencies(self) -> Counter[int]:
-        """Of the tokens in the answers."""
+        """How often each token occurs in the answers."""
         counts: Counter[int] = Counter()
         for sample in self._samples:
             with safe_open(self._folder.sample(sample.number), "pt") as file:

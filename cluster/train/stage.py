@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from cluster.common.host import require_pinned_vllm
-from cluster.train.run import Folder, Plan, Progress, read, write
+from cluster.train.run import Folder, Progress, TrainingPlan, read, write
 from configs.errors import UserError
 
 ANSWER, FIT = "answer", "fit"
@@ -45,11 +45,11 @@ def run(stage: str, folder: Folder) -> None:
         require_pinned_vllm()
         from cluster.train.answering import answer
 
-        answer(read(folder.plan, Plan), folder, report)
+        answer(read(folder.plan, TrainingPlan), folder, report)
     else:
         from cluster.train.fitting import fit
 
-        fit(read(folder.plan, Plan), folder, report)
+        fit(read(folder.plan, TrainingPlan), folder, report)
 
 
 def main(stage: str, folder: Folder) -> int:

@@ -1,7 +1,7 @@
-"""Greedy streams from the fleet while its K changes, and plain vLLM's opinion of each of their tokens.
+"""Greedy streams from the fleet while its K changes, checked token by token against plain vLLM.
 
-Plain vLLM reads a whole stream as a prompt, so one differing token does not hide the rest. Reading and
-generating round differently, as verifying and generating do, so its own streams show how many may differ.
+Plain vLLM reads a whole stream as a prompt, so one differing token does not hide the rest. Prefill and
+decode round differently, so plain vLLM's own streams get the same check, to show how many tokens may differ.
 """
 
 import asyncio
@@ -41,7 +41,7 @@ class Stream:
 async def stream_while_k_changes(
     fleet: Endpoint, speculation: Speculation | None, prompts: Sequence[Conversation], max_tokens: int
 ) -> tuple[list[Stream], Drafting | None]:
-    """Rounds of streams, until each K has been pinned in the middle of one, and a round at the file's K."""
+    """Stream one round at the file's K, then more until each of several Ks has been pinned mid-stream."""
     conversations = itertools.cycle(prompts)
     streams: list[Stream] = []
     client = FleetClient(fleet.url)
@@ -82,7 +82,7 @@ async def stream_while_k_changes(
 
 
 async def stream_again(plain: Endpoint, streams: Sequence[Stream], max_tokens: int) -> list[Stream]:
-    """The same prompts, as many at a time."""
+    """Stream the same prompts from plain vLLM, at the same concurrency."""
     again = [Stream(stream.prompt) for stream in streams]
     async with session() as http:
         for start in range(0, len(again), STREAMS):
@@ -99,7 +99,7 @@ async def compare_streams(plain: Endpoint, streams: Sequence[Stream]) -> tuple[i
 
 
 def divergences(streams: Sequence[Stream], logprobs: Sequence[Logprobs]) -> tuple[int, list[Divergence]]:
-    """How many tokens there are, and those that differ. A text that comes again is no new evidence."""
+    """Count the tokens, and list those that differ. The same token after the same text counts once."""
     seen, found = set(), []
     for number, (stream, of_stream) in enumerate(zip(streams, logprobs, strict=True)):
         text = hash(tuple(stream.prompt))

@@ -1,4 +1,4 @@
-"""From what was seen to pass or fail."""
+"""The evidence that `specfleet verify` gathers, and the checks that pass or fail on it."""
 
 import math
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class Divergence:
     ours: int
     theirs: int
     gap: float
-    """In plain vLLM's logprobs, from its choice down to the streamed token."""
+    """Plain vLLM's logprob of its own choice, minus its logprob of the streamed token."""
 
 
 @dataclass(frozen=True)
@@ -57,29 +57,31 @@ class Evidence:
 
 
 @dataclass(frozen=True)
-class Check:
+class CheckResult:
     name: str
     ok: bool
     detail: str
 
 
 def tolerance_for(model: Model) -> float:
-    """bfloat16 holds a logit near 30 to an eighth, and the shape of a batch moves it by a few such steps."""
+    """In bfloat16 a logit near 30 has steps of 1/8, and the batch's shape moves it by a few steps."""
     return 0.001 if model.engine.get("dtype") in ("float32", "float") else 0.5
 
 
-def judge(evidence: Evidence, tolerance: float, min_speed: float) -> list[Check]:
+def judge(evidence: Evidence, tolerance: float, min_speed: float) -> list[CheckResult]:
     checks = [_parity(evidence, tolerance)]
     if drafting := evidence.drafting:
         accepted = f"{drafting.accepted_tokens} of {drafting.drafted_tokens} drafted tokens were accepted"
-        checks += [_k_changes(drafting), Check("drafts", drafting.accepted_tokens > 0, accepted)]
+        checks += [_k_changes(drafting), CheckResult("drafts", drafting.accepted_tokens > 0, accepted)]
     return checks + [_speed(speed, min_speed) for speed in evidence.speeds]
 
 
-def _parity(evidence: Evidence, tolerance: float) -> Check:
+def _parity(evidence: Evidence, tolerance: float) -> CheckResult:
     control = evidence.control
     if not (evidence.tokens and control.tokens):
-        return Check("parity", False, f"{'plain vLLM' if evidence.tokens else 'the fleet'} gave no tokens")
+        return CheckResult(
+            "parity", False, f"{'plain vLLM' if evidence.tokens else 'the fleet'} gave no tokens"
+        )
     share = evidence.tokens / (evidence.tokens + control.tokens)
     rates = (
         f"{_rate(len(evidence.divergences), evidence.tokens)} greedy tokens differ from plain vLLM's choice, "
@@ -94,12 +96,12 @@ def _parity(evidence: Evidence, tolerance: float) -> Check:
             f"vLLM's own; at token {first.position} of stream {first.stream}, it chose {first.theirs}, "
             f"and our {first.ours} is {first.gap:.3g} lower in logprob"
         )
-        return Check("parity", False, detail)
+        return CheckResult("parity", False, detail)
     if _is_more_than_luck(len(evidence.divergences), len(control.divergences), share):
-        return Check("parity", False, f"{rates}, which is more than luck explains")
+        return CheckResult("parity", False, f"{rates}, which is more than luck explains")
     if evidence.divergences:
         rates += f"; the widest logprob gap is {max(each.gap for each in evidence.divergences):.3g}"
-    return Check("parity", True, rates)
+    return CheckResult("parity", True, rates)
 
 
 def _rate(count: int, total: int) -> str:
@@ -117,18 +119,18 @@ def _is_more_than_luck(ours: int, theirs: int, share: float) -> bool:
     return sum(map(chance, range(ours, total + 1))) < FALSE_ALARMS
 
 
-def _k_changes(drafting: Drafting) -> Check:
+def _k_changes(drafting: Drafting) -> CheckResult:
     pins = drafting.steps_by_pinned_k
     if missed := [str(k) for k, steps in pins.items() if not steps]:
         detail = f"no step ran at K = {', '.join(missed)}; if the answers were short, raise --max-tokens"
-        return Check("K changes", False, detail)
-    return Check("K changes", True, f"K went through {', '.join(map(str, pins))} while streams ran")
+        return CheckResult("K changes", False, detail)
+    return CheckResult("K changes", True, f"K went through {', '.join(map(str, pins))} while streams ran")
 
 
-def _speed(speed: Speed, min_speed: float) -> Check:
+def _speed(speed: Speed, min_speed: float) -> CheckResult:
     ratio = speed.our_tokens_per_s / speed.plain_tokens_per_s
     detail = (
         f"{speed.our_tokens_per_s:.1f} tokens/s against {speed.plain_tokens_per_s:.1f}, "
         f"a ratio of {ratio:.2f} (at least {min_speed:g} passes)"
     )
-    return Check(f"speed, {speed.scenario}", ratio >= min_speed, detail)
+    return CheckResult(f"speed, {speed.scenario}", ratio >= min_speed, detail)

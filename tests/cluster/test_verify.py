@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from cluster.bench.rivals import Rival
-from cluster.bench.runs import Subject
+from cluster.bench.comparison.rivals import Rival
+from cluster.bench.driver.subject import BenchSubject
 from cluster.bench.scenario import scenarios_for
 from cluster.cli import app
-from cluster.verify import trial
+from cluster.verify import evidence as gathering
 from cluster.verify.parity import Stream, divergences
 from cluster.verify.verdict import Control, Divergence, Drafting, Evidence, Speed, judge, tolerance_for
 from configs.schema.fleet import Model
@@ -71,11 +71,11 @@ def test_float32_leaves_no_room_for_the_ties_of_bfloat16():
 def test_plain_vllms_own_rate_of_near_ties_passes_and_three_times_that_fails(rate, passes):
     rng = np.random.default_rng(0)
 
-    def trial():
+    def sampled():
         ours, own = (differing(rng.binomial(8000, chance)) for chance in (rate, 0.01))
         return dataclasses.replace(GOOD, tokens=8000, divergences=ours, control=Control(8000, own))
 
-    assert sum(judge(trial(), 0.5, 0.9)[0].ok for _ in range(200)) == passes
+    assert sum(judge(sampled(), 0.5, 0.9)[0].ok for _ in range(200)) == passes
 
 
 def test_every_token_is_checked_but_a_tie_does_not_differ_and_a_repeated_text_counts_once():
@@ -99,12 +99,12 @@ def test_the_reference_is_given_no_class_of_ours(monkeypatch, accelerator):
         return [], None
 
     for name in ("fleet_server", "FleetClient", "owning_descendants", "_speed"):
-        monkeypatch.setattr(trial, name, MagicMock(**{"return_value.__exit__.return_value": False}))
-    monkeypatch.setattr(trial, "stream_while_k_changes", no_streams)
-    monkeypatch.setattr(trial, "vllm_server", vllm_server)
+        monkeypatch.setattr(gathering, name, MagicMock(**{"return_value.__exit__.return_value": False}))
+    monkeypatch.setattr(gathering, "stream_while_k_changes", no_streams)
+    monkeypatch.setattr(gathering, "vllm_server", vllm_server)
     model = Model(name="m", model="a/b", accelerator=accelerator, speculation={"drafter": "a/c"})
     with pytest.raises(Started) as started:
-        trial.gather(model, scenarios_for(["chat"], "1", None, None, {}), 1)
+        gathering.gather(model, scenarios_for(["chat"], "1", None, None, {}), 1)
     assert not {"worker_cls", "scheduler_cls", "speculative_config"} & set(started.value.args[0])
 
 
@@ -117,8 +117,8 @@ def test_a_rival_on_gpus_runs_vllms_own_worker(rival):
 
 @pytest.mark.parametrize(("floor", "status", "verdict"), [("0.9", 0, "passed"), ("2", 1, "FAILED")])
 def test_the_exit_status_is_the_verdict(monkeypatch, floor, status, verdict):
-    monkeypatch.setattr(Subject, "local_model", lambda _: Model(name="m", model="a/b"))
-    monkeypatch.setattr(trial, "gather", lambda *_: GOOD)
+    monkeypatch.setattr(BenchSubject, "local_model", lambda _: Model(name="m", model="a/b"))
+    monkeypatch.setattr(gathering, "gather", lambda *_: GOOD)
     result = CliRunner().invoke(app, ["verify", "fleet.yaml", "--min-speed", floor])
     assert result.exit_code == status
     assert "not interleaved" in result.stdout

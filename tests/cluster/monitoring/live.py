@@ -107,7 +107,7 @@ def _is_ready(process, http):
 
 
 def assert_panels_and_rules(prometheus, traffic, without=(), seconds=120):
-    """Field case 22: every node is read, every panel has numbers, and every rule works on series that exist.
+    """Every node is read, every panel has numbers, and every rule works on series that exist.
 
     `traffic()` is called about once a second, and must finish a request of several tokens. No rate reaches
     back before this call, so a call at K=0 sees only K=0. `without` holds the beginnings of the names of

@@ -18,9 +18,10 @@ from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 
-from cluster.train import resuming, stage, training
-from cluster.train.planning import Choices
-from cluster.train.run import Folder, Plan, read
+from cluster.train import stage
+from cluster.train.driver import resuming, training
+from cluster.train.driver.planning import Choices
+from cluster.train.run import Folder, TrainingPlan, read
 from cluster.train.subject import Subject
 from configs.schema.fleet import Speculation
 from serve.engine.options import speculative_config
@@ -59,7 +60,7 @@ def kill_while_fitting(place, name, **changes):
             os.kill(os.getpid(), signal.SIGKILL)
 
     with claimed(place, name, reuse=place / "eagle3", **changes) as folder:
-        plan = read(folder.plan, Plan)
+        plan = read(folder.plan, TrainingPlan)
         trainer = multiprocessing.get_context("fork").Process(target=fitting.fit, args=(plan, folder, report))
         trainer.start()
         trainer.join()

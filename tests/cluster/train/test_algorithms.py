@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from cluster.train.algorithms import ALGORITHMS
-from cluster.train.run import Answers, Folder, Outcome, read
+from cluster.train.run import Answers, Folder, TrainingOutcome, read
 from configs.checks.preflight import check_file
 from configs.schema.fleet import Model
 from serve.engine.options import engine_environment
@@ -37,11 +37,11 @@ def driven(place):
 
 
 def losses(place, name):
-    return read(Folder(place / name).outcome, Outcome).losses
+    return read(Folder(place / name).outcome, TrainingOutcome).losses
 
 
 def test_a_killed_run_resumes_and_goes_as_an_unbroken_one(driven):
-    outcome = read(Folder(driven / "killed").outcome, Outcome)
+    outcome = read(Folder(driven / "killed").outcome, TrainingOutcome)
     assert 0 < outcome.resumed_at < len(outcome.losses)
     assert outcome.losses == pytest.approx(losses(driven, "eagle3"), rel=0.02)
 
@@ -55,7 +55,7 @@ def test_the_heads_folder_holds_only_the_head(driven):
 
 
 def test_a_prompt_that_is_too_long_is_counted_and_left_out(driven):
-    outcome = read(Folder(driven / "eagle3").outcome, Outcome)
+    outcome = read(Folder(driven / "eagle3").outcome, TrainingOutcome)
     assert (outcome.prompts, outcome.too_long) == (26, 1)
 
 

@@ -9,13 +9,13 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
-from cluster.bench import compare
+from cluster.bench.comparison import pairs
 from cluster.bench.figures import Spread
 from cluster.bench.traffic import Answer, PhaseRun
 from cluster.cli import app
-from cluster.train import evaluation
+from cluster.train.evaluation import scoring
+from cluster.train.evaluation.verdict import Score, recommended
 from cluster.train.prompts import read_workloads
-from cluster.train.verdict import Score, recommended
 from configs.errors import UserError
 from configs.schema.fleet import Speculation
 
@@ -37,12 +37,12 @@ def speeds(monkeypatch):
     async def send(endpoint, scenario, repeat, _on_answer):
         return [PhaseRun(1.0, [Answer(by_method[endpoint.url][repeat], 0, 1)], []) for _ in scenario.phases]
 
-    monkeypatch.setattr(evaluation, "_serving", serving)
-    monkeypatch.setattr(evaluation, "owning_descendants", contextlib.nullcontext)
-    monkeypatch.setattr(evaluation.host, "require_memory", lambda _: None)
-    monkeypatch.setattr(compare, "send", send)
-    monkeypatch.setattr(compare, "THAW_S", 0)
-    monkeypatch.setattr(compare.FleetClient, "set_k", lambda *_: None)
+    monkeypatch.setattr(scoring, "_serving", serving)
+    monkeypatch.setattr(scoring, "owning_descendants", contextlib.nullcontext)
+    monkeypatch.setattr(scoring.host, "require_memory", lambda _: None)
+    monkeypatch.setattr(pairs, "send", send)
+    monkeypatch.setattr(pairs, "THAW_S", 0)
+    monkeypatch.setattr(pairs.FleetClient, "set_k", lambda *_: None)
     return by_method
 
 

@@ -6,8 +6,9 @@ import subprocess
 import pytest
 from filelock import FileLock
 
-from cluster.train import evaluation, training
-from cluster.train.run import PRIVATE_PARTS, Folder, Outcome, write
+from cluster.train.driver import training
+from cluster.train.evaluation import scoring
+from cluster.train.run import PRIVATE_PARTS, Folder, TrainingOutcome, write
 from cluster.train.subject import Subject
 from configs.errors import UserError
 from tests.cluster.train.test_planning import begun, prepared
@@ -23,7 +24,7 @@ def run(place, tmp_path):
     with begun(place, tmp_path / "head"):
         folder = Folder(tmp_path / "head")
     assert not list(folder.root.iterdir())
-    write(folder.outcome, Outcome(prepared(place, folder.root).plan.recipe, 27, 0, 100, [1.0], 0))
+    write(folder.outcome, TrainingOutcome(prepared(place, folder.root).plan.recipe, 27, 0, 100, [1.0], 0))
     shutil.copytree(place / "target", folder.root, dirs_exist_ok=True)
     return folder
 
@@ -36,8 +37,11 @@ def put_inside(folder, parts=PRIVATE_PARTS):
 
 
 def contest(place, folder, *prompts):
-    subject, work = Subject.load(str(place / "fleet.yaml"), None), evaluation.Work(None, 3, 8, 0, 1, 3)
-    return evaluation.prepare(subject, [str(folder.root)], list(map(str, prompts)), work)
+    subject, work = (
+        Subject.load(str(place / "fleet.yaml"), None),
+        scoring.EvaluationOptions(None, 3, 8, 0, 1, 3),
+    )
+    return scoring.prepare(subject, [str(folder.root)], list(map(str, prompts)), work)
 
 
 def test_prompts_lie_beside_the_head_where_neither_git_nor_other_users_see_them(run, tmp_path):

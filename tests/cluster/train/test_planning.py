@@ -10,8 +10,8 @@ import pytest
 from typer.testing import CliRunner
 
 from cluster.cli import app
-from cluster.train import resuming, training
-from cluster.train.planning import Choices
+from cluster.train.driver import resuming, training
+from cluster.train.driver.planning import Choices
 from cluster.train.prompts import read_workloads, split
 from cluster.train.subject import Subject
 from configs.errors import UserError

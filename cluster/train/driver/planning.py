@@ -1,4 +1,4 @@
-"""From the command's options to a recipe, with every mistake that can be seen before any weights load."""
+"""Turning the command's options into a recipe, and refusing mistakes before any weights load."""
 
 import hashlib
 import json
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cluster.train.algorithms import ALGORITHMS
 from cluster.train.prompts import Split
-from cluster.train.run import Recipe
+from cluster.train.run import TrainingRecipe
 from configs.errors import UserError
 from configs.models.checkpoints import Checkpoint, checkpoints_of
 from configs.models.drafters import longest_draft, method_of, tapped_layers
@@ -48,7 +48,7 @@ class Choices:
     lr: float | None = None
 
 
-def recipe_for(model: Model, parent: str | None, prompts: Split, choices: Choices) -> Recipe:
+def recipe_for(model: Model, parent: str | None, prompts: Split, choices: Choices) -> TrainingRecipe:
     checkpoint = checkpoints_of(model)[0]
     target, sizes = checkpoint.model_config(), ON_CPU if model.on_cpu else ON_GPU
     _check_target(model, checkpoint, target)
@@ -66,7 +66,7 @@ def recipe_for(model: Model, parent: str | None, prompts: Split, choices: Choice
             raise UserError(f"a head keeps its shape when it is fine-tuned; drop --{given[0]}")
         taps, depth = sorted(tapped_layers(head)[0]) or taps, block or depth
         layers, vocabulary = head.layers, head.count("draft_vocab_size") or target.vocabulary
-    return Recipe(
+    return TrainingRecipe(
         target=model.model,
         revision=checkpoint.revision,
         method=method,

@@ -1,4 +1,4 @@
-"""A fleet against its rivals, in interleaved pairs: a machine's speed drifts more than they differ."""
+"""Timing a fleet and a rival in turns, since a machine's speed can drift by more than the two differ."""
 
 import asyncio
 import contextlib
@@ -9,12 +9,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from cluster.bench.comparison.rivals import TABLE, Rival
+from cluster.bench.comparison.suite import Contest
 from cluster.bench.cores import confine, pool_dead, spared_cores
 from cluster.bench.figures import Spread, tokens_per_s
-from cluster.bench.rivals import TABLE, Rival
 from cluster.bench.scenario import Phase, Scenario
-from cluster.bench.servers import Server, fleet_server, vllm_server
-from cluster.bench.suite import Contest
+from cluster.bench.servers import ServerProcess, fleet_server, vllm_server
 from cluster.bench.traffic import Endpoint, PhaseRun, send
 from cluster.common.client import FleetClient
 from cluster.common.waiting import polling
@@ -33,24 +33,24 @@ Runner = Callable[[Scenario, int], Run]
 class Footprint:
     start_s: float
     memory_bytes: int
-    """After its last run."""
+    """Measured after the server's last run."""
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ContestResult:
     scenario: str
     rival: str
     our_tokens_per_s: float
     rival_tokens_per_s: float
     ratio: Spread
-    """Ours over the rival's, pair by pair."""
+    """Our throughput divided by the rival's, for each pair of runs."""
     first_token_later_s: Spread
-    """Ours less the rival's: each pair's median over its requests."""
+    """Our time to first token minus the rival's. Each pair of runs gives the median over its requests."""
 
 
 @dataclass
 class Comparison:
-    outcomes: list[Outcome] = field(default_factory=list)
+    outcomes: list[ContestResult] = field(default_factory=list)
     footprints: dict[str, Footprint] = field(default_factory=dict)
     table: dict[int, int] = field(default_factory=dict)
     """The K that did best on plain vLLM at each concurrency. The rival `table` is given these."""
@@ -60,7 +60,7 @@ def compare(
     model: Model,
     contests: Sequence[Contest],
     on_answer: Callable[[], None],
-    on_outcome: Callable[[Outcome], None],
+    on_outcome: Callable[[ContestResult], None],
     comparison: Comparison,
 ) -> None:
     """Fills `comparison` as it goes, so that an interrupted hour keeps what it has measured.
@@ -100,8 +100,10 @@ def compare(
 
 
 @contextlib.contextmanager
-def _started(rival: Rival, model: Model, fleet: Server, comparison: Comparison) -> Iterator[Server | None]:
-    """None for a rival that is the fleet itself."""
+def _started(
+    rival: Rival, model: Model, fleet: ServerProcess, comparison: Comparison
+) -> Iterator[ServerProcess | None]:
+    """Start the rival's server. Yields None if the rival is the fleet itself at a pinned K."""
     if rival.kind == "pinned":
         yield None
         return
@@ -115,7 +117,7 @@ def _started(rival: Rival, model: Model, fleet: Server, comparison: Comparison) 
         comparison.footprints[str(rival)] = Footprint(server.start_s, server.memory_bytes())
 
 
-def await_pool(fleet: Server) -> None:
+def await_pool(fleet: ServerProcess) -> None:
     """Wait until every replica that drafts in a pool is connected to it."""
     with polling(0.5, POOL_START_S) as pause:
         while any(
@@ -128,7 +130,11 @@ def await_pool(fleet: Server) -> None:
 
 
 def runner(
-    server: Server, other: Server | None, model: Model, k: K | None, on_answer: Callable[[], None]
+    server: ServerProcess,
+    other: ServerProcess | None,
+    model: Model,
+    k: K | None,
+    on_answer: Callable[[], None],
 ) -> Runner:
     def run(scenario: Scenario, repeat: int) -> Run:
         if k is not None:
@@ -150,14 +156,14 @@ def runner(
 
 
 def pair(ours: Runner, theirs: Runner, scenario: Scenario, repeat: int) -> tuple[Run, Run]:
-    """They take turns to go first."""
+    """Run both sides once. Which of them goes first alternates between repeats."""
     if repeat % 2:
         return ours(scenario, repeat), theirs(scenario, repeat)
     their_run = theirs(scenario, repeat)
     return ours(scenario, repeat), their_run
 
 
-def _outcome(name: str, rival: Rival, pairs: Sequence[tuple[Run, Run]]) -> Outcome:
+def _outcome(name: str, rival: Rival, pairs: Sequence[tuple[Run, Run]]) -> ContestResult:
     def first_tokens(run: Run) -> list[float]:
         return [answer.first_token_s for phase in run for answer in phase.answers]
 
@@ -165,7 +171,7 @@ def _outcome(name: str, rival: Rival, pairs: Sequence[tuple[Run, Run]]) -> Outco
         statistics.median(a - b for a, b in zip(first_tokens(ours), first_tokens(theirs), strict=True))
         for ours, theirs in pairs
     ]
-    return Outcome(
+    return ContestResult(
         scenario=name,
         rival=str(rival),
         our_tokens_per_s=statistics.median(tokens_per_s(ours) for ours, _ in pairs),
@@ -176,7 +182,7 @@ def _outcome(name: str, rival: Rival, pairs: Sequence[tuple[Run, Run]]) -> Outco
 
 
 def _relative_speeds(scenario: Scenario, pairs: Sequence[tuple[Run, Run]]) -> Iterator[tuple[int, float]]:
-    """By concurrency. Rivals ran at different times, so each is measured against our run beside it."""
+    """Yield each concurrency with the rival's speed relative to ours, so that drift in time cancels out."""
     for ours, theirs in pairs:
         for phase, our_run, their_run in zip(scenario.phases, ours, theirs, strict=True):
             if phase.concurrency:

@@ -10,7 +10,15 @@ from filelock import FileLock, Timeout
 
 from cluster.common.private import IGNORE_FILE, private_folder
 from cluster.train.prompts import Split, json_lines
-from cluster.train.run import Folder, Outcome, Plan, Recipe, read_if_there, replacing, write
+from cluster.train.run import (
+    Folder,
+    TrainingOutcome,
+    TrainingPlan,
+    TrainingRecipe,
+    read_if_there,
+    replacing,
+    write,
+)
 from configs.errors import UserError
 
 _ANSWERS_DEPEND_ON = ("target", "revision", "prompts", "taps", "max_tokens", "temperature", "batch_tokens")
@@ -24,14 +32,14 @@ _IN_WORDS = {
 }
 
 
-def check_folder(folder: Folder, plan: Plan) -> None:
+def check_folder(folder: Folder, plan: TrainingPlan) -> None:
     """An option may change for as long as nothing that depends on it has been stored."""
     if os.path.ismount(folder.root):
         raise UserError(
             f"--out {folder.root} is a whole disk or volume, and a run keeps its prompts beside its folder; "
             f"name a folder in it, such as {folder.root / 'head'}, and move an earlier run's files there"
         )
-    earlier = read_if_there(folder.plan, Plan) or read_if_there(folder.outcome, Outcome)
+    earlier = read_if_there(folder.plan, TrainingPlan) or read_if_there(folder.outcome, TrainingOutcome)
     if earlier is None:
         for place in (folder.root, folder.private):
             if _contents(place) - _BEFORE_THE_PLAN:
@@ -44,7 +52,7 @@ def check_folder(folder: Folder, plan: Plan) -> None:
         )
     trained = folder.state.exists() or folder.outcome.exists()
     answered = any(folder.samples.glob("*.safetensors"))
-    fixed = Recipe.__struct_fields__ if trained else _ANSWERS_DEPEND_ON if answered else ()
+    fixed = TrainingRecipe.__struct_fields__ if trained else _ANSWERS_DEPEND_ON if answered else ()
     if difference := _difference(earlier.recipe, plan.recipe, fixed):
         raise UserError(f"{folder.root} holds a run with {difference}; repeat its options, or change --out")
     if not folder.plan.exists() and not finished(folder, plan):
@@ -55,23 +63,23 @@ def _contents(place: Path) -> set[str]:
     return {path.relative_to(place).as_posix() for pattern in ("*", "work/*") for path in place.glob(pattern)}
 
 
-def check_donor(donor: Folder, recipe: Recipe) -> None:
-    theirs = read_if_there(donor.plan, Plan)
+def check_donor(donor: Folder, recipe: TrainingRecipe) -> None:
+    theirs = read_if_there(donor.plan, TrainingPlan)
     if theirs is None or not donor.answers.exists():
         raise UserError(f"--reuse {donor.root} holds no finished answers; name the --out of an earlier run")
     if difference := _difference(theirs.recipe, recipe, _ANSWERS_DEPEND_ON):
         raise UserError(f"--reuse {donor.root} was answered with {difference}; repeat its options")
 
 
-def _difference(earlier: Recipe, now: Recipe, names: Iterable[str]) -> str | None:
+def _difference(earlier: TrainingRecipe, now: TrainingRecipe, names: Iterable[str]) -> str | None:
     for name in names:
         if (value := getattr(earlier, name)) != getattr(now, name):
             return _IN_WORDS.get(name, f"--{name.replace('_', '-')} {{}}").format(value)
     return None
 
 
-def finished(folder: Folder, plan: Plan) -> Outcome | None:
-    outcome = read_if_there(folder.outcome, Outcome)
+def finished(folder: Folder, plan: TrainingPlan) -> TrainingOutcome | None:
+    outcome = read_if_there(folder.outcome, TrainingOutcome)
     if outcome is None or not all(
         (folder.root / name).exists() for name in ("config.json", "model.safetensors")
     ):
@@ -85,9 +93,9 @@ def finished(folder: Folder, plan: Plan) -> Outcome | None:
 
 @contextlib.contextmanager
 def claimed(
-    folder: Folder, plan: Plan, prompts: Split, seen: Set[str], donor: Folder | None
+    folder: Folder, plan: TrainingPlan, prompts: Split, seen: Set[str], donor: Folder | None
 ) -> Iterator[None]:
-    """The folder, with all that the stages need in it, and closed to other commands."""
+    """Lock the folder against other commands, and write into it all that the stages need."""
     with contextlib.ExitStack() as stack:
         with storing(folder):
             folder.root.mkdir(parents=True, exist_ok=True)
@@ -116,7 +124,7 @@ def _store_prompts(folder: Folder, prompts: Split) -> None:
 
 
 def _borrow_answers(donor: Folder, folder: Folder) -> None:
-    """By hard links where there are any, so that either folder may be deleted."""
+    """Hard-link the donor's answers, or else copy them, so that either folder may be deleted later."""
     folder.samples.mkdir(exist_ok=True)
     for sample in donor.samples.glob("*.safetensors"):
         (folder.samples / sample.name).unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Which drafter to serve. One that is not faster in every pair of runs has not been shown to be faster."""
+"""Which drafter to serve. A drafter counts as faster only if it wins every pair of runs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,13 +10,13 @@ from cluster.bench.figures import Spread
 class Score:
     name: str
     speculation: dict[str, object] | None
-    """For the fleet file."""
+    """The `speculation` section that selects this drafter in a fleet file."""
     present: bool = False
     acceptance: dict[str, list[float]] = field(default_factory=dict)
     """By workload and position: the share of drafts that were accepted up to there."""
     tokens_per_s: float | None = None
     ratio: Spread | None = None
-    """Its speed over the present setup's, pair by pair."""
+    """Its speed divided by the present setup's, for each pair of runs."""
 
     @property
     def beats_present(self) -> bool:

@@ -10,13 +10,13 @@ from cluster.common.processes import interrupt_on_stop_signals
 from cluster.deploy import connection
 from cluster.local.embedded import embedded_cluster
 from cluster.local.foreground import download
-from cluster.train import disk, resuming
-from cluster.train.display import following
+from cluster.train.driver import disk, resuming
+from cluster.train.driver.display import following
+from cluster.train.driver.planning import Choices, recipe_for
 from cluster.train.job import run_stages
 from cluster.train.migration import migrate
-from cluster.train.planning import Choices, recipe_for
 from cluster.train.prompts import Split, read_workloads, split
-from cluster.train.run import Folder, Outcome, Plan, read
+from cluster.train.run import Folder, TrainingOutcome, TrainingPlan, read
 from cluster.train.stage import require_speculators
 from cluster.train.subject import Subject
 from configs.errors import UserError
@@ -27,10 +27,10 @@ from configs.schema.fleet import Fleet, Model
 @dataclass(frozen=True)
 class Training:
     model: Model
-    plan: Plan
+    plan: TrainingPlan
     prompts: Split
     seen: set[str]
-    """By the head that is fine-tuned."""
+    """Fingerprints of the prompts that the head being fine-tuned was already trained on."""
     folder: Folder
     donor: Folder | None
     """An earlier run, whose answers are used again."""
@@ -38,7 +38,7 @@ class Training:
 
 
 def prepare(subject: Subject, sources: Sequence[str], out: Path, choices: Choices) -> Training:
-    """Writes nothing."""
+    """Check the options and plan the run. Nothing is written yet."""
     model, folder = subject.drafted_by(None), Folder.at(out)
     parent = None if choices.parent is None else subject.parent(choices.parent)
     seen = Folder.at(Path(parent)).fingerprints() if parent else set()
@@ -47,7 +47,7 @@ def prepare(subject: Subject, sources: Sequence[str], out: Path, choices: Choice
         raise UserError("--prompts holds too few different prompts to train on some and hold others out")
     recipe = recipe_for(model, parent, prompts, choices)
     # An entry's `env` may hold secrets. It stays in the private folder.
-    plan = Plan(recipe, choices.steps, model.model_dump(mode="json", exclude_none=True))
+    plan = TrainingPlan(recipe, choices.steps, model.model_dump(mode="json", exclude_none=True))
     with resuming.storing(folder):
         resuming.check_folder(folder, plan)
         donor = Folder.at(choices.reuse) if choices.reuse and not folder.answers.exists() else None
@@ -58,7 +58,7 @@ def prepare(subject: Subject, sources: Sequence[str], out: Path, choices: Choice
     return Training(model, plan, prompts, seen, folder, donor, estimate)
 
 
-def train(training: Training, address: str | None) -> Outcome:
+def train(training: Training, address: str | None) -> TrainingOutcome:
     folder, model, plan, estimate = training.folder, training.model, training.plan, training.disk
     migrate(folder)
     if outcome := resuming.finished(folder, plan):
@@ -80,7 +80,7 @@ def train(training: Training, address: str | None) -> Outcome:
     ):
         interrupt_on_stop_signals()  # Ray has put in a handler of its own.
         run_stages(model, folder, tick)
-    return read(folder.outcome, Outcome)
+    return read(folder.outcome, TrainingOutcome)
 
 
 def _ready_this_host(model: Model, parent: str | None) -> None:

@@ -1,4 +1,4 @@
-"""How late one real gateway delivers a simulated target's tokens, and how many its core could carry."""
+"""The latency and CPU cost of one real gateway, which relays tokens from a simulated target."""
 
 import asyncio
 import time
@@ -31,7 +31,9 @@ class GatewayLoad:
 def measure_gateway(repeats: int, loads: Sequence[tuple[int, int]] = LOADS) -> list[GatewayLoad]:
     model = Model(name="simulated", model="simulated/none", accelerator="cpu")
     with reserved_port("127.0.0.1", 0) as port, embedded_cluster() as cluster, progress("Measuring") as tick:
-        from cluster.bench.token_source import TokenSource  # These import Ray, so they follow its start.
+        from cluster.bench.components.token_source import (
+            TokenSource,  # These import Ray, so they follow its start.
+        )
         from serve.applications import gateway_application, target_application
 
         cluster.run(
@@ -49,7 +51,7 @@ def measure_gateway(repeats: int, loads: Sequence[tuple[int, int]] = LOADS) -> l
 
 
 async def _run(port: int, gateway: psutil.Process, streams: int, rate: int) -> tuple[float, float]:
-    from cluster.bench.token_source import due_time
+    from cluster.bench.components.token_source import due_time
 
     late = []
     async with session() as http:

@@ -1,4 +1,4 @@
-"""Ten times what a replica can serve, beside the same work at its own pace."""
+"""A replica's throughput when it is sent ten times what it can serve, compared with its peak."""
 
 import asyncio
 from collections.abc import Callable
@@ -14,11 +14,11 @@ FACTOR = 10
 @dataclass(frozen=True)
 class Overload:
     ratio: Spread
-    """Of throughput in a flood to throughput at the peak."""
+    """Throughput under overload, divided by peak throughput."""
     peak_tokens_per_s: Spread
     answered: int
     refused: int
-    """With `Retry-After`."""
+    """Requests that were rejected with `Retry-After`."""
     failed: int
     refused_after_s: Percentiles | None
     memory_bytes: list[int]
@@ -38,7 +38,8 @@ def measure_overload(endpoint: Endpoint, phase: Phase, repeats: int, memory: Cal
         rate = FACTOR * len(peaks[-1].answers) / peaks[-1].seconds
         floods.append(run(repeat, concurrency=None, rate=rate, requests=FACTOR * phase.requests))
         memory_bytes.append(memory())
-        peaks.append(run(repeat, requests=len(floods[-1].answers)))  # As long, so their tails weigh the same.
+        # The same number of answers, so that the final, emptying batch weighs the same in both runs.
+        peaks.append(run(repeat, requests=len(floods[-1].answers)))
     peak, flooded = ([tokens_per_s([each]) for each in runs] for runs in (peaks[1:], floods))
     refusals = [seconds for flood in floods for seconds in flood.refused_after_s]
     return Overload(

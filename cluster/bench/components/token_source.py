@@ -12,7 +12,7 @@ from serve.protocol.exchange import answer, current_exchange
 from serve.protocol.frames import Tokens
 from serve.ray.replica_port import bind_to_node_address
 
-_CHUNK = (  # As long as vLLM's, with the time at which it was due for its text.
+_CHUNK = (  # The size of a vLLM chunk. Its text is the time at which it was due.
     b'data: {"id":"chatcmpl-0000000000000000","object":"chat.completion.chunk","created":1700000000,"model":'
     b'"simulated","choices":[{"index":0,"delta":{"content":"%f"},"logprobs":null,"finish_reason":null}]}\n\n'
 )

@@ -1,4 +1,4 @@
-"""Results, for a terminal."""
+"""Benchmark results as tables in a terminal."""
 
 from collections.abc import Iterable, Sequence
 
@@ -6,14 +6,14 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from cluster.bench.compare import Comparison
+from cluster.bench.comparison.pairs import Comparison
+from cluster.bench.components.gateway import GatewayLoad
+from cluster.bench.components.overload import Overload
+from cluster.bench.components.routing import Routing
 from cluster.bench.controller_time import ControllerTime
 from cluster.bench.figures import Percentiles
-from cluster.bench.gateway import GatewayLoad
 from cluster.bench.link_time import LinkTime
 from cluster.bench.neighbours import Neighbours
-from cluster.bench.overload import Overload
-from cluster.bench.routing import Routing
 from cluster.bench.single import Measurement
 from cluster.common.console import out
 from configs.models.memory import GIB

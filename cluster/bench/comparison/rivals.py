@@ -29,7 +29,8 @@ class Rival:
             return cls(word)
         if match := re.fullmatch(r"(vllm|ngram|pinned):(\d{1,2})", word):
             rival = cls(match[1], int(match[2]))
-            if (rival.kind != "pinned") <= rival.k <= K_LIMIT:
+            lowest_k = 0 if rival.kind == "pinned" else 1
+            if lowest_k <= rival.k <= K_LIMIT:
                 return rival
         raise UserError(f"{word!r} is no rival; use {', '.join(_WITHOUT_K)}, vllm:K, ngram:K or pinned:K")
 
@@ -45,7 +46,7 @@ class Rival:
         return self.kind.startswith("colocated")
 
     def beside(self, model: Model) -> Model:
-        """A model with a pool, with its drafter moved to the target. Only `colocated:all` gains its cores."""
+        """Move the drafter from the pool to the target. Only `colocated:all` gets the pool's cores too."""
         assert model.speculation
         speculation = model.speculation.model_copy(update={"placement": "colocated", "pool": None})
         kept = model if self.kind == "colocated:all" else on_its_own_cores(model)
@@ -57,7 +58,7 @@ class Rival:
             model = self.beside(model)
         if self.kind == "ngram":
             model = model.model_copy(update={"speculation": Speculation(method="ngram")})
-        # On a CPU, stock vLLM speculates wrongly and slowly, so there a rival gets our worker's cures.
+        # On a CPU, stock vLLM speculates wrongly and slowly, so there a rival gets our worker's patches.
         options = plain_options(model) if model.on_cpu else stock_options(model)
         if self.kind == "none" or model.speculation is None:
             return model, options
@@ -71,7 +72,7 @@ TABLE = Rival("table")
 
 
 def on_its_own_cores(model: Model) -> Model:
-    """The model with the threads that it has beside its pool, even if that pool is then taken away."""
+    """Fix the target's thread count at what it has beside its pool, so that it stays without the pool."""
     if not pool_cores(model):
         return model
     threads = {"OMP_NUM_THREADS": engine_environment(model)["OMP_NUM_THREADS"]}
@@ -79,7 +80,7 @@ def on_its_own_cores(model: Model) -> Model:
 
 
 def table(best_k_by_batch: Mapping[int, int]) -> list[tuple[int, int, int]]:
-    """Each measured batch size's K, which holds up to the geometric middle between it and the next."""
+    """vLLM's table of (first batch size, last, K). Ranges meet at the geometric mean of measured sizes."""
     batches = sorted(best_k_by_batch)
     ends = [
         int((small * large) ** 0.5) for small, large in zip(batches, [*batches[1:], batches[-1]], strict=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cluster.bench.workloads import Conversation
-from cluster.train.run import Folder, Recipe
+from cluster.train.run import Folder, TrainingRecipe
 from configs.models.model_config import ModelConfig
 
 _BYTES_PER_TOKEN = 3
@@ -23,7 +23,7 @@ class Estimate:
     hidden_states: int
     head: int
     stored: int
-    """By an earlier run."""
+    """What an earlier run has already written."""
     free: int
 
     @property
@@ -32,7 +32,11 @@ class Estimate:
 
 
 def estimate(
-    recipe: Recipe, target: ModelConfig, prompts: Iterable[Conversation], folder: Folder, donor: Folder | None
+    recipe: TrainingRecipe,
+    target: ModelConfig,
+    prompts: Iterable[Conversation],
+    folder: Folder,
+    donor: Folder | None,
 ) -> Estimate:
     lengths = (len(json.dumps(each, ensure_ascii=False).encode()) // _BYTES_PER_TOKEN for each in prompts)
     tokens = sum(min(_TEMPLATE_TOKENS + each + recipe.max_tokens, recipe.batch_tokens) for each in lengths)

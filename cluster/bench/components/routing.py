@@ -1,4 +1,4 @@
-"""How soon a conversation's later turns begin, routed by their prefix and at random."""
+"""Time to first token of a conversation's later turns, with prefix routing and with random routing."""
 
 import asyncio
 import random
@@ -38,7 +38,7 @@ async def measure_routing(endpoint: Endpoint, phase: Phase, repeats: int) -> Rou
 
 
 def _document(phase: Phase, way: int, repeat: int, number: int) -> str:
-    """Both ways read the same notes, under a title that keeps each out of the other's cache."""
+    """Both kinds of routing get the same notes, under different titles so that they share no prefix."""
     prompts, chance, notes = load_prompts(phase.workload), random.Random(f"{repeat} {number}"), ""
     while len(notes) < DOCUMENT_CHARACTERS:
         notes += f"\n{chance.choice(prompts)[-1]['content']}"

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from cluster.bench.rivals import TABLE, Rival
+from cluster.bench.comparison.rivals import TABLE, Rival
 from cluster.bench.scenario import Phase, Scenario, check_prompts, load_trace, located
 from configs.errors import UserError
 from configs.files.yaml_file import read_yaml
@@ -33,7 +33,7 @@ class Contest:
 
     @property
     def requests(self) -> int:
-        """To both sides of every pair."""
+        """How many requests the contest sends in all, to the fleet and to its rivals."""
         return 2 * self.repeats * len(self.rivals) * self.scenario.requests
 
 
@@ -44,7 +44,7 @@ def _rival_name(word: str) -> str:
         raise ValueError(str(error)) from None
 
 
-class Entry(Section):
+class SuiteEntry(Section):
     name: Annotated[str, Field(min_length=1)] | None = None
     work: Phase | None = None
     trace: str | None = None
@@ -72,7 +72,7 @@ class Entry(Section):
 
 class Suite(Section):
     version: Annotated[Count, Field(le=1)] = 1
-    contests: list[Entry] = Field(min_length=1)
+    contests: list[SuiteEntry] = Field(min_length=1)
 
 
 def load_suite(name: str, repeats: int) -> list[Contest]:
@@ -94,7 +94,7 @@ def load_suite(name: str, repeats: int) -> list[Contest]:
 
 
 def check_contests(model: Model, contests: Sequence[Contest]) -> None:
-    """What would otherwise come to light only after the servers have started."""
+    """Refuse contests that this model cannot run, before any server starts."""
     rivals = dict.fromkeys(rival for contest in contests for rival in contest.rivals)
     pins = {f"the rival {rival}": rival.k for rival in rivals if rival.kind == "pinned"}
     pins |= {f"the contest {each.name!r}": each.k for each in contests if isinstance(each.k, int)}

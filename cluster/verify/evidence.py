@@ -1,4 +1,4 @@
-"""The fleet, then plain vLLM. A large model fills its GPUs, so the two never run together."""
+"""Running the fleet and then plain vLLM. A large model fills its GPUs, so they never run together."""
 
 import asyncio
 import itertools
@@ -6,8 +6,8 @@ import secrets
 import statistics
 from collections.abc import Sequence
 
+from cluster.bench.comparison.rivals import on_its_own_cores
 from cluster.bench.figures import tokens_per_s
-from cluster.bench.rivals import on_its_own_cores
 from cluster.bench.scenario import Scenario
 from cluster.bench.servers import fleet_server, vllm_server
 from cluster.bench.traffic import Endpoint, send

@@ -14,7 +14,7 @@ _LINE_PERIOD_S = 30
 
 @contextlib.contextmanager
 def following(folder: Folder) -> Iterator[Callable[[], None]]:
-    """Yields a function to call now and then."""
+    """Show the progress that the stages write to the folder. Call the yielded function to update it."""
     columns = bars.TextColumn("{task.description}", markup=False), bars.BarColumn(), bars.TimeElapsedColumn()
     with bars.Progress(*columns, console=err, disable=not err.is_terminal, refresh_per_second=1) as bar:
         task = bar.add_task("")

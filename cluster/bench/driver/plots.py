@@ -1,4 +1,4 @@
-"""Results, as pictures."""
+"""Plots of benchmark results."""
 
 import math
 from collections.abc import Sequence
@@ -6,14 +6,14 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from cluster.bench.compare import Comparison
+from cluster.bench.comparison.pairs import Comparison
 from cluster.bench.single import Measurement
 
 OURS, THEIRS = "#d1495b", "#8d99ae"
 
 
 def plot_measurements(measurements: Sequence[Measurement], path: Path) -> None:
-    """Throughput by load, and K over time where the endpoint told it."""
+    """Throughput by load, and K over time if the endpoint reported it."""
     followed = [each for each in measurements if each.k_over_time]
     figure = Figure(figsize=(10 if followed else 6, 3.6), layout="constrained")
     speed = figure.add_subplot(1, 2 if followed else 1, 1)

@@ -1,0 +1,1 @@
+"""Comparing a fleet with its rivals, in interleaved pairs of runs."""

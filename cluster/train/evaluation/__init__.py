@@ -1,0 +1,1 @@
+"""`specfleet evaluate`: comparing drafters on held-out prompts."""

@@ -14,7 +14,6 @@ from typing import Any
 
 import ray
 from ray import serve
-from ray.serve._private.logging_utils import get_serve_logs_dir
 
 from configs.schema.fleet import Model
 from configs.schema.pool import pool_name
@@ -27,6 +26,7 @@ from serve.gateway.routes import Routes
 from serve.gateway.server import Server, listen
 from serve.gateway.targets import ModelHandle
 from serve.protocol.reports import GatewayReport
+from serve.ray.replica_logs import logs_folder
 from serve.ray.replica_port import bind_to_node_address
 from serve.ray.replicas import Replicas
 from serve.state import live_state
@@ -69,7 +69,7 @@ class Gateway:
         self._models = {model.name: ModelHandle(model, self._peers) for model in models}
         self._routes = Routes(self._models, bool(await live_state.has_started.get()))
         prometheus = PrometheusRoutes(self._models, gateways, ray.util.get_node_ip_address(), self._listener)
-        _log_requests_to(Path(get_serve_logs_dir(), f"requests-{self._id}.jsonl"))
+        _log_requests_to(logs_folder() / f"requests-{self._id}.jsonl")
         self._server = Server(self._routes.app(self._keyring, self._counts, prometheus), self._listener)
         self._serving: asyncio.Task[None] | None = None
         if models:

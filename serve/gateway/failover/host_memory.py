@@ -5,8 +5,7 @@ import math
 import time
 from pathlib import Path
 
-from ray._common.utils import get_system_memory
-from ray._private.utils import get_used_memory
+from serve.ray.node import total_memory, used_memory
 
 PERIOD_S = 0.5
 RECENT_S = 30.0
@@ -15,7 +14,7 @@ SHORT_SHARE = 0.9  # Ray kills a worker at 0.95. Its figures respect a container
 
 class HostMemory:
     def __init__(self) -> None:
-        self._total, self._kills = get_system_memory(), _oom_kill_count()
+        self._total, self._kills = total_memory(), _oom_kill_count()
         self._short_s = -math.inf
 
     def was_short(self) -> bool:
@@ -29,7 +28,7 @@ class HostMemory:
 
     def _sample(self) -> None:
         earlier, self._kills = self._kills, _oom_kill_count()
-        if self._kills != earlier or get_used_memory() > SHORT_SHARE * self._total:
+        if self._kills != earlier or used_memory() > SHORT_SHARE * self._total:
             self._short_s = time.monotonic()
 
 

@@ -1,7 +1,7 @@
 """Chooses, every step, the plan with the most expected tokens a second.
 
 `observe` learns what drafts gain (`history.py`) and what steps cost (`cost.py`). Every few steps, `_review`
-forecasts each K from those, settles on one, and may probe another. `plan` hands out the result.
+forecasts each K from those, chooses one, and may probe another. `plan` hands out the result.
 """
 
 import math
@@ -20,8 +20,8 @@ from autoscale.speculation.messages import DrafterTraits, Explanation, Knowledge
 from autoscale.speculation.probing import HORIZON_STEPS, Prober
 
 LONGEST_DRAFT = 64
-MARGIN, DEVIATIONS = 0.005, 0.2  # To replace the settled plan, another must win by the sum of both.
-TRIM_MARGIN = 0.02  # Picking out the requests that look hard overstates a trimmed plan.
+MARGIN, DEVIATIONS = 0.005, 0.2  # To replace the current plan, another must win by the sum of both.
+TRIM_MARGIN = 0.02  # A trimmed plan is overrated, because some requests only look hard by chance.
 REQUESTS_PER_SKIP = 8  # A larger batch changes more slowly and costs more to review, so it waits longer.
 REQUESTS_PER_SAMPLE = 64  # At a steady K a large batch repeats itself, so a sample of its steps is enough.
 STEADY_STEPS, MOST_SKIPPED = 5, 4
@@ -51,7 +51,7 @@ class Controller:
         self._gain = GainMeter()
         self._prober = Prober(seed)
         self._steady_passes = self._steady_steps = 0
-        self._test_steps = TEST_DRAFTS  # They end the test of a drafter whose drafts never come.
+        self._test_steps = TEST_DRAFTS  # Ends the test for a useless drafter even if no draft arrives.
 
         # What the last review decided.
         self._forecast: Forecast | None = None
@@ -119,7 +119,7 @@ class Controller:
             k=self._last.k,
             best_k=self._best.k,
             pinned=self._pinned,
-            reason=self._sentence(useless),
+            reason=self._describe_choice(useless),
             tokens_per_s=rates,
             acceptance=tuple(survival.tolist()) if self._acceptance.informed else (),
             gain=self._gain.read(self._cost).if_known,
@@ -163,12 +163,12 @@ class Controller:
             return Plan(k, lengths, reason, lookup.lengths, wait_s=self._wait_s)
         if not k:
             return Plan(0, lengths, Reason.LOOKUP, lookup.lengths)
-        if self._costs:  # K gives way to the costs. A request that was given less keeps its limit.
+        if self._costs:  # The costs end each draft, so raise K to the maximum. Trimmed requests stay so.
             k, lengths = self._max_k, tuple(bytes(lengths).replace(bytes([k]), bytes([self._max_k])))
         return Plan(k, lengths, reason, lookup.lengths, self._costs, self._threshold, self._wait_s)
 
     def _review(self, load: Load) -> Forecast:
-        """Weigh the options afresh, settle on one, and decide whether to probe another first."""
+        """Forecast every option, choose the best, and decide whether to probe another first."""
         by_request = self._history.by_request
         by_request.add(load.requests or ())
         self._history.flush()
@@ -179,30 +179,30 @@ class Controller:
 
         asleep = Work(max(load.decoding, 1), 0, 0, 0, load.context_tokens)
         wake_s = self._cost.catch_up_s(asleep, load.backlog_tokens)
-        self._best = self._settle(forecast, wake_s)
+        self._best = self._choose_best(forecast, wake_s)
         self._set_cutoffs(forecast)
         self._probe = self._pick_probe(forecast, wake_s) if self._cost.ready and self._pinned is None else []
         wait = min(load.decoding // REQUESTS_PER_SKIP, MAX_PENDING_STEPS) if self._cost.ready else 0
         self._steps_to_review = max(len(self._probe), wait)
         return forecast
 
-    def _settle(self, forecast: Forecast, wake_s: float) -> Option:
-        if self._acceptance.useless:  # However cheap its drafts seem: noise can hide a small loss for long.
+    def _choose_best(self, forecast: Forecast, wake_s: float) -> Option:
+        if self._acceptance.useless:  # Even if drafts seem free, since noise can hide a small loss for long.
             return Option(self.choices[0])
-        settled = self._best if self._best in forecast.options else Option(self._best.k)
-        scores = np.log(forecast.tokens_per_s) - DEVIATIONS * forecast.deviation(settled)
+        current = self._best if self._best in forecast.options else Option(self._best.k)
+        scores = np.log(forecast.tokens_per_s) - DEVIATIONS * forecast.deviation(current)
         waking = wake_s / forecast.seconds.item(0) / HORIZON_STEPS
-        merits = {}
+        adjusted = {}
         for option, score in zip(forecast.options, scores.tolist(), strict=True):
-            if option == settled:
+            if option == current:
                 score += MARGIN
             if option.k:
                 score -= waking
             if option.trimmed:
                 score -= TRIM_MARGIN
             if option.k in self.choices:
-                merits[option] = score
-        return max(merits, key=merits.__getitem__)
+                adjusted[option] = score
+        return max(adjusted, key=adjusted.__getitem__)
 
     def _set_cutoffs(self, forecast: Forecast) -> None:
         best, cost, traits = self._best, self._cost, self._traits
@@ -222,11 +222,11 @@ class Controller:
     def _pick_probe(self, forecast: Forecast, wake_s: float) -> list[Option]:
         acceptance, best = self._acceptance, self._best
         if acceptance.is_suspect and self._test_steps and len(self.choices) > 1:
-            # Outside the budget, or the operator could wait for thousands of steps to hear of a bad drafter.
+            # Finish the test outside the budget, or reporting a bad drafter could take thousands of steps.
             self._test_steps -= 1
             return [] if best.k else [Option(self.choices[1])]
         if best.k and 0 in self.choices and self._prober.may_time_k_0:
-            needed = self._gain.read(self._cost).is_fading
+            needed = self._gain.read(self._cost).needs_timing
             return [Option(0)] * self._prober.time_k_0(forecast, best, needed)
         ks = self.choices
         if self._traits.scores_tokens:  # Its lengths come from the costs, so it is only turned on or off.
@@ -242,7 +242,7 @@ class Controller:
         stride = max(min(len(step.verified) // REQUESTS_PER_SAMPLE, MOST_SKIPPED), 1)
         return self._steady_steps <= STEADY_STEPS or self._steady_steps % stride == 0
 
-    def _sentence(self, useless: bool) -> str:
+    def _describe_choice(self, useless: bool) -> str:
         best, last = self._best, self._last
         if self._pinned is not None:
             return f"K is pinned at {self._pinned}."

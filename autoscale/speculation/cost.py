@@ -2,8 +2,9 @@
 
     log seconds = pace + log(1 + sum of weight * amount of work) + corrections
 
-The sum carries what is learned at one batch size and K to all others. The corrections, by token count and
-by K, bend it into the knees and stairs of the real engine. The pace absorbs a machine that drifts.
+The sum lets what is learned at one batch size and K predict all others. The corrections, by token count, by K
+and for unequal lengths, capture what is not linear, such as padding to a graph's size. The pace is the log
+time of an empty step, and follows a machine whose speed drifts.
 """
 
 import math
@@ -32,7 +33,7 @@ class Work(NamedTuple):
     caught_up_tokens: int = 0
 
     def amounts(self, knee: float = math.inf) -> tuple[float, ...]:
-        """In the order of `GUESSES`. Beyond `knee` tokens, arithmetic outlasts reading the weights."""
+        """In the order of `PRIOR_WEIGHTS`. Beyond `knee` tokens, a step is compute-bound."""
         requests, passes, longest, drafts, context, prefill, caught_up = self
         tokens = requests + drafts
         return (
@@ -42,32 +43,32 @@ class Work(NamedTuple):
             context,
             passes,
             passes * requests,
-            passes > 0,
-            longest > 0,
+            min(passes, 1),
+            min(longest, 1),
             caught_up,
-            caught_up > 0,
+            min(caught_up, 1),
             max(tokens - knee, 0.0),
         )
 
 
-# Each kind of work's cost, as a share of an empty step's. Engines differ from these by orders of magnitude.
-GUESSES = (0.02, 0.03, 0.003, 1e-5, 0.12, 0.003, 0.06, 0.04, 0.003, 0.12, 0.008)
-GUESS_SPREAD = 1.3  # Like every spread here, a standard deviation of a logarithm.
-KNEE_SPREAD, STAIR_SPREAD = 0.15, 0.05  # By token count: smooth, and from knot to knot.
+# The prior cost of each kind of work, as a share of an empty step's. Real engines differ widely from it.
+PRIOR_WEIGHTS = (0.02, 0.03, 0.003, 1e-5, 0.12, 0.003, 0.06, 0.04, 0.003, 0.12, 0.008)
+WEIGHT_SPREAD = 1.3  # Like every spread here, a standard deviation of a logarithm.
+SMOOTH_SPREAD, STAIR_SPREAD = 0.15, 0.05  # By token count: smooth, and from knot to knot.
 DRAFTING_SPREAD = 0.08  # Shared by every K above 0.
 TREND_SPREAD, K_SPREAD = 0.025, 0.03  # From one K to the next, and for each alone.
 UNEQUAL_SPREAD = 0.15  # A batch of unequal lengths may fall off the engine's captured graphs.
 KNOTS, KNOTS_PER_DOUBLING = 27, 2
 WEIGHT_MEMORY_STEPS, CORRECTION_MEMORY_STEPS = 200_000, 6000
-UPSET_STEPS = 2000  # A change of regime ages what we know by this much.
+CHANGE_AGE_STEPS = 2000  # When costs change suddenly, the estimates are aged by this much.
 WARM_UP_STEPS = 3
-MAX_ERROR = 4.0  # A clock that jumps must not throw the fit beyond recovery.
+MAX_ERROR = 4.0  # In log seconds. It keeps a jump of the clock from ruining the fit.
 AGE_EVERY_STEPS = 32
 REQUESTS_PER_SKIP, MOST_SKIPPED = 64, 4  # A large batch's times vary less than its requests' acceptance.
 
 # Where each number is in the state. Corrections by passes, then by longest draft, come last.
 PACE, PREFILL, TOKENS, PASSES, ROWS, CAUGHT_UP, BEYOND_KNEE = 0, 1, 2, 5, 6, 9, 11
-WEIGHTS = slice(PREFILL, PREFILL + len(GUESSES))
+WEIGHTS = slice(PREFILL, PREFILL + len(PRIOR_WEIGHTS))
 UNEQUAL = WEIGHTS.stop
 BY_TOKENS = UNEQUAL + 1
 BY_PASSES = BY_TOKENS + KNOTS
@@ -137,24 +138,24 @@ class StepCost:
         else:
             self._fit(work, slopes[0], _bounded(error))
             if 0 < drafting_seconds < seconds:
-                self._apportion(work, seconds - drafting_seconds)
+                self._fit_target_alone(work, seconds - drafting_seconds)
 
-    def _apportion(self, work: Work, target_seconds: float) -> None:
-        """Tell the target's costs from the drafter's. It is the same step, so it adds to no run of errors."""
+    def _fit_target_alone(self, work: Work, target_seconds: float) -> None:
+        """Fit the target's time alone too. The step is already counted in the noise and the bias."""
         (log,), (slope,) = self._linearise([work._replace(passes=0, caught_up_tokens=0)])
         error = _bounded(math.log(target_seconds) - log)
         noise = self._variance(slope)
         self.state.update(slope, error, _heavy_tailed(noise, error))
 
     def _variance(self, slope: Floats) -> float:
-        """Prefills vary in ways that we cannot see."""
+        """The variance of a measurement. It grows with the prefill's share, which is harder to predict."""
         return self.noise**2 + (float(slope[PREFILL]) / 2) ** 2
 
     def _fit(self, work: Work, slope: Floats, error: float) -> None:
         self.state.covariance[PACE, PACE] += (self.noise / 10) ** 2  # Machines drift.
         noise = self._variance(slope)
-        surprise = error / math.sqrt(self.state.variance_of(slope) + noise)
-        capped = max(-3.0, min(surprise, 3.0))
+        z_score = error / math.sqrt(self.state.variance_of(slope) + noise)
+        capped = max(-3.0, min(z_score, 3.0))
         if not work.prefill_tokens:
             self.noise *= math.sqrt(1 + (capped**2 - 1) / min(self._steps + 8, 100))
             self.noise = min(max(self.noise, 0.02), 0.5)
@@ -162,15 +163,15 @@ class StepCost:
         self._bias += (capped - self._bias) / 8
         # A slow step may be a stall. A run of them, or one far too fast, means that something has changed.
         change = 0.0
-        if surprise < -4 or abs(self._bias) > 0.95:
-            change = error if surprise < -4 else median(self._recent_errors)
-            self._reopen(work, change**2)
+        if z_score < -4 or abs(self._bias) > 0.95:
+            change = error if z_score < -4 else median(self._recent_errors)
+            self._relearn(work, change**2)
         self.state.update(slope, error, _heavy_tailed(noise, error - change))
 
-    def _reopen(self, work: Work, variance: float) -> None:
-        """The change may be in the whole machine, in drafting, or in this K alone. Probes will tell."""
+    def _relearn(self, work: Work, variance: float) -> None:
+        """Widen the variance after a change, which may be in the machine, in drafting, or in this K alone."""
         self._bias = 0.0
-        self.state.age(UPSET_STEPS)
+        self.state.age(CHANGE_AGE_STEPS)
         covariance = self.state.covariance
         # A surprise that comes with a new K is more likely that K's doing than the machine's.
         covariance[PACE, PACE] += variance * (1.0 if self._steady else 0.25)
@@ -195,10 +196,11 @@ class StepCost:
             place = min(KNOTS_PER_DOUBLING * math.log2(work.requests + work.draft_tokens), KNOTS - 1.001)
             knot, past = BY_TOKENS + int(place), place % 1
             decode = 1 - parts[0] / total
+            is_equal = work.draft_tokens == work.requests * work.longest
             log = math.log(total)
             for index, share in (
                 (PACE, 1.0),
-                (UNEQUAL, decode * (work.draft_tokens != work.requests * work.longest)),
+                (UNEQUAL, 0.0 if is_equal else decode),
                 (knot, decode * (1 - past)),
                 (knot + 1, decode * past),
                 (BY_PASSES + work.passes, decode),
@@ -215,15 +217,15 @@ def _bounded(error: float) -> float:
 
 
 def _heavy_tailed(variance: float, error: float) -> float:
-    """A stall moves the fit little, and leaves it as open to correction as before."""
+    """Treat a very slow step as a noisy measurement, so that a stall barely moves the fit."""
     return variance + max(error - 2.5 * math.sqrt(variance), 0.0) ** 2
 
 
 def _prior(drafting: Floats) -> KalmanState:
     size = len(drafting)
     mean, spreads = np.zeros(size), np.full(size, K_SPREAD)
-    mean[WEIGHTS] = np.log(GUESSES)
-    spreads[PACE] = spreads[WEIGHTS] = GUESS_SPREAD
+    mean[WEIGHTS] = np.log(PRIOR_WEIGHTS)
+    spreads[PACE] = spreads[WEIGHTS] = WEIGHT_SPREAD
     spreads[UNEQUAL] = UNEQUAL_SPREAD
     spreads[BY_TOKENS:BY_PASSES] = STAIR_SPREAD
     covariance = np.diag(spreads**2)
@@ -232,8 +234,8 @@ def _prior(drafting: Floats) -> KalmanState:
     covariance += drafting * (DRAFTING_SPREAD**2 + TREND_SPREAD**2 * np.minimum.outer(k, k))
     # One model computes both, so what prefills cost hints at what verifying does.
     for one, other in combinations((PREFILL, TOKENS, BEYOND_KNEE), 2):
-        covariance[one, other] = covariance[other, one] = 0.7 * GUESS_SPREAD**2
+        covariance[one, other] = covariance[other, one] = 0.7 * WEIGHT_SPREAD**2
     doublings = np.subtract.outer(range(KNOTS), range(KNOTS)) / KNOTS_PER_DOUBLING
-    covariance[BY_TOKENS:BY_PASSES, BY_TOKENS:BY_PASSES] += KNEE_SPREAD**2 * np.exp(-((doublings / 2) ** 2))
+    covariance[BY_TOKENS:BY_PASSES, BY_TOKENS:BY_PASSES] += SMOOTH_SPREAD**2 * np.exp(-((doublings / 2) ** 2))
     memory = np.where(index < UNEQUAL, WEIGHT_MEMORY_STEPS, CORRECTION_MEMORY_STEPS)
     return KalmanState(mean, covariance, memory)

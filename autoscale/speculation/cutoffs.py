@@ -1,4 +1,4 @@
-"""Where each kind of draft stops paying: the rule of `marginal.py`, at the load of one forecast."""
+"""Applies the rule of `marginal.py` to each kind of drafter, at the load of one forecast."""
 
 from dataclasses import dataclass
 from itertools import compress
@@ -40,13 +40,13 @@ def cut_threshold(forecast: Forecast, best: Option, cost: StepCost) -> float:
 def longest_wait_s(forecast: Forecast, option: Option, is_pinned: bool, cost: StepCost) -> float:
     """For a remote drafter: the time that its drafts should save."""
     load, plain_s, k = forecast.load, forecast.seconds.item(0), option.k
-    if is_pinned:  # The operator wants K tokens, so they get twice the most that they could save.
+    if is_pinned:  # The operator asked for K tokens, so allow twice the most that they could save.
         saved_s = 2 * (k + 1) * plain_s
     else:
         tokens = forecast.rate(option) * forecast.seconds.item(forecast.options.index(option))
         (verifying_s,), _ = cost.predict([Work(load.expected, 0, k, k * load.expected, load.context_tokens)])
         saved_s = tokens / load.expected * plain_s - float(verifying_s)
-    # Half a step at least, so that a probe can show a pool to be better than it was.
+    # Wait at least half a step, so that a probe can show that a slow pool has recovered.
     return min(max(saved_s, plain_s / 2), LONGEST_WAIT_S)
 
 

@@ -1,4 +1,4 @@
-"""The plans worth weighing at one load, and what each is expected to yield."""
+"""The candidate plans at one load, and the throughput that each is expected to give."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -31,9 +31,9 @@ class Forecast:
     seconds: Floats
     tokens_per_s: Floats
     covariance: Floats
-    """Of the logarithms of `tokens_per_s`."""
+    """The covariance of the logarithms of `tokens_per_s`."""
     worthwhile: Mapping[str, int]
-    """The longest draft that pays, by request."""
+    """The longest draft that is worth verifying, by request."""
     _capped: dict[int, Mapping[str, int]] = field(default_factory=dict, compare=False)
 
     def deviation(self, against: Option) -> Floats:
@@ -47,7 +47,7 @@ class Forecast:
         return self.tokens_per_s.item(self.options.index(option))
 
     def mean_tokens_per_s(self) -> Floats:
-        """Over all steps, with those in which a search finds no draft and which so run as K=0 does."""
+        """Averaged over all steps, including those that run as K=0 because a search found no draft."""
         found, tokens = self.load.found, self.tokens_per_s * self.seconds
         mean_tokens, mean_s = (found * each + (1 - found) * each[0] for each in (tokens, self.seconds))
         rates: Floats = mean_tokens / mean_s
@@ -66,9 +66,9 @@ class Forecast:
 def forecast_options(
     load: Load, ks: list[int], acceptance: Acceptance, relative: Floats | None, cost: StepCost
 ) -> Forecast:
-    """The target's prefills are left out: they take their time whatever K is. `ks` ascends from 0.
+    """Predict each K in `ks`, which ascends from 0. The target's prefills are left out: K cannot change them.
 
-    `relative` is each request's acceptance over the batch's. With it, trimmed plans are weighed too.
+    `relative` is each request's acceptance over the batch's. If given, trimmed plans are predicted too.
     """
     requests, drafted = load.expected, load.draftable + load.joining
     chances = acceptance.chances(ks)  # Like `accepted`, by option and position.

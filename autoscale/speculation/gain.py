@@ -1,7 +1,7 @@
-"""The throughput of recent steps over what K=0 would have made of the same work.
+"""The gain: the time that recent work would have taken at K=0, over the time that it took.
 
-It counts the drafts that came, from any source, and the tokens that they gained. The cost model says how long
-those steps take beside steps at K=0, which takes the machine's drift out of the comparison.
+It counts the drafts that arrived, from any source, and the tokens that they gained. The cost model says how
+long those steps take beside steps at K=0, which takes the machine's drift out of the comparison.
 """
 
 import math
@@ -13,10 +13,10 @@ import numpy as np
 from autoscale.speculation.cost import StepCost, Work
 
 MEMORY_STEPS, AGE_EVERY_STEPS = 1000, 50
-FEWEST_PLAIN_STEPS = 4  # Without them the cost of K=0 is an extrapolation, however sure the model is.
-MOST_ERROR, FADING_ERROR = 0.05, 0.045
+MIN_PLAIN_STEPS = 4  # Without them the cost of K=0 is an extrapolation, however sure the model is.
+MAX_ERROR, TIMING_ERROR = 0.05, 0.045
 # The filter expects costs to wander. Where steps are steadier than this, its variance overstates its error.
-ROUGH_NOISE, LEAST_ERROR_SHARE = 0.1, 0.5
+ROUGH_NOISE, MIN_ERROR_SHARE = 0.1, 0.5
 
 
 class Gain(NamedTuple):
@@ -26,12 +26,12 @@ class Gain(NamedTuple):
 
     @property
     def if_known(self) -> float | None:
-        return self.ratio if self.error <= MOST_ERROR else None
+        return self.ratio if self.error <= MAX_ERROR else None
 
     @property
-    def is_fading(self) -> bool:
-        """Whether it is unknown, or soon will be."""
-        return self.error > FADING_ERROR
+    def needs_timing(self) -> bool:
+        """Whether K=0 should be timed, because the gain is unknown or soon will be."""
+        return self.error > TIMING_ERROR
 
 
 UNKNOWN = Gain(1.0, math.inf)
@@ -43,7 +43,7 @@ class GainMeter:
         self.restart()
 
     def restart(self) -> None:
-        # For each kind of step, fading sums of: steps, the steps that their drafts saved, and their `Work`.
+        # For each kind of step, decaying sums of: steps, the steps that their drafts saved, and their `Work`.
         self._kinds: dict[tuple[int, ...], list[float]] = {}
         self._prefill_s = self._prefill_read_tokens = 0.0
 
@@ -52,7 +52,8 @@ class GainMeter:
             self._prefill_s += seconds
             self._prefill_read_tokens += work.caught_up_tokens
             return
-        self._plain_steps += not (work.passes or work.longest or work.prefill_tokens)
+        if not (work.passes or work.longest or work.prefill_tokens):
+            self._plain_steps += 1
         kind = (
             work.passes,
             work.longest,
@@ -68,7 +69,7 @@ class GainMeter:
             self._age()
 
     def read(self, cost: StepCost) -> Gain:
-        if self._plain_steps < FEWEST_PLAIN_STEPS or not self._kinds:
+        if self._plain_steps < MIN_PLAIN_STEPS or not self._kinds:
             return UNKNOWN
         works, weights = [], []  # A weight is how often that work is done: as things went, and at K=0.
         for (_, _, is_equal, *_), (steps, saved, *sums) in self._kinds.items():
@@ -84,7 +85,7 @@ class GainMeter:
         at_k_0_s = at_k_0.sum() + max(self._prefill_s - self._prefill_read_tokens * cost.read_s, 0.0)
         slope = at_k_0 / at_k_0_s - taken / taken_s
         deviation = math.sqrt(max(slope @ covariance @ slope, 0.0))
-        share = min(max(cost.noise / ROUGH_NOISE, LEAST_ERROR_SHARE), 1.0)
+        share = min(max(cost.noise / ROUGH_NOISE, MIN_ERROR_SHARE), 1.0)
         return Gain(float(at_k_0_s / taken_s), deviation * share)
 
     def _age(self) -> None:

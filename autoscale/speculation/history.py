@@ -10,11 +10,11 @@ from autoscale.speculation.messages import Step
 from autoscale.speculation.request_acceptance import RequestAcceptance
 
 MAX_PENDING_STEPS = 32
-MOST_SCORED = 32  # In a larger batch, requests take turns.
+MAX_SCORED_REQUESTS = 32  # In a larger batch, requests take turns.
 
 
 class DraftHistory:
-    """Steps are counted many at once, in `flush`: numpy's time goes on calls, not on elements."""
+    """Queues steps and counts them together in `flush`, because numpy's overhead is per call."""
 
     def __init__(self, max_k: int) -> None:
         self.by_position = Acceptance(max(max_k, 1))
@@ -29,16 +29,17 @@ class DraftHistory:
         self._queue(min(max(set(step.verified)), self._max_k), step)
 
     def record_scored(self, step: Step) -> None:
-        """For drafts that were cut by confidence. The tokens that were verified are only the easy ones."""
+        """For drafts cut by confidence. It counts cut tokens too, since only the easy ones are verified."""
         self._turn += 1
-        stride = 1 + len(step.trials) // MOST_SCORED
+        stride = 1 + len(step.trials) // MAX_SCORED_REQUESTS
         requests, tried, hits = tuple(step.trials)[self._turn % stride :: stride], [], []
         for request in requests:
             trials = step.trials[request]
             for confidence, accepted in trials:
                 self.by_confidence.record(confidence, accepted)
             tried.append(len(trials))
-            hits.append(len(trials) - (not trials[-1][1]))  # Only the last can be wrong.
+            _, last_accepted = trials[-1]  # Only the last can be wrong.
+            hits.append(len(trials) if last_accepted else len(trials) - 1)
         scored = Step(step.load, step.drafted, tuple(tried), tuple(hits), step.seconds, requests)
         self._queue(self._max_k if tried else 0, scored)
 
@@ -68,5 +69,5 @@ class DraftHistory:
 
 
 def _joined(rows: Iterable[tuple[int, ...]]) -> Counts:
-    """Through bytes, which is several times faster than having numpy read the integers."""
+    """Concatenates through bytes, which is several times faster than having numpy read the integers."""
     return np.frombuffer(b"".join(map(bytes, rows)), np.uint8)

@@ -19,7 +19,7 @@ class KalmanState:
         self._memory_steps = memory_steps
 
     def adopt(self, mean: Sequence[float]) -> None:
-        """Take another's mean, unless it has the wrong size or is out of all reason."""
+        """Take another replica's mean, unless it has the wrong size or implausible values."""
         if len(mean) == len(self.mean) and all(abs(value) < 50 for value in mean):
             self.mean = np.array(mean, dtype=float)
             self.covariance = self._prior * ADOPTED_VARIANCE
@@ -40,15 +40,15 @@ class KalmanState:
         return covariance
 
     def update(self, slope: Floats, error: float, noise: float) -> None:
-        """A measurement of `slope @ mean`, with variance `noise`, exceeded it by `error`."""
-        leverage = self.covariance.dot(slope)
-        gain = leverage / (slope.dot(leverage) + noise)
+        """Learn from a measurement that exceeded the prediction by `error`. `noise` is its variance."""
+        cross_covariance = self.covariance.dot(slope)
+        gain = cross_covariance / (slope.dot(cross_covariance) + noise)
         self.mean += gain * error
-        self.covariance -= gain[:, None] * leverage
+        self.covariance -= gain[:, None] * cross_covariance
 
     def update_many(self, slopes: Floats, errors: Floats, noises: Floats) -> None:
-        leverage = slopes @ self.covariance
-        gain = np.linalg.solve(leverage @ slopes.T + np.diag(noises), leverage)
+        cross_covariance = slopes @ self.covariance
+        gain = np.linalg.solve(cross_covariance @ slopes.T + np.diag(noises), cross_covariance)
         self.mean += errors @ gain
-        covariance = self.covariance - leverage.T @ gain
-        self.covariance = (covariance + covariance.T) / 2  # Rounding would otherwise compound.
+        covariance = self.covariance - cross_covariance.T @ gain
+        self.covariance = (covariance + covariance.T) / 2  # Rounding errors would make it asymmetric.

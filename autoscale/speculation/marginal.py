@@ -12,13 +12,13 @@ from typing import Self
 
 from autoscale.speculation.cost import StepCost, Work
 
-BANDS = (0.15, 0.25, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97)  # Their edges, in the drafter's own probability.
+BANDS = (0.15, 0.25, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97)  # Band edges, in the drafter's own probability.
 PRIOR_TRIALS, MEMORY_TRIALS, OVERALL_TRIALS = 8, 200, 50
-FIRST_GUESS = 0.8
+PRIOR_CHANCE = 0.8
 
 
 def verifying_cost(cost: StepCost, whole: Work, tokens_per_s: float, kept_tokens: int = 0) -> float:
-    """The mean cost of each draft token that is saved by verifying only `kept_tokens` of this step's."""
+    """The cost of verifying one draft token, from the time saved by cutting a step to `kept_tokens`."""
     cut = whole._replace(longest=min(whole.longest, kept_tokens), draft_tokens=kept_tokens)
     (whole_s, cut_s), _ = cost.predict([whole, cut])
     return float(tokens_per_s * max(whole_s - cut_s, 0.0) / (whole.draft_tokens - kept_tokens))
@@ -29,7 +29,7 @@ class Calibration:
 
     def __init__(self) -> None:
         self.chances = [*BANDS, BANDS[-1]]
-        self.overall = FIRST_GUESS
+        self.overall = PRIOR_CHANCE
         self._trials = [PRIOR_TRIALS] * len(self.chances)
 
     def record(self, confidence: float, accepted: bool) -> None:
@@ -44,15 +44,16 @@ class MarginalCosts:
     """What a drafter needs to apply the rule by itself, a token at a time."""
 
     chances: tuple[float, ...]
-    """By band of confidence."""
+    """The chance of acceptance, by band of confidence."""
     verifying: float
     """The cost of verifying one draft token."""
     per_row: float
-    """Of one more request in a draft pass."""
+    """The cost of one more request in a draft pass."""
     per_pass: float
+    """The fixed cost of a draft pass."""
     tokens_per_s: float
-    next_chance: float = FIRST_GUESS
-    """Of a token that is not yet drafted."""
+    next_chance: float = PRIOR_CHANCE
+    """The chance that a token which has not been drafted yet will be accepted."""
 
     @classmethod
     def free(cls) -> Self:
@@ -68,7 +69,7 @@ class MarginalCosts:
         return self.chances[bisect(BANDS, confidence)]
 
     def appraise(self, chances: Iterable[float]) -> tuple[int, float]:
-        """How many of a draft's tokens earn their verification, and the tokens they should gain, net."""
+        """How many of a draft's tokens are worth verifying, and their expected net gain in tokens."""
         length, profit, survival = 0, 0.0, 1.0
         for chance in chances:
             survival *= chance

@@ -1,4 +1,4 @@
-"""What an engine tells the controller, and what it hears back."""
+"""The controller's inputs and outputs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -35,25 +35,25 @@ class Load:
     requests: tuple[str, ...] | None = None
     """The decoding requests that may get drafts. None means all of them, unnamed."""
     backlog_tokens: int = 0
-    """What a sleeping drafter would have to read before it could draft for them."""
+    """Tokens that a sleeping drafter must catch up on before it can draft for them."""
     matches: tuple[int, ...] = ()
     """For each of `requests`, how many of its last tokens repeat earlier text. Empty without lookup."""
     repeat_chances: tuple[float, ...] = ()
-    """That a repeat goes on for one more token, by the length of its match."""
+    """The chance that a repeat continues for one more token, by the length of its match."""
     reads_per_token: float = 0.0
-    """Prompt tokens that K=0 spares the drafter, for each token generated."""
+    """Prompt tokens that the drafter must read for each generated token, and can skip at K=0."""
     joining: int = 0
-    """Requests that have room in the batch, and will decode as soon as their prefills have had their turn."""
+    """Requests that have room in the batch, and will decode once they have been prefilled."""
     delivered: float = 1.0
-    """The share of the drafts asked for that come, and in time."""
+    """The share of requested drafts that arrive in time."""
     found: float = 1.0
     """The share of requests for which a search finds a draft. It changes the throughput, not the best K."""
     equal_drafts: bool = False
-    """The engine verifies one length in a step, so trimming a hard request's draft is no option."""
+    """The engine verifies one length in a step, so no request's draft can be trimmed."""
 
     @property
     def expected(self) -> int:
-        """The batch to plan for. One that is filling up would otherwise wake the drafter in vain."""
+        """The batch size to plan for. A batch that is still filling counts at the size it will reach."""
         return max(self.decoding, self.draftable) + self.joining
 
     @property
@@ -109,7 +109,7 @@ class Plan:
     lookup_lengths: tuple[int, ...] = ()
     """For a request that gets nothing from the drafter: how much of its repeat to verify, by its match."""
     costs: MarginalCosts | None = None
-    """If there are any, `lengths` are ceilings, and each draft ends where it stops paying."""
+    """If set, `lengths` are upper limits, and each draft ends where a token costs more than it gains."""
     threshold: float = 0.0
     """A worker that cuts drafts keeps the tokens that are this likely to be accepted. At 0 it keeps all."""
     wait_s: float = 0.0
@@ -121,7 +121,7 @@ class Explanation:
     k: int
     """The last plan's K."""
     best_k: int
-    """The settled choice, whatever is being probed or is pinned."""
+    """The K that is expected to be fastest, even while another is probed or pinned."""
     pinned: int | None
     reason: str
     tokens_per_s: dict[int, float]

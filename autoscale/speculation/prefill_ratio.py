@@ -1,4 +1,4 @@
-"""Prompt tokens for each generated token. A drafter that sleeps at K=0 is spared reading them."""
+"""Prompt tokens for each generated token. A drafter that sleeps at K=0 does not have to read them."""
 
 from collections.abc import Iterable
 
@@ -12,10 +12,10 @@ class PrefillRatio:
         self._past_prompts = self._past_generated = 0.0
 
     def update(self, batch: Iterable[tuple[str, int, int]]) -> float:
-        """Takes each request with its prompt tokens yet to be computed, and the tokens it has generated.
+        """The ratio, given each running request's ID, uncomputed prompt tokens and generated tokens.
 
-        Finished requests tell how long answers are. The running ones' ratio can only fall, so it is a
-        ceiling: a long answer is not held back by the short ones before it.
+        Finished requests give the estimate. The running requests' own ratio can only fall, so it is an
+        upper limit. That lets a long answer get drafts even if the answers before it were short.
         """
         prompts = generated = 0
         for request, uncomputed, so_far in batch:

@@ -1,4 +1,4 @@
-"""When to try a plan that looks worse than the best, in case it is not."""
+"""Exploration: when to try a plan that is predicted to be slower, in case the prediction is wrong."""
 
 import math
 import random
@@ -7,15 +7,17 @@ from typing import NamedTuple
 
 from autoscale.speculation.forecast import Forecast, Option
 
-FEWEST_STEPS, MOST_STEPS = 2, 6  # A probe that loses little runs longer, and learns more for one switch.
-REST_STEPS = 3  # A probe's results come late, and the next one should know them.
+MIN_STEPS, MAX_STEPS = 2, 6  # A probe's length. One that loses little in each step runs longer.
+REST_STEPS = 3  # The pause between probes, because a step's results arrive a few steps late.
 HORIZON_STEPS = 200  # How long a discovery is expected to stay useful.
 BUDGET = 0.01  # The share of time that probes may lose.
-SAVINGS_STEPS = 3.0  # What there is at first, and the most that is saved, unless a probe needs more.
-SWITCH_STEPS = 0.3  # Charged on every probe, so that options that tie do not take turns for ever.
-AUDIT_SHARE = 0.004  # A model can be sure and wrong, so this share goes on trying every K in turn.
-WAKE_SHARE = 0.007  # This goes on the cheapest way out of K=0, where nothing else shows a recovery.
-TIMING_SHARE = 0.007  # At most this goes on timing K=0, which cannot win, so that the gain over it is known.
+SAVINGS_STEPS = 3.0  # The initial budget, and the most that is saved up unless a probe needs more.
+SWITCH_STEPS = 0.3  # Charged on every probe, so that equally good options are not probed for ever.
+AUDIT_SHARE = 0.004  # The share of time for trying every K in turn, since a model can be sure and wrong.
+RECOVERY_SHARE = (
+    0.007  # The share for drafting at K=0, where nothing else shows that a drafter has recovered.
+)
+TIMING_SHARE = 0.007  # The largest share for timing K=0, so that the gain over it can be reported.
 TIMING_STEPS, TIMING_REST_STEPS = 5, 32
 
 
@@ -71,7 +73,7 @@ class Prober:
         undecided: bool,
         useless: bool = False,
     ) -> Probe | None:
-        """A `useless` drafter is probed for its recovery alone, since no cost could make it pay."""
+        """The best probe for its cost, if any. A `useless` drafter is only probed for recovery."""
         if self._credit <= 0 or self._step < self._rest_until:
             return None
         base = forecast.options.index(best)
@@ -84,7 +86,7 @@ class Prober:
         ):
             if option != best and option.k in choices:
                 loss = duration * max(1 - ratio, 1e-3)
-                steps = max(FEWEST_STEPS, min(int(overhead / loss), MOST_STEPS))
+                steps = max(MIN_STEPS, min(int(overhead / loss), MAX_STEPS))
                 probes.append(probe := Probe(option, steps, overhead + steps * loss))
                 learnable = deviation**2 / math.hypot(deviation, noise / 3)
                 value = HORIZON_STEPS * _expected_improvement(math.log(ratio), learnable)
@@ -94,7 +96,9 @@ class Prober:
             return None
         if not best.k:
             cheapest = min(probes, key=lambda probe: probe.cost)
-            values[cheapest] += cheapest.cost if undecided else WAKE_SHARE * (self._step - self._last_draft)
+            values[cheapest] += (
+                cheapest.cost if undecided else RECOVERY_SHARE * (self._step - self._last_draft)
+            )
 
         probe = max(probes, key=lambda probe: values[probe] / probe.cost)
         self._savings = max(SAVINGS_STEPS, overhead)

@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 SHORTEST_MATCH, LONGEST_MATCH = 2, 16  # Longer matches count as the longest.
-SEARCHES_PER_STEP = 16  # A search reads the whole text, so a large batch takes turns.
+SEARCHES_PER_STEP = 16  # A search reads the whole text, so requests in a large batch take turns.
 PRIOR_TRIALS, MEMORY_TRIALS = 8, 200
 _WIDTH = array("I").itemsize
 
 
 @dataclass
 class Repeat:
-    """One request's text. Its last `match` tokens stood `distance` tokens earlier too."""
+    """One request's text. Its last `match` tokens also occur `distance` tokens earlier."""
 
     distance: int = 0
     match: int = 0
@@ -49,7 +49,7 @@ class Repeats:
 
     @property
     def chances(self) -> tuple[float, ...]:
-        """That a repeat goes on for one more token, by the length of its match."""
+        """The chance that a repeat continues for one more token, by the length of its match."""
         return tuple(self._chances)
 
     def follow(self, texts: Sequence[tuple[str, Sequence[int]]]) -> dict[str, Repeat]:

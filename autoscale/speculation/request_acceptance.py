@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from autoscale.speculation.acceptance import Counts
 from autoscale.speculation.kalman import Floats
 
-MEMORY_STEPS = 60  # A request that gets no drafts fades back to the average, and so is tried again.
+MEMORY_STEPS = 60  # The estimate for a request without drafts decays to the average, so it is tried again.
 
 
 class RequestAcceptance:
-    """Fading counts of each request's reached and accepted draft tokens. Column 0 is for unknown requests."""
+    """Decaying counts of each request's reached and accepted tokens. Column 0 is for unknown requests."""
 
     def __init__(self) -> None:
         self._columns: dict[str, int] = {}
@@ -49,12 +49,12 @@ class RequestAcceptance:
         self._counts[:, 0] = 0
 
     def relative(self, requests: Sequence[str]) -> Floats | None:
-        """Each request's acceptance over the batch's, or None if luck explains their differences."""
+        """Each request's acceptance over the batch's, or None if chance explains their differences."""
         reached, accepted = self._counts[:, self._find(requests)]
         total, tried = reached.sum(), np.count_nonzero(reached > 1)
         if tried < 2 or not 0.01 < (mean := accepted.sum() / total) < 0.99:
             return None
-        # Empirical Bayes: the spread beyond binomial luck says how far to trust a request's own record.
+        # Empirical Bayes: the variance beyond binomial noise says how far to trust a request's own counts.
         spread = ((accepted - mean * reached) ** 2 / (reached + 1e-9)).sum() / (mean * (1 - mean))
         excess = (spread - tried) / total
         if excess < 0.03:

@@ -57,7 +57,8 @@ def _run(batch: Batch, seed: int) -> float:
             del running[request]
         while len(running) < REQUESTS:
             hard, repeating = rng.random() < batch.hard_share, rng.random() < batch.repeating_share
-            running[f"{rng.getrandbits(64):x}"] = 0.15 if hard else 0.85, repeating * rng.randint(2, 16)
+            match = rng.randint(2, 16)
+            running[f"{rng.getrandbits(64):x}"] = 0.15 if hard else 0.85, match if repeating else 0
         requests = tuple(running)
         matches = tuple(match for _, match in running.values()) if chances else ()
         load = Load(REQUESTS, 0, 1000 * REQUESTS, 0, requests, matches=matches, repeat_chances=chances)
@@ -81,6 +82,7 @@ def _run(batch: Batch, seed: int) -> float:
             controller.forget(request)
         plan = controller.plan(load)
         controller.observe(step)
-        spent_s += (time.perf_counter() - began) * (number >= 0)
+        if number >= 0:
+            spent_s += time.perf_counter() - began
         lengths = dict(zip(requests, plan.lengths, strict=True))
     return spent_s / STEPS

@@ -1,4 +1,4 @@
-"""How long the link to a pool takes in a step: both of its real ends, around a simulated drafter."""
+"""Measures the time that the link to a pool takes in a step, with both real ends and a simulated drafter."""
 
 import gc
 import multiprocessing
@@ -30,9 +30,9 @@ class LinkTime:
 
     requests: int
     link_s: Spread
-    """What the target waits, less the pool's work on the ask: encoding, sockets, threads and validation."""
+    """The target's wait minus the pool's work: encoding, encryption, sockets and validation."""
     wait_s: Spread
-    """With that work, in which the drafter's passes take no time."""
+    """The whole wait, including the pool's batching. The simulated drafter's passes take no time."""
 
 
 def measure_link(repeats: int) -> LinkTime:
@@ -61,22 +61,22 @@ def _pool(secret: bytes, port: Connection) -> None:
     serve_targets(CAPACITY, guess, "127.0.0.1", "simulated", secret, report)
 
 
-def _run(address: Address, chance: random.Random) -> tuple[float, float]:
+def _run(address: Address, rng: random.Random) -> tuple[float, float]:
     client, costs = PoolClient(VOCABULARY), MarginalCosts.free()
     client.connect(address)
     while not client.is_ready:
         if problem := client.state().problem:
             raise UserError(f"the link could not be made: {problem}")
         time.sleep(0.01)
-    news = {secrets.token_hex(20): chance.choices(range(VOCABULARY), k=50) for _ in range(REQUESTS)}
+    unsent = {secrets.token_hex(20): rng.choices(range(VOCABULARY), k=50) for _ in range(REQUESTS)}
     waits = []
     for _ in range(STEPS):
-        jobs = [Job(request, client.sent.get(request, 0), tokens, K) for request, tokens in news.items()]
+        jobs = [Job(request, client.sent.get(request, 0), tokens, K) for request, tokens in unsent.items()]
         began = time.perf_counter()
         drafts = client.ask(jobs, costs, wait_s=5.0)
         waits.append(time.perf_counter() - began)
         for draft in drafts:
-            news[draft.request] = [*draft.tokens[: chance.randint(0, K)], chance.randrange(VOCABULARY)]
+            unsent[draft.request] = [*draft.tokens[: rng.randint(0, K)], rng.randrange(VOCABULARY)]
         time.sleep(VERIFY_S)
     state = client.state()
     if state.drafts != REQUESTS * STEPS:

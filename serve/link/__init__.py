@@ -1,1 +1,1 @@
-"""The connection between a target's engine and a pool replica. No draft passes through Ray."""
+"""The encrypted TCP connection between a target's engine and a pool replica. See `docs/pool.md`."""

@@ -1,24 +1,25 @@
 """A target's connection to one pool replica.
 
-The engine's own thread sends and receives, which saves two wake-ups a step, but only until its deadline.
-A second thread connects, and finishes whatever is left then.
+The engine's own thread sends and receives, which saves two thread wake-ups a step, but only until its
+deadline. A background thread connects, and finishes whatever is left at the deadline.
 """
 
 import contextlib
-import hmac
-import secrets
 import socket
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeVar
 
 from serve.link import wire
+from serve.link.encryption import KeyExchange
 from serve.link.wire import LinkError
 
-SILENCE_S = 10.0  # A pool that takes longer over anything is given up.
-MOST_QUEUED = 4
+TIMEOUT_S = 10.0  # The link is closed if a background task takes longer.
+MAX_PENDING_TASKS = 4
+
+Expected = TypeVar("Expected", bound=wire.Message)
 
 
 @dataclass(frozen=True)
@@ -31,96 +32,104 @@ class Address:
 
 class Link:
     def __init__(self, address: Address) -> None:
-        self.welcome: wire.Welcome | None = None
+        self.drafter: wire.DrafterInfo | None = None
         self.problem: str | None = None
+        """Why the link was closed."""
         self._socket = socket.socket(socket.AF_INET6 if ":" in address.host else socket.AF_INET)
-        self._parser = wire.Parser()
+        self._codec = wire.Codec()
         self._thread = ThreadPoolExecutor(1, "pool-link")
-        self._chores: list[Future[None]] = []
-        self._overdue = self._later(lambda: self._greet(address))
+        self._pending: list[Future[None]] = []
+        self._awaited_reply = self._in_background(lambda: self._handshake(address))
 
     @property
     def is_open(self) -> bool:
-        return self.welcome is not None and self.problem is None
+        return self.drafter is not None and self.problem is None
 
     @property
     def is_ready(self) -> bool:
-        """Not while an answer is overdue. So a frozen pool is waited for once, and nothing piles up."""
-        self._chores = [chore for chore in self._chores if not chore.done()]
-        return self.is_open and self._overdue.done() and len(self._chores) < MOST_QUEUED
+        """False while a reply is overdue, so a frozen pool is waited for once and no queries pile up."""
+        self._pending = [task for task in self._pending if not task.done()]
+        return self.is_open and self._awaited_reply.done() and len(self._pending) < MAX_PENDING_TASKS
 
-    def send(self, ask: wire.Ask) -> wire.Answer | None:
-        """It returns within `ask.wait_s`: with None if no answer is wanted, or if none has come."""
-        deadline, unsent = time.monotonic() + ask.wait_s, memoryview(wire.encode(ask))
-        if not (self._chores and wait(self._chores, ask.wait_s).not_done):
+    def send(self, query: wire.DraftQuery) -> wire.DraftReply | None:
+        """Returns within `query.wait_s`, with None if no reply is wanted or none has come."""
+        if not self.is_open:
+            return None
+        deadline, wants_reply = time.monotonic() + query.wait_s, query.wait_s > 0
+        unsent = memoryview(self._codec.encode(query))
+        if self._wait_for_pending(deadline):
             with self._closing_on_error(), contextlib.suppress(TimeoutError, BlockingIOError):
                 while unsent:
                     unsent = unsent[self._until(deadline).send(unsent) :]
-                answer: wire.Answer | None = self._receive(wire.Answer, deadline) if ask.wait_s else None
-                return answer
-        chore = self._later(lambda: self._finish(unsent, answered=ask.wait_s > 0))
-        self._overdue = chore if ask.wait_s else self._overdue
+                return self._receive(wire.DraftReply, deadline) if wants_reply else None
+        task = self._in_background(lambda: self._finish(unsent, wants_reply))
+        if wants_reply:
+            self._awaited_reply = task
         return None
 
-    def notice_a_hang_up(self) -> None:
-        """A pool says nothing unasked, so whatever can be read from an idle link is its end."""
-        if self.is_ready and not self._chores:
+    def check_for_disconnect(self) -> None:
+        """A pool sends only replies, so anything readable on an idle link means that the pool closed it."""
+        if self.is_ready and not self._pending:
             with self._closing_on_error(), contextlib.suppress(TimeoutError, BlockingIOError):
                 self._receive(wire.Refused, 0.0)
 
     def close(self, problem: str) -> None:
         self.problem = self.problem or problem
+        # This wakes the background thread. It may still be using the socket, so only `__del__` closes that.
         with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)  # Wakes the other thread. Closing is left to `__del__`.
+            self._socket.shutdown(socket.SHUT_RDWR)
 
     def __del__(self) -> None:
         self._socket.close()
 
-    def _later(self, work: Callable[[], None]) -> Future[None]:
-        def chore() -> None:
+    def _in_background(self, work: Callable[[], None]) -> Future[None]:
+        def task() -> None:
             with self._closing_on_error():
                 work()
 
-        self._chores.append(self._thread.submit(chore))
-        return self._chores[-1]
+        self._pending.append(self._thread.submit(task))
+        return self._pending[-1]
+
+    def _wait_for_pending(self, deadline: float) -> bool:
+        """Returns whether the background thread is done with the socket by the deadline."""
+        return not self._pending or not wait(self._pending, deadline - time.monotonic()).not_done
 
     @contextlib.contextmanager
     def _closing_on_error(self) -> Iterator[None]:
         try:
             yield
         except TimeoutError:
-            self.close(f"it has been silent for {SILENCE_S:g} s")
+            self.close(f"it has been silent for {TIMEOUT_S:g} s")
         except ConnectionResetError:
             self.close("it closed the link")
+        except wire.WrongKeyError:
+            self.close("it is another pool, or lacks this cluster's secret")
         except (LinkError, OSError) as error:
             self.close(str(error))
 
-    def _greet(self, address: Address) -> None:
-        deadline, nonce = time.monotonic() + SILENCE_S, secrets.token_bytes(wire.NONCE_BYTES)
+    def _handshake(self, address: Address) -> None:
+        deadline = time.monotonic() + TIMEOUT_S
+        exchange = KeyExchange("target", address.pool, address.secret)
         self._until(deadline).connect((address.host, address.port))
-        wire.tune(self._socket)
-        self._socket.sendall(wire.encode(wire.Hello(nonce)))
-        challenge = self._receive(wire.Challenge, deadline)
-        nonces = nonce + challenge.nonce
-        if not hmac.compare_digest(challenge.proof, wire.proof(address.secret, "pool", address.pool, nonces)):
-            raise LinkError("it is another pool, or lacks this cluster's secret")
-        self._socket.sendall(
-            wire.encode(wire.Proof(wire.proof(address.secret, "target", address.pool, nonces)))
-        )
-        self.welcome = self._receive(wire.Welcome, deadline)
-        self._parser.trusted = True
+        wire.set_tcp_options(self._socket)
+        self._socket.sendall(self._codec.encode(wire.Hello(exchange.public_key)))
+        self._codec.start_encryption(exchange, self._receive(wire.Hello, deadline))
+        drafter = self._receive(wire.DrafterInfo, deadline)
+        self._socket.sendall(self._codec.encode(wire.Confirm()))
+        self.drafter = drafter
 
-    def _finish(self, unsent: memoryview, answered: bool) -> None:
-        deadline = time.monotonic() + SILENCE_S
+    def _finish(self, unsent: memoryview, wants_reply: bool) -> None:
+        deadline = time.monotonic() + TIMEOUT_S
         self._until(deadline).sendall(unsent)
-        if answered:
-            self._receive(wire.Answer, deadline)  # The text has moved on, so it is of no use.
+        if wants_reply:
+            self._receive(wire.DraftReply, deadline)  # Discarded: the requests have moved on.
 
-    def _receive(self, kind: type, deadline: float) -> Any:
-        while (message := self._parser.take()) is None:
-            if not (data := self._until(deadline).recv(1 << 16)):
+    def _receive(self, kind: type[Expected], deadline: float) -> Expected:
+        while (message := self._codec.next_message()) is None:
+            data = self._until(deadline).recv(1 << 16)
+            if not data:
                 raise LinkError("it closed the link")
-            self._parser.feed(data)
+            self._codec.feed(data)
         if isinstance(message, wire.Refused):
             raise LinkError(f"it refused: {message.reason:.200}")
         if not isinstance(message, kind):
@@ -128,6 +137,6 @@ class Link:
         return message
 
     def _until(self, deadline: float) -> socket.socket:
-        """The socket, which blocks until then at most."""
+        """Returns the socket, set to block until the deadline at most."""
         self._socket.settimeout(max(deadline - time.monotonic(), 0.0))
         return self._socket

@@ -1,1 +1,1 @@
-"""Drafters on devices of their own, and the link that targets reach them by. See `docs/pool.md`."""
+"""A drafter on devices of its own, which serves any number of targets. See `docs/pool.md`."""

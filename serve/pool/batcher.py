@@ -1,6 +1,6 @@
 """Decides what each pass of the pool's drafter works on, across all targets.
 
-Targets that are waiting come first. The time that is left goes on reading prompts, and on drafting ahead.
+Targets that are waiting for drafts come first. Spare time goes to prefilling prompts and drafting ahead.
 """
 
 import heapq
@@ -10,45 +10,56 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from autoscale.speculation.marginal import MarginalCosts
-from serve.link import wire
-from serve.link.wire import LinkError
-from serve.pool.sequence import Blocks, Line, Sequence
+from serve.link.wire import DraftQuery, DraftReply, LinkError
+from serve.pool.request import BlockAllocator, Continuation, PoolRequest
 from serve.protocol.drafts import Guess, Row
 
-MOST_REQUESTS = 4096  # Of one target.
-MOST_BRANCHES = 7
-IDLE_S = 5.0  # A request that has not been heard of for this long gives its KV cache to one that needs it.
-READ_EVERY_PASSES = 8  # However many targets wait, long prompts are read this often.
-PATIENCE_SHARE = 0.8  # The rest of a target's wait is left for the way back.
+MAX_REQUESTS_PER_TARGET = 4096
+MAX_BRANCHES = 7
+IDLE_S = 5.0  # A request with no query for this long can be evicted when the KV cache is full.
+PREFILL_EVERY_PASSES = 8  # Long prompts get a chunk this often, even while targets are always waiting.
+DRAFTING_SHARE = 0.8  # Of a target's wait. The rest is left for the reply to reach it.
 
 
 class Capacity(NamedTuple):
-    """What the drafter's engine has room for."""
+    """The sizes and limits of the drafter's engine."""
 
     blocks: int
     block_size: int
     reach: int
+    """The longest context, in tokens."""
     vocabulary: int
     state_bytes: int
+    """The size of the target's hidden states for one token. 0 unless the drafter is a head."""
     tokens: int
-    """In one pass, as are the next two."""
+    """The most tokens in one pass."""
     rows: int
+    """The most rows in one pass."""
     rows_ahead: int
+    """The most rows in one pass that draft ahead."""
 
 
 class Pass(NamedTuple):
+    """The input of one forward pass of the drafter."""
+
     rows: list[Row]
     tables: list[list[int]]
+    """Each row's block table."""
     copies: list[tuple[int, int]]
-    """Blocks to copy first, each from and to."""
+    """KV blocks to copy before the pass, as (source, destination)."""
 
 
 @dataclass(frozen=True)
-class _Waiting:
-    sequences: dict[str, Sequence]
-    ask: wire.Ask
-    since: float
+class _PendingQuery:
+    query: DraftQuery
+    requests: dict[str, PoolRequest]
+    """Those that want a draft."""
+    arrived_at: float
     prepared: int
+    """How many of them had their draft ready on arrival."""
+
+
+_Candidate = tuple[PoolRequest, Continuation]  # For a row in the next pass.
 
 
 class Batcher:
@@ -56,16 +67,16 @@ class Batcher:
         self,
         capacity: Capacity,
         run: Callable[[Pass], list[Guess]],
-        answer: Callable[[Hashable, wire.Answer], None],
+        send_reply: Callable[[Hashable, DraftReply], None],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._capacity, self._run, self._answer, self._clock = capacity, run, answer, clock
+        self._capacity, self._run, self._send_reply, self._clock = capacity, run, send_reply, clock
         self._is_head = capacity.state_bytes > 0
-        self._blocks = Blocks(capacity.blocks, capacity.block_size)
-        self._by_target: dict[Hashable, dict[str, Sequence]] = {}
-        self._waiting: dict[Hashable, _Waiting] = {}
-        self._pass_s = 0.0
-        self._urgent_passes = 0
+        self._allocator = BlockAllocator(capacity.blocks, capacity.block_size)
+        self._by_target: dict[Hashable, dict[str, PoolRequest]] = {}
+        self._pending: dict[Hashable, _PendingQuery] = {}
+        self._decode_pass_s = 0.0  # A moving average.
+        self._urgent_passes = 0  # How many passes in a row a target has been waiting for.
         self.passes = 0
         self.answering_s = self.preparing_s = 0.0
 
@@ -75,154 +86,175 @@ class Batcher:
 
     @property
     def kv_use(self) -> float:
-        return 1 - len(self._blocks.free) / self._blocks.count
+        return 1 - len(self._allocator.free) / self._allocator.count
 
-    def take(self, target: Hashable, ask: wire.Ask) -> None:
-        """Raises LinkError if the target has lost count of what it sent."""
-        if target in self._waiting:
-            raise LinkError("the last ask has not been answered yet")
-        sequences, now, wanted = self._by_target.setdefault(target, {}), self._clock(), {}
-        self._end(sequences, ask.ended)
-        for job in ask.jobs:
-            if not job.start:
-                self._end(sequences, [job.request])
-                sequences[job.request] = Sequence(self._blocks, ask.costs)
-            if job.request not in sequences or job.start != sequences[job.request].received:
-                raise LinkError("a text does not go on from where it stopped")
-            if max(job.tokens, default=0) >= (
-                size := self._capacity.vocabulary
-            ):  # A tokenizer may have more.
-                job.tokens[:] = [min(token, size - 1) for token in job.tokens]
-            sequence = sequences[job.request]
-            sequence.extend(job, ask.costs)
-            sequence.touched = now
-            wanted[job.request] = sequence
-        if len(sequences) > MOST_REQUESTS:
-            raise LinkError(f"a target may have {MOST_REQUESTS} requests here at most")
-        wanted = {request: sequence for request, sequence in wanted.items() if sequence.length}
-        if ask.wait_s > 0:
-            begun = [sequence for sequence in wanted.values() if sequence.trunk.ahead]
-            prepared = len(begun) - len(self._unfinished(begun, ask.costs))
-            self._waiting[target] = _Waiting(wanted, ask, now, prepared)
+    def add_query(self, target: Hashable, query: DraftQuery) -> None:
+        """Raises `LinkError` if the query does not follow on from the target's earlier ones."""
+        if target in self._pending:
+            raise LinkError("the last query has not been answered yet")
+        now = self._clock()
+        updated = self._update_requests(self._by_target.setdefault(target, {}), query, now)
+        wanted = {request_id: request for request_id, request in updated.items() if request.draft_length}
+        if query.wait_s > 0:
+            begun = [request for request in wanted.values() if request.main.drafted]
+            prepared = len(begun) - len(self._unfinished(begun, query.costs))
+            self._pending[target] = _PendingQuery(query, wanted, now, prepared)
         else:
-            for sequence in wanted.values():
-                self._look_ahead(sequence, verified=0)
+            for request in wanted.values():
+                self._start_drafting_ahead(request, verified=0)
 
-    def leave(self, target: Hashable) -> None:
-        self._waiting.pop(target, None)
-        sequences = self._by_target.pop(target, {})
-        self._end(sequences, list(sequences))
+    def remove_target(self, target: Hashable) -> None:
+        self._pending.pop(target, None)
+        requests = self._by_target.pop(target, {})
+        self._free(requests, list(requests))
 
-    def work(self) -> bool:
-        """Answer, or else make one pass. False if there is nothing to do."""
-        began, lines = self._clock(), []
-        for target, waiting in list(self._waiting.items()):
-            if needed := self._needed_by(waiting):
-                lines += needed
-            else:
+    def step(self) -> bool:
+        """Sends one reply, or else runs one pass. Returns False if there was nothing to do."""
+        began, urgent = self._clock(), []
+        for target, pending in list(self._pending.items()):
+            needed = self._needed_by(pending)
+            if not needed:
                 self._reply(target)
-                return True  # Another target may have asked meanwhile.
-        urgent = bool(lines)
-        self._urgent_passes = (self._urgent_passes + 1) * urgent
-        if urgent and self._urgent_passes % READ_EVERY_PASSES == 0:
-            lines += [(each, each.trunk) for each in self._active() if each.unread > self._capacity.tokens]
-        if not self._make_pass(lines or self._background()):
-            for target in list(self._waiting):
+                return True  # The caller polls first, since another query may have come meanwhile.
+            urgent += needed
+        if not urgent:
+            self._urgent_passes = 0
+            ran = self._run_pass(self._background())
+            if ran:
+                self.preparing_s += self._clock() - began
+            return ran
+        self._urgent_passes += 1
+        if self._urgent_passes % PREFILL_EVERY_PASSES == 0:
+            urgent += [
+                (each, each.main) for each in self._active() if each.uncomputed > self._capacity.tokens
+            ]
+        if self._run_pass(urgent):
+            self.answering_s += self._clock() - began
+        else:  # None of them has room to go on, so waiting longer would gain nothing.
+            for target in list(self._pending):
                 self._reply(target)
-            return urgent
-        self.answering_s += (self._clock() - began) * urgent
-        self.preparing_s += (self._clock() - began) * (not urgent)
         return True
 
-    def _needed_by(self, waiting: _Waiting) -> list[tuple[Sequence, Line]]:
-        if self._clock() + self._pass_s > waiting.since + PATIENCE_SHARE * waiting.ask.wait_s:
-            return []
-        needed = self._unfinished(waiting.sequences.values(), waiting.ask.costs)
-        return [(each, each.trunk) for each in sorted(needed, key=lambda each: each.unread)]
+    def _update_requests(
+        self, requests: dict[str, PoolRequest], query: DraftQuery, now: float
+    ) -> dict[str, PoolRequest]:
+        """Applies a query to its target's requests, and returns those that it has a job for."""
+        updated, last_token = {}, self._capacity.vocabulary - 1
+        self._free(requests, query.ended)
+        for job in query.jobs:
+            if job.start == 0:
+                self._free(requests, [job.request])
+                requests[job.request] = PoolRequest(self._allocator, query.costs)
+            request = requests.get(job.request)
+            if request is None or job.start != request.received:
+                raise LinkError("a text does not go on from where it stopped")
+            if max(job.tokens, default=0) > last_token:  # The target's vocabulary may be larger.
+                job.tokens[:] = [min(token, last_token) for token in job.tokens]
+            request.extend(job, query.costs)
+            request.updated_at = now
+            updated[job.request] = request
+        if len(requests) > MAX_REQUESTS_PER_TARGET:
+            raise LinkError(f"a target may have {MAX_REQUESTS_PER_TARGET} requests here at most")
+        return updated
 
-    def _unfinished(self, sequences: Iterable[Sequence], costs: MarginalCosts) -> list[Sequence]:
-        """Those whose next token is worth keeping the target waiting for."""
+    def _needed_by(self, pending: _PendingQuery) -> list[_Candidate]:
+        """The rows that a query still needs. There are none if another pass would miss its deadline."""
+        if self._clock() + self._decode_pass_s > pending.arrived_at + DRAFTING_SHARE * pending.query.wait_s:
+            return []
+        needed = self._unfinished(pending.requests.values(), pending.query.costs)
+        return [(each, each.main) for each in sorted(needed, key=lambda each: each.uncomputed)]
+
+    def _unfinished(self, requests: Iterable[PoolRequest], costs: MarginalCosts) -> list[PoolRequest]:
+        """The requests whose next draft token is worth keeping the target waiting for."""
         short = [
-            sequence
-            for sequence in sequences
-            if len(sequence.trunk.ahead) < sequence.length and sequence.unread <= self._capacity.tokens
+            request
+            for request in requests
+            if len(request.main.drafted) < request.draft_length
+            and request.uncomputed <= self._capacity.tokens
         ]
-        costs = replace(costs, per_row=0.0, per_pass=costs.tokens_per_s * self._pass_s)
-        chosen = set(costs.worth_a_pass([sequence.trunk.survival for sequence in short]))
-        return [each for row, each in enumerate(short) if row in chosen or not each.trunk.ahead]
+        costs = replace(costs, per_row=0.0, per_pass=costs.tokens_per_s * self._decode_pass_s)
+        chosen = set(costs.worth_a_pass([request.main.survival for request in short]))
+        return [each for row, each in enumerate(short) if row in chosen or not each.main.drafted]
 
     def _reply(self, target: Hashable) -> None:
-        waiting = self._waiting.pop(target)
-        drafted = {sequence: sequence.draft(request) for request, sequence in waiting.sequences.items()}
-        drafts = [draft for draft, _ in drafted.values()]
-        self._answer(target, wire.Answer(drafts, waiting.prepared, self._clock() - waiting.since))
-        for sequence, (_, verified) in drafted.items():
-            self._look_ahead(sequence, verified)
+        pending = self._pending.pop(target)
+        results = {request: request.draft(request_id) for request_id, request in pending.requests.items()}
+        drafts = [draft for draft, _ in results.values()]
+        self._send_reply(target, DraftReply(drafts, pending.prepared, self._clock() - pending.arrived_at))
+        for request, (_, verified) in results.items():
+            self._start_drafting_ahead(request, verified)
 
-    def _look_ahead(self, sequence: Sequence, verified: int) -> None:
-        """The target will add one token of its own to those that it accepts."""
-        if self._is_head:  # It drafts from hidden states that do not exist yet.
-            sequence.length = 0
+    def _start_drafting_ahead(self, request: PoolRequest, verified: int) -> None:
+        if self._is_head:  # A head cannot: it needs hidden states that the target has yet to compute.
+            request.draft_length = 0
         else:
-            sequence.aim(verified + 1)
-            sequence.may_branch = True
+            request.start_draft_at(verified + 1)  # The target adds a bonus token to those that it accepts.
+            request.may_branch = True
 
-    def _all(self) -> list[Sequence]:
-        return [sequence for group in self._by_target.values() for sequence in group.values()]
+    def _all(self) -> list[PoolRequest]:
+        return [request for requests in self._by_target.values() for request in requests.values()]
 
-    def _active(self) -> list[Sequence]:
-        recent = self._clock() - IDLE_S
-        return [sequence for sequence in self._all() if sequence.touched > recent]
+    def _active(self) -> list[PoolRequest]:
+        cutoff = self._clock() - IDLE_S
+        return [request for request in self._all() if request.updated_at > cutoff]
 
-    def _background(self) -> list[tuple[Sequence, Line]]:
-        active = self._active()
-        width, ahead = self._capacity.rows_ahead, []
-        for sequence in active:
-            if sequence.length and not sequence.unread:
-                sequence.branch(min(width // len(active), MOST_BRANCHES))
-                lines = (sequence.trunk, *sequence.branches)
-                ahead += [(sequence, line) for line in lines if sequence.is_wanted(line)]
-        likeliest = heapq.nlargest(width, ahead, key=lambda pair: pair[1].weight * pair[1].survival)
-        return likeliest + [(each, each.trunk) for each in active if each.unread]
+    def _background(self) -> list[_Candidate]:
+        """The work for when no target is waiting: the likeliest continuations, and then prefills."""
+        active, max_rows, ahead = self._active(), self._capacity.rows_ahead, []
+        for request in active:
+            if request.draft_length and not request.uncomputed:
+                request.branch(min(max_rows // len(active), MAX_BRANCHES))
+                continuations = (request.main, *request.branches)
+                ahead += [(request, each) for each in continuations if request.is_worth_extending(each)]
+        likeliest = heapq.nlargest(max_rows, ahead, key=lambda pair: pair[1].probability * pair[1].survival)
+        return likeliest + [(each, each.main) for each in active if each.uncomputed]
 
-    def _make_pass(self, lines: list[tuple[Sequence, Line]]) -> bool:
-        room, work = self._capacity.tokens, Pass([], [], [])
-        chosen: list[tuple[Sequence, Line]] = []
-        for sequence, line in self._with_blocks(lines):
-            if room > 0 and len(chosen) < self._capacity.rows:
-                work.rows.append(row := sequence.row(line, room))
-                work.tables.append(line.blocks)
-                if line.copy_of is not None:
-                    work.copies.append((line.copy_of, line.blocks[line.shared]))
-                    line.copy_of = None
-                chosen.append((sequence, line))
-                room -= len(row.tokens)
+    def _run_pass(self, candidates: list[_Candidate]) -> bool:
+        """Runs as many of the candidates as fit, in their order. Returns False if none does."""
+        token_budget, work = self._capacity.tokens, Pass([], [], [])
+        chosen: list[_Candidate] = []
+        for request, continuation in self._allocate(candidates):
+            if token_budget <= 0 or len(chosen) >= self._capacity.rows:
+                break
+            row = request.row(continuation, token_budget)
+            work.rows.append(row)
+            work.tables.append(continuation.blocks)
+            if continuation.copy_from is not None:
+                work.copies.append((continuation.copy_from, continuation.blocks[continuation.shared_blocks]))
+                continuation.copy_from = None
+            chosen.append((request, continuation))
+            token_budget -= len(row.tokens)
         if not chosen:
             return False
         began = self._clock()
-        for (sequence, line), row, guess in zip(chosen, work.rows, self._run(work), strict=True):
-            sequence.advance(line, row, guess)
+        for (request, continuation), row, guess in zip(chosen, work.rows, self._run(work), strict=True):
+            request.advance(continuation, row, guess)
         self.passes += 1
-        if self._capacity.tokens - room <= 2 * len(chosen):
-            self._pass_s += (self._clock() - began - self._pass_s) / 4
+        is_decode = self._capacity.tokens - token_budget <= 2 * len(chosen)
+        if is_decode:
+            self._decode_pass_s += (self._clock() - began - self._decode_pass_s) / 4
         return True
 
-    def _with_blocks(self, lines: list[tuple[Sequence, Line]]) -> list[tuple[Sequence, Line]]:
-        """Those that the KV cache has room for. Branches give way to trunks, and so do idle requests."""
-        trunks = [sequence for sequence, line in lines if line is sequence.trunk]
-        if crowded := [sequence for sequence in trunks if not sequence.settle()]:
-            in_use = {*self._active(), *trunks}
-            for sequence in self._all():
-                sequence.prune()
-                if sequence not in in_use:
-                    sequence.evict(keep_text=not self._is_head)
-            for sequence in crowded:
-                if not sequence.settle():  # Holding on, they would all stall together.
-                    sequence.evict(keep_text=not self._is_head)
-        return [(sequence, line) for sequence, line in lines if sequence.reserve(line, self._capacity.reach)]
+    def _allocate(self, candidates: list[_Candidate]) -> list[_Candidate]:
+        """Returns the candidates that get KV blocks. A full cache frees all branches and idle requests."""
+        needing = [request for request, continuation in candidates if continuation is request.main]
+        without_room = [request for request in needing if not request.allocate_whole_draft()]
+        if without_room:
+            in_use = {*self._active(), *needing}
+            for request in self._all():
+                request.free_branches()
+                if request not in in_use:
+                    request.evict(keep_tokens=not self._is_head)
+            for request in without_room:
+                if not request.allocate_whole_draft():  # If each kept its blocks, all could stall together.
+                    request.evict(keep_tokens=not self._is_head)
+        max_context = self._capacity.reach
+        return [
+            (request, each) for request, each in candidates if request.allocate_next_pass(each, max_context)
+        ]
 
     @staticmethod
-    def _end(sequences: dict[str, Sequence], requests: Iterable[str]) -> None:
-        for request in requests:
-            if sequence := sequences.pop(request, None):
-                sequence.evict(keep_text=False)
+    def _free(requests: dict[str, PoolRequest], request_ids: Iterable[str]) -> None:
+        for request_id in request_ids:
+            if request := requests.pop(request_id, None):
+                request.evict(keep_tokens=False)

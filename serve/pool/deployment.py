@@ -23,7 +23,7 @@ POOL_DEPLOYMENT = "pool"
 @boundary
 class Pool:
     async def __init__(self, version: str, name: str) -> None:  # type: ignore[misc]
-        """Its model is the pool's own, from `configs.schema.pool.pool_model`."""
+        """`version` names the pool's own model, as made by `configs.schema.pool.pool_model`."""
         bind_to_node_address()
         self._model = await asyncio.to_thread(replica_config.load, version)
         model = await asyncio.to_thread(on_this_host, self._model)

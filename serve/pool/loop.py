@@ -1,11 +1,11 @@
-"""A pool replica's one loop: hear the targets, then make a pass."""
+"""A pool replica's main loop: receive the targets' queries, then send a reply or run one pass."""
 
 import gc
 import time
 from collections.abc import Callable, Hashable
 
 from serve.link import wire
-from serve.link.listener import Listener, Peer
+from serve.link.server import Peer, PoolServer
 from serve.pool.batcher import Batcher, Capacity, Pass
 from serve.protocol.drafts import Guess
 from serve.protocol.reports import PoolLoad
@@ -21,28 +21,42 @@ def serve_targets(
     secret: bytes,
     report: Callable[[PoolLoad], None],
 ) -> None:
-    """Until `report` raises. Its first call tells the port."""
-    listener = Listener(host, pool, secret, wire.Welcome(capacity.reach, capacity.state_bytes))
+    """Runs until `report` raises. The first report tells the caller which port was chosen."""
+    server = PoolServer(host, pool, secret, wire.DrafterInfo(capacity.reach, capacity.state_bytes))
 
-    def answer(peer: Hashable, message: wire.Answer) -> None:
+    def send_reply(peer: Hashable, reply: wire.DraftReply) -> None:
         assert isinstance(peer, Peer)
-        listener.send(peer, message)
+        server.send(peer, reply)
 
-    batcher, busy, report_at = Batcher(capacity, run, answer), False, 0.0
+    batcher, busy, report_at = Batcher(capacity, run, send_reply), False, 0.0
     gc.freeze()  # A full collection of all that was imported would make targets miss their deadlines.
     try:
         while True:
             if time.monotonic() >= report_at:
                 report_at = time.monotonic() + REPORT_PERIOD_S
-                times = batcher.answering_s, batcher.preparing_s
-                load = len(listener.targets), batcher.requests, batcher.kv_use, batcher.passes
-                report(PoolLoad(host, listener.port, *load, *times))
-            for peer, ask in listener.poll(0 if busy else REPORT_PERIOD_S):
+                report(_load(host, server, batcher))
+            for peer, query in server.poll(0 if busy else REPORT_PERIOD_S):
+                if query is None:
+                    batcher.remove_target(peer)
+                    continue
                 try:
-                    batcher.take(peer, ask) if ask else batcher.leave(peer)
+                    batcher.add_query(peer, query)
                 except wire.LinkError as error:
-                    batcher.leave(peer)
-                    listener.refuse(peer, str(error))
-            busy = batcher.work()
+                    batcher.remove_target(peer)
+                    server.refuse(peer, str(error))
+            busy = batcher.step()
     finally:
-        listener.close()
+        server.close()
+
+
+def _load(host: str, server: PoolServer, batcher: Batcher) -> PoolLoad:
+    return PoolLoad(
+        host=host,
+        port=server.port,
+        targets=len(server.targets),
+        requests=batcher.requests,
+        kv_use=batcher.kv_use,
+        passes=batcher.passes,
+        answering_s=batcher.answering_s,
+        preparing_s=batcher.preparing_s,
+    )

@@ -1,4 +1,4 @@
-"""The process that a pool's engine and loop run in, apart from Ray's threads."""
+"""Runs a pool's engine and main loop in their own process, where Ray's threads cannot delay them."""
 
 import logging
 import multiprocessing
@@ -15,7 +15,7 @@ FROZEN_S = 30.0
 
 
 class PoolProcess:
-    """It inherits this process's environment, and ends when this process does."""
+    """The child inherits this process's environment, and exits when it can no longer report to it."""
 
     def __init__(self, options: Mapping[str, object], host: str, pool: str, secret: bytes) -> None:
         context = multiprocessing.get_context("spawn")
@@ -33,23 +33,23 @@ class PoolProcess:
             self.stop()
             raise RuntimeError(first)
         self.load: PoolLoad = first
-        self._heard = time.monotonic()
-        threading.Thread(target=self._listen, name="pool-reports", daemon=True).start()
+        self._reported_at = time.monotonic()
+        threading.Thread(target=self._receive_reports, name="pool-reports", daemon=True).start()
 
     def check_health(self) -> None:
         if not self._process.is_alive():
             raise RuntimeError("the drafter's process has ended")
-        if time.monotonic() > self._heard + FROZEN_S:
+        if time.monotonic() > self._reported_at + FROZEN_S:
             raise RuntimeError(f"the drafter has made no progress for {FROZEN_S:g} s")
 
     def stop(self) -> None:
         self._process.kill()
         self._process.join()
 
-    def _listen(self) -> None:
+    def _receive_reports(self) -> None:
         try:
             while True:
-                self.load, self._heard = self._reports.recv(), time.monotonic()
+                self.load, self._reported_at = self._reports.recv(), time.monotonic()
         except (EOFError, OSError):
             return
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from autoscale.speculation.marginal import MarginalCosts
-from serve.link.wire import Ask, LinkError
-from serve.pool.batcher import IDLE_S, MOST_REQUESTS, Batcher
+from serve.link.wire import DraftQuery, LinkError
+from serve.pool.batcher import IDLE_S, MAX_REQUESTS_PER_TARGET, Batcher
 from serve.protocol.drafts import Job
 from serve.protocol.reports import PoolLoad, PoolReport
 from serve.replica.pool_choice import Choice
@@ -16,7 +16,7 @@ from tests.serve.pool.simulated import CAPACITY, VOCABULARY, Drafter, continuati
 FREE = MarginalCosts.free()
 
 
-class Pool:
+class SimulatedPool:
     def __init__(self, pass_s=0.0, **changes):
         self.now, self.answers, self.sent = 0.0, {}, {}
         self.drafter = Drafter(CAPACITY._replace(**changes))
@@ -32,13 +32,13 @@ class Pool:
         for request, text in texts.items():
             start, self.sent[target, request] = self.sent.get((target, request), 0), len(text)
             jobs.append(Job(request, start, text[start:], length))
-        self.batcher.take(target, Ask(jobs, list(ended), costs, wait_s))
+        self.batcher.add_query(target, DraftQuery(jobs, list(ended), costs, wait_s))
 
     def answer(self, target="t"):
         for _ in range(1000):
             if target in self.answers:
                 break
-            assert self.batcher.work()
+            assert self.batcher.step()
         return self.answers.pop(target)
 
     def ask(self, texts, target="t", **options):
@@ -47,7 +47,7 @@ class Pool:
 
     def idle(self, passes=1000):
         for _ in range(passes):
-            if not self.batcher.work():
+            if not self.batcher.step():
                 return
         assert passes < 1000, "it never rests"
 
@@ -55,7 +55,7 @@ class Pool:
 @pytest.mark.parametrize("blocks", [200, 30])
 @pytest.mark.parametrize("seed", range(12))
 def test_whatever_was_prepared_a_draft_is_the_drafters_own_continuation(seed, blocks):
-    rng, pool = random.Random(seed), Pool(blocks=blocks)
+    rng, pool = random.Random(seed), SimulatedPool(blocks=blocks)
     texts = {target: {} for target in "ab"}
     costs, drafted = rng.choice([FREE, replace(FREE, verifying=0.2)]), 0
     for step in range(60):
@@ -76,13 +76,13 @@ def test_whatever_was_prepared_a_draft_is_the_drafters_own_continuation(seed, bl
         pool.idle(rng.choice([0, 1, 3, 1000]))
     assert drafted > 100
     for target in texts:
-        pool.batcher.leave(target)
+        pool.batcher.remove_target(target)
     assert (pool.batcher.requests, pool.batcher.kv_use) == (0, 0)
 
 
 @pytest.mark.parametrize(("accepted", "rank"), [(4, 0), (0, 1)])
 def test_a_likely_outcome_is_answered_without_a_pass(accepted, rank):
-    pool, text = Pool(), [1, 2, 3, 4, 5]
+    pool, text = SimulatedPool(), [1, 2, 3, 4, 5]
     text += pool.ask({"r": text})["r"][:accepted]
     text.append(guess_after(text).tokens[rank])
     pool.idle()
@@ -94,7 +94,7 @@ def test_a_likely_outcome_is_answered_without_a_pass(accepted, rank):
 
 
 def test_a_step_reads_only_what_changed():
-    pool, text = Pool(), list(range(20))
+    pool, text = SimulatedPool(), list(range(20))
     text += [*pool.ask({"r": text})["r"][:2], 49]
     pool.drafter.passes.clear()
     pool.ask({"r": text})
@@ -102,7 +102,7 @@ def test_a_step_reads_only_what_changed():
 
 
 def test_targets_that_wait_together_share_their_passes():
-    pool = Pool()
+    pool = SimulatedPool()
     for target in "ab":
         pool.send({"r": [1, 2, ord(target) % VOCABULARY]}, target=target)
     assert [len(pool.answer(target).drafts[0].tokens) for target in "ab"] == [4, 4]
@@ -110,7 +110,7 @@ def test_targets_that_wait_together_share_their_passes():
 
 
 def test_a_long_prompt_delays_no_other_draft_and_is_read_meanwhile():
-    pool, texts = Pool(), {"long": [7] * 200, "short": [1, 2]}
+    pool, texts = SimulatedPool(), {"long": [7] * 200, "short": [1, 2]}
     assert {request: len(tokens) for request, tokens in pool.ask(texts).items()} == {"long": 0, "short": 4}
     pool.idle()
     texts["long"].append(3)
@@ -118,7 +118,7 @@ def test_a_long_prompt_delays_no_other_draft_and_is_read_meanwhile():
 
 
 def test_a_long_prompt_is_read_although_a_target_is_always_waiting():
-    pool, texts = Pool(), {"long": [7] * 100, "short": [1]}
+    pool, texts = SimulatedPool(), {"long": [7] * 100, "short": [1]}
     for _ in range(20):
         drafts = pool.ask(texts)
         texts = {request: [*text, 49] for request, text in texts.items()}
@@ -126,14 +126,14 @@ def test_a_long_prompt_is_read_although_a_target_is_always_waiting():
 
 
 def test_requests_that_outgrow_the_cache_together_do_not_all_stall():
-    pool, texts = Pool(blocks=21), {str(n): [n] * 10 for n in range(4)}
+    pool, texts = SimulatedPool(blocks=21), {str(n): [n] * 10 for n in range(4)}
     for _ in range(25):
         assert any(pool.ask(texts).values())
         texts = {request: [*text, 49] for request, text in texts.items()}
 
 
 def test_a_slow_pool_sends_what_it_has_before_the_deadline():
-    pool = Pool(pass_s=0.1)
+    pool = SimulatedPool(pass_s=0.1)
     pool.ask({"warm": [1]}, length=20, wait_s=10)
     began = pool.now
     assert 0 < len(pool.ask({"r": [1, 2]}, length=20, wait_s=0.5)["r"]) < 20
@@ -141,7 +141,7 @@ def test_a_slow_pool_sends_what_it_has_before_the_deadline():
 
 
 def test_a_full_pool_answers_without_drafts_until_an_idle_request_gives_way():
-    pool = Pool(blocks=7)
+    pool = SimulatedPool(blocks=7)
     assert pool.ask({"old": [1] * 16})["old"]
     assert pool.ask({"new": [2] * 16}, "other") == {"new": []}
     pool.now += 2 * IDLE_S
@@ -149,14 +149,14 @@ def test_a_full_pool_answers_without_drafts_until_an_idle_request_gives_way():
 
 
 def test_a_head_reads_accepted_tokens_again_with_the_targets_states_and_never_runs_ahead():
-    pool, seen = Pool(state_bytes=1), []
+    pool, seen = SimulatedPool(state_bytes=1), []
     for tokens, states in ([1, 2, 3], b"abc"), (None, b"de"):
         tokens = tokens or [guess_after(seen).tokens[0], 9]
-        pool.batcher.take("t", Ask([Job("r", len(seen), tokens, 2, states)], [], FREE, 1.0))
+        pool.batcher.add_query("t", DraftQuery([Job("r", len(seen), tokens, 2, states)], [], FREE, 1.0))
         seen += zip(tokens, states, strict=True)
         first = guess_after(seen).tokens[0]
         assert pool.answer().drafts[0].tokens == [first, guess_after([*seen, (first, 0xFF)]).tokens[0]]
-        assert not pool.batcher.work()
+        assert not pool.batcher.step()
 
 
 @pytest.mark.parametrize(
@@ -164,12 +164,12 @@ def test_a_head_reads_accepted_tokens_again_with_the_targets_states_and_never_ru
     [
         ([Job("r", 3, [1], 1)], "does not go on"),
         ([Job("r", 0, [1], 1), Job("r", 2, [1], 1)], "does not go on"),
-        ([Job(str(n), 0, [1], 0) for n in range(MOST_REQUESTS + 1)], "4096 requests"),
+        ([Job(str(n), 0, [1], 0) for n in range(MAX_REQUESTS_PER_TARGET + 1)], "4096 requests"),
     ],
 )
 def test_a_target_that_has_lost_count_is_refused(jobs, cause):
     with pytest.raises(LinkError, match=cause):
-        Pool().batcher.take("t", Ask(jobs, [], FREE, 0.0))
+        SimulatedPool().batcher.add_query("t", DraftQuery(jobs, [], FREE, 0.0))
 
 
 @pytest.mark.parametrize(("unreachable", "spread"), [("", [4, 4, 4]), ("c", [6, 6, 0])])

@@ -88,7 +88,7 @@ def test_sampled_output_keeps_the_targets_distribution(fleet, tiny):
 
 @pytest.mark.parametrize(("name", "k"), [("v1", "jumping"), ("v1", "adaptive"), ("tp2", 3), ("v2", 3)])
 def test_every_option_in_one_crowded_batch_and_the_pool_frees_them_all(fleet, plain, name, k):
-    """Field case 19 too: some of its clients leave."""
+    """Some of the clients disconnect in mid-stream."""
     assert_every_option_in_a_crowd(fleet.named(name), plain, 1, k)
     eventually(
         lambda: [(each["load"]["requests"], each["load"]["kv_use"]) for each in fleet.pool()] == [(0, 0)]

@@ -42,7 +42,6 @@ def test_prompts_read_the_same_from_any_tool(tmp_path, name, content):
 )
 def test_an_ambiguous_prompt_file_is_refused_with_its_cause(tmp_path, monkeypatch, name, content, cause):
     monkeypatch.setattr(workloads, "MAX_FILE_BYTES", 1000)
-    monkeypatch.setattr("csv.field_size_limit", lambda _: None)
     (tmp_path / name).write_text(content)
     with pytest.raises(UserError, match=cause):
         load_prompts(str(tmp_path / name))

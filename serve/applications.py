@@ -16,26 +16,20 @@ from configs.models.snapshots import portable
 from configs.schema.fleet import QUEUE_LIMIT, Fleet, Model
 from configs.schema.pool import pool_model, pool_name, pool_policy, pool_replicas
 from serve.autoscaling.settings import by_policy, exactly, held_without_policy, on_every_node
-from serve.gateway import GATEWAY_APPLICATION as GATEWAY_APPLICATION
-from serve.gateway import GATEWAY_DEPLOYMENT, Listener
+from serve.gateway import GATEWAY_APPLICATION, GATEWAY_DEPLOYMENT, Listener
 from serve.gateway import deployment as gateway
 from serve.gateway.targets import TARGET_DEPLOYMENT, application_name
 from serve.pool.deployment import POOL_DEPLOYMENT, Pool
-from serve.ray import placement
+from serve.ray import environment, placement
+from serve.ray.deployments import versioned
 from serve.replica.deployment import Target, live_settings
 from serve.state import replica_config
 
 MAX_ONGOING_REQUESTS = 4 * QUEUE_LIMIT  # A replica bounds its own queue, so Serve holds nothing back.
 DRAIN_S = 600
 
-_SERVE_ENV = {
-    # Each hop between threads costs more than the work done on a frame.
-    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
-    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
-    # A request, or an answer that is not streamed, is one message. The default is 4 MB.
-    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(1 << 30),
-}
 _QUIET = {"enable_access_log": False}
+# The settings that running replicas can change, and that are therefore left out of a version.
 _LIVE: dict[str, Any] = {
     **dict.fromkeys(("autoscale", "max_queue", "frozen_after_s"), True),
     "speculation": {"k", "lookup", "pool"},
@@ -52,8 +46,8 @@ def fleet_applications(
 ) -> list[serve.RunTarget]:
     """Before Serve runs them, `replica_config.store` must have been given `replica_models`."""
     fixed = held_without_policy(models)
-    targets = [model_application(*pair, fixed) for pair in zip(models, on_disk, strict=True)]
-    return [*pool_applications(models, on_disk), *targets, _gateway_application(models, listener)]
+    targets = [_model_application(*pair, fixed) for pair in zip(models, on_disk, strict=True)]
+    return [*_pool_applications(models, on_disk, fixed), *targets, _gateway_application(models, listener)]
 
 
 def replica_models(models: Sequence[Model], on_disk: Sequence[Model]) -> dict[str, Model]:
@@ -61,7 +55,8 @@ def replica_models(models: Sequence[Model], on_disk: Sequence[Model]) -> dict[st
     found = {}
     for model, fetched in zip(models, on_disk, strict=True):
         found[_target_version(model, fetched)] = fetched
-        if (name := pool_name(model)) and (pool := pool_model(fetched)):
+        name, pool = pool_name(model), pool_model(fetched)
+        if name and pool:
             found[_pool_version(name, pool)] = pool
     return found
 
@@ -70,12 +65,10 @@ def gateway_application(models: Sequence[Model], host: str, port: int, replicas:
     return _gateway_application(models, Listener(host, port, replicas, allow_anonymous=True))
 
 
-def model_application(
-    model: Model, on_disk: Model, fixed: Mapping[str, int] | None = None
-) -> serve.RunTarget:
+def _model_application(model: Model, on_disk: Model, fixed: Mapping[str, int]) -> serve.RunTarget:
     """`fixed` is from `held_without_policy`."""
     version, policy = _target_version(model, on_disk), model.autoscale
-    count = by_policy(policy, model, False, version, fixed or {}) if policy else exactly(1)
+    count = by_policy(policy, model, False, version, fixed) if policy else exactly(1)
     deployment = _engine_deployment(
         model,
         Target,
@@ -85,33 +78,37 @@ def model_application(
         **count,
     )
     arguments = version, model.speculation and model.speculation.drafter, pool_name(model)
-    return _application(application_name(model.name), deployment, version, *arguments)
+    return versioned(application_name(model.name), deployment, version, *arguments)
 
 
-def pool_applications(models: Sequence[Model], on_disk: Sequence[Model]) -> list[serve.RunTarget]:
+def _pool_applications(
+    models: Sequence[Model], on_disk: Sequence[Model], fixed: Mapping[str, int]
+) -> list[serve.RunTarget]:
     """One for each pool, however many of the models share it. The first of them gives its policy."""
-    applications, fixed = {}, held_without_policy(models)
+    applications = {}
     for model, fetched in zip(models, on_disk, strict=True):
-        if (name := pool_name(model)) and name not in applications and (pool := pool_model(fetched)):
+        name, pool = pool_name(model), pool_model(fetched)
+        if name and pool and name not in applications:
             version, policy = _pool_version(name, pool), pool_policy(model)
             count = by_policy(policy, pool, True, version, fixed) if policy else exactly(pool_replicas(model))
             deployment = _engine_deployment(
                 pool, Pool, POOL_DEPLOYMENT, version, graceful_shutdown_timeout_s=5, **count
             )
-            applications[name] = _application(name, deployment, version, version, name)
+            applications[name] = versioned(name, deployment, version, version, name)
     return list(applications.values())
 
 
 def target_application(model: Model, target: Callable[..., object], *arguments: object) -> serve.RunTarget:
+    """A model's application with another class as its replica, for measuring the gateway alone."""
     deployment = _engine_deployment(model, target, TARGET_DEPLOYMENT, None)
-    return _application(application_name(model.name), deployment, None, *arguments)
+    return versioned(application_name(model.name), deployment, None, *arguments)
 
 
 def _gateway_application(models: Sequence[Model], listener: Listener) -> serve.RunTarget:
     deployment = serve.deployment(
         gateway.Gateway,
         name=GATEWAY_DEPLOYMENT,
-        ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": _SERVE_ENV}},
+        ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": environment.REPLICA}},
         user_config=gateway.live_settings(models),
         max_ongoing_requests=MAX_ONGOING_REQUESTS,
         graceful_shutdown_wait_loop_s=0.1,
@@ -120,14 +117,7 @@ def _gateway_application(models: Sequence[Model], listener: Listener) -> serve.R
         **on_every_node(listener.gateways),
     )
     version = _version(dataclasses.asdict(listener))
-    return _application(GATEWAY_APPLICATION, deployment, version, [], listener.host, listener.port, listener)
-
-
-def _application(
-    name: str, deployment: serve.Deployment, version: str | None, *arguments: object
-) -> serve.RunTarget:
-    versioned = deployment.options(version=version, _internal=True)  # Without one, every run restarts all.
-    return serve.RunTarget(versioned.bind(*arguments), name, route_prefix=None)
+    return versioned(GATEWAY_APPLICATION, deployment, version, [], listener.host, listener.port, listener)
 
 
 def _target_version(model: Model, on_disk: Model) -> str:
@@ -148,8 +138,9 @@ def _engine_deployment(
     model: Model, replica: Callable[..., object], name: str, version: str | None, **options: Any
 ) -> serve.Deployment:
     startup = replica_config.startup_variables(version) if version else {}
-    masking = placement.MASKED_BY_RAY if model.gpus else {}
-    resources = placement.actor_options(model) | {"runtime_env": {"env_vars": _SERVE_ENV | startup | masking}}
+    masking = environment.GPU_MASKING if model.gpus else {}
+    env = environment.REPLICA | startup | masking
+    resources = placement.actor_options(model) | {"runtime_env": {"env_vars": env}}
     defaults = {
         "max_ongoing_requests": MAX_ONGOING_REQUESTS,
         "graceful_shutdown_timeout_s": DRAIN_S,

@@ -1,14 +1,10 @@
 """Ray Serve's default autoscaling policy, from Ray's own code, on simulated time. No cluster starts."""
 
-import contextlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from statistics import fmean
-from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
-from ray.serve import autoscaling_policy
 from ray.serve.config import AutoscalingConfig, AutoscalingContext
 
 from autoscale.replicas import Claim
@@ -16,6 +12,7 @@ from autoscale.simulation.deployment import Deployment, Service
 from autoscale.simulation.fleet import simulate
 from autoscale.simulation.outcome import Outcome
 from autoscale.simulation.traces import TICK_S
+from serve.ray import default_policy
 
 _AGGREGATES: dict[str, Callable[[Iterable[float]], float]] = {"mean": fmean, "max": max, "min": min}
 
@@ -24,34 +21,20 @@ def under_ray_default(service: Service, settings: Mapping[str, Any], seed: int) 
     """`settings` are fields of Ray's `AutoscalingConfig`."""
     bounds = {"min_replicas": service.policy.min_replicas, "max_replicas": service.policy.max_replicas}
     config = AutoscalingConfig(**{**bounds, **settings})
-    with _simulated_clock() as clock:
-        return simulate([service], seed=seed, autoscaler=lambda: _RayDefault(config, clock))[0]
-
-
-@contextlib.contextmanager
-def _simulated_clock() -> Iterator[SimpleNamespace]:
-    """Ray's delays read `time.time()`, not the time in their context."""
-    clock = SimpleNamespace(now_s=0.0)
-    clock.time = lambda: clock.now_s
-    with mock.patch.object(autoscaling_policy, "time", clock):
-        yield clock
+    return simulate([service], seed=seed, autoscaler=lambda: _RayDefault(config))[0]
 
 
 class _RayDefault:
     """Does what Serve's controller does around the policy: the look-back window, and the bounds."""
 
-    def __init__(self, config: AutoscalingConfig, clock: SimpleNamespace) -> None:
-        self._config, self._clock = config, clock
-        self._policy = autoscaling_policy._apply_autoscaling_config(
-            autoscaling_policy.default_autoscaling_policy
-        )
+    def __init__(self, config: AutoscalingConfig) -> None:
+        self._config = config
         self._ongoing: deque[float] = deque(maxlen=max(round(config.look_back_period_s / TICK_S), 1))
         self._aggregate = _AGGREGATES[config.aggregation_function]
         self._state: dict[str, Any] = {}
 
     def __call__(self, now_s: float, deployment: Deployment) -> Claim:
         config, replicas = self._config, deployment.replicas
-        self._clock.now_s = now_s
         self._ongoing.append(deployment.ongoing)
         context = AutoscalingContext(
             deployment_id=None,
@@ -72,6 +55,6 @@ class _RayDefault:
             current_time=now_s,
             config=config,
         )
-        wanted, self._state = self._policy(context)
+        wanted, self._state = default_policy.decide(context)
         wanted = min(max(wanted, config.min_replicas), config.max_replicas)
         return Claim(0, deployment.service.gpus_each, replicas.asked, wanted, config.min_replicas, False)

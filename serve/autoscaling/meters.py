@@ -58,7 +58,10 @@ class LoadMeter:
         )
 
     def _follow_answers(self, tokens: float, answers: float) -> None:
-        (earlier_tokens, earlier), self._answers = self._answers or (tokens, answers), (tokens, answers)
-        if (new := answers - earlier) > 0:
+        """Update the moving average of an answer's length, from vLLM's running totals."""
+        earlier_tokens, earlier = self._answers or (tokens, answers)
+        self._answers = tokens, answers
+        new = answers - earlier
+        if new > 0:
             old = min(earlier, ANSWERS_REMEMBERED) if self._answer_tokens else 0
             self._answer_tokens = (self._answer_tokens * old + tokens - earlier_tokens) / (old + new)

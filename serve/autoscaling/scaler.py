@@ -1,4 +1,4 @@
-"""One deployment's replica count, from what Serve has heard of its replicas."""
+"""One deployment's replica count, from the load that its replicas report to Serve."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,11 +25,13 @@ from serve.protocol.reports import Scaling
 from serve.state import live_state
 
 PERIOD_S = 1.0
-KNOCK_LIFE_S = 10.0
+WAKE_LASTS_S = 10.0
 R = TypeVar("R", Report, PoolUse)
 
 
 class Terms(BaseModel):
+    """What a deployment's policy is told when it is deployed."""
+
     policy: Policy
     is_pool: bool
     version: str
@@ -44,9 +46,9 @@ class Scaler:
     def __init__(self, terms: Terms) -> None:
         self._terms = terms
         self._memory = Memory()
-        self._decided_s = self._knocked_s = 0.0
-        self._knock: str | None = None
-        self._told: Scaling | None = None
+        self._decided_s = self._woken_s = 0.0
+        self._wake_signal: str | None = None
+        self._published: Scaling | None = None
 
     def replicas(self, context: AutoscalingContext) -> int:
         asked: int = context.target_num_replicas
@@ -57,18 +59,17 @@ class Scaler:
         return asked
 
     def _decide(self, context: AutoscalingContext, asked: int) -> int:
-        terms, name, now_s, ready = (
-            self._terms,
-            context.app_name,
-            context.current_time,
-            context.current_num_replicas,
-        )
-        if self._told is None:
-            self._told, self._knock = live_state.scaling(name).read(), live_state.knocks(name).read()
+        terms, name, now_s = self._terms, context.app_name, context.current_time
+        ready = context.current_num_replicas
+        if self._published is None:
+            self._published = live_state.scaling(name).read()
+            self._wake_signal = live_state.wake_signal(name).read()
         # A new version starts once even if it may scale to zero, so that its mistakes show at once.
-        proven = terms.version if ready else self._told.proven if self._told else ""
-        is_awaited = not ready and (proven != terms.version or self._is_knocked_for(name, now_s))
-        decision = self._decision(context, Replicas(asked, ready, queued=int(is_awaited)))
+        proven = self._published.proven if self._published else ""
+        if ready:
+            proven = terms.version
+        is_awaited = not ready and (proven != terms.version or self._was_woken(name, now_s))
+        decision = self._decision(context, Replicas(asked, ready, queued=1 if is_awaited else 0))
         self._memory = decision.memory
         claim = Claim(
             terms.policy.priority,
@@ -83,9 +84,10 @@ class Scaler:
         )
         capacity = self._memory.capacity and float(f"{self._memory.capacity:.2g}")
         reason = decision.reason if granted >= decision.replicas else "the cluster has no room for more"
-        if (scaling := Scaling(decision.replicas, granted, reason, capacity, proven)) != self._told:
+        scaling = Scaling(decision.replicas, granted, reason, capacity, proven)
+        if scaling != self._published:
             live_state.scaling(name).write(scaling)
-            self._told = scaling
+            self._published = scaling
         return granted
 
     def _decision(self, context: AutoscalingContext, replicas: Replicas) -> Decision:
@@ -96,10 +98,11 @@ class Scaler:
         report = mean_report(_latest(Report, metrics), replicas.ready, now_s)
         return decide(policy, self._memory, now_s, replicas, report)
 
-    def _is_knocked_for(self, name: str, now_s: float) -> bool:
-        if (knock := live_state.knocks(name).read()) != self._knock:
-            self._knock, self._knocked_s = knock, now_s
-        return bool(now_s - self._knocked_s < KNOCK_LIFE_S)
+    def _was_woken(self, name: str, now_s: float) -> bool:
+        signal = live_state.wake_signal(name).read()
+        if signal != self._wake_signal:
+            self._wake_signal, self._woken_s = signal, now_s
+        return now_s - self._woken_s < WAKE_LASTS_S
 
 
 def _latest(
@@ -107,5 +110,6 @@ def _latest(
 ) -> Iterator[tuple[float, R]]:
     for replica in metrics.get(kind._fields[0], ()):
         series = [metrics.get(field, {}).get(replica) for field in kind._fields]
-        if len(points := [each[-1] for each in series if each]) == len(series):
+        points = [each[-1] for each in series if each]
+        if len(points) == len(series):
             yield points[0].timestamp, kind(*(point.value for point in points))

@@ -37,7 +37,7 @@ def on_every_node(each: int) -> Options:
 
 
 def held_without_policy(models: Sequence[Model]) -> dict[str, int]:
-    """By accelerator. Empty if no policy would ask."""
+    """What the deployments of a fixed size take, by accelerator. Empty if nothing autoscales."""
     if not any(model.autoscale or pool_policy(model) for model in models):
         return {}
     pools = {pool_name(model): model for model in reversed(models) if pool_name(model)}

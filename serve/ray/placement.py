@@ -14,12 +14,9 @@ ROLE_LABEL = "specfleet-role"
 DRAFTERS = "drafters"
 """The role of a host that runs pools and no targets."""
 
-# ROCm images for Ray often set these to 1, and then every replica on a host would use its first GPUs.
-MASKED_BY_RAY = {f"RAY_EXPERIMENTAL_NOSET_{kind}_VISIBLE_DEVICES": "0" for kind in ("HIP", "CUDA")}
-
 
 def actor_options(engine: Model) -> dict[str, Any]:
-    """One actor holds all of a replica's GPUs, so they are on one host and are nobody else's."""
+    """One actor holds all of a replica's GPUs, so they are on one host and are not shared."""
     options: dict[str, Any] = {"num_cpus": 0, "num_gpus": engine.gpus}
     if engine.accelerator in RAY_ACCELERATOR_TYPES:
         options["accelerator_type"] = RAY_ACCELERATOR_TYPES[engine.accelerator]
@@ -30,6 +27,7 @@ def actor_options(engine: Model) -> dict[str, Any]:
 
 
 def host_for(scheduler: Any, request: Any, labels: Any, free: dict[str, Any]) -> str | None:
+    """The node for a replica, or None if none has room. The arguments are those of Serve's scheduler."""
     totals = scheduler._cluster_node_info_cache.get_total_resources_per_node()
     siblings = _replicas_by_host(scheduler, [request.replica_id.deployment_id])
     everyone = _replicas_by_host(scheduler, list(scheduler._deployments))

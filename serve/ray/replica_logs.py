@@ -1,6 +1,14 @@
-"""Keeps a Serve replica's log open when vLLM sets up its own."""
+"""A Serve replica's log files."""
 
 import logging
+from pathlib import Path
+
+from ray.serve._private.logging_utils import get_serve_logs_dir
+
+
+def logs_folder() -> Path:
+    """Where Serve writes this node's logs. It has no public name."""
+    return Path(get_serve_logs_dir())
 
 
 def keep_log_open() -> None:

@@ -9,12 +9,12 @@ from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
 import grpc
-from ray import serve
 from ray.exceptions import RayError
 from ray.serve._private.request_router import PendingRequest
 from ray.serve.exceptions import RayServeException
 
 from serve.protocol.errors import Unreachable
+from serve.ray.deployments import unchecked_handle
 
 ASK_TIMEOUT_S = 3.0
 _FAILURES = (RayError, RayServeException, grpc.RpcError)
@@ -23,9 +23,7 @@ _FAILURES = (RayError, RayServeException, grpc.RpcError)
 class Replicas:
     def __init__(self, deployment: str, application: str) -> None:
         # gRPC takes a third of the CPU time per frame that Ray's object references do.
-        self._handle = serve.get_deployment_handle(deployment, application, _check_exists=False).options(
-            _by_reference=False
-        )
+        self._handle = unchecked_handle(application, deployment).options(_by_reference=False)
         self.application = application
 
     @property
@@ -67,7 +65,8 @@ class Replicas:
         return {each.unique_id: replica for each, replica in router.curr_replicas.items()} if router else {}
 
     def _send(self, replica: str, method: str, stream: bool, *arguments: object) -> Any:
-        if not (running := self._running().get(replica)):
+        running = self._running().get(replica)
+        if not running:
             raise Unreachable
         _, metadata = self._handle.options(method_name=method, stream=stream)._init_router_and_get_metadata()
         request = PendingRequest(args=list(arguments), kwargs={}, metadata=metadata)

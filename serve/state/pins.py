@@ -1,4 +1,4 @@
-"""When a K that an operator has pinned gives way to the fleet file."""
+"""A K that an operator has pinned lasts until a deploy changes that model's `k` in the fleet file."""
 
 from collections.abc import Collection, Sequence
 
@@ -20,7 +20,7 @@ def lasting(models: Sequence[Model], added: Collection[str] = ()) -> dict[str, K
 
 
 def follow(models: Sequence[Model], added: Collection[str] = ()) -> list[str]:
-    """Drop the other pins, now that these models are the fleet. Returns whose were dropped."""
+    """Record that these models are deployed. Drops the pins that do not last, and returns their models."""
     names = {*(live_state.file_ks.read() or ()), *(model.name for model in models)}
     outdated = sorted(names - lasting(models, added).keys())
     dropped = [name for name in outdated if live_state.operators_k(name).read() is not None]

@@ -1,4 +1,4 @@
-"""A replica's model, kept out of Serve's hands because its `env` and `engine` may hold secrets.
+"""A replica's model settings, which Serve is never given, because `env` and `engine` may hold secrets.
 
 Serve shows a deployment's environment in Ray's dashboard and logs, and saves its arguments in its checkpoint.
 So it is given only a version, under which the replica finds the model in the cluster's key-value store.
@@ -11,24 +11,23 @@ import pickle
 import sys
 from collections.abc import Collection, Mapping
 
-from ray.experimental import internal_kv
-
 from configs.errors import UserError
 from configs.schema.fleet import Model
+from serve.ray import environment
+from serve.ray.store import MODELS
 
-_NAMESPACE = "specfleet-models"
 _VERSION_VARIABLE = "SPECFLEET_MODEL_VERSION"
 
 
 def store(by_version: Mapping[str, Model]) -> None:
     for version, model in by_version.items():
-        internal_kv._internal_kv_put(version, pickle.dumps(model), namespace=_NAMESPACE)
+        MODELS.put(version, pickle.dumps(model))
 
 
 def keep_only(versions: Collection[str]) -> None:
-    for stored in internal_kv._internal_kv_list("", namespace=_NAMESPACE):
-        if stored.decode() not in versions:
-            internal_kv._internal_kv_del(stored, namespace=_NAMESPACE)
+    for stored in MODELS.list_keys():
+        if stored not in versions:
+            MODELS.delete(stored)
 
 
 def load(version: str) -> Model:
@@ -39,21 +38,22 @@ def load(version: str) -> Model:
 
 def startup_variables(version: str) -> dict[str, str]:
     """For a replica's runtime environment. They have Ray call `apply_env` as its process starts."""
-    return {"__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR": f"{__name__}.apply_env", _VERSION_VARIABLE: version}
+    return environment.calling_at_start(apply_env) | {_VERSION_VARIABLE: version}
 
 
 def apply_env() -> None:
-    """The constructor would be too late: by then the hub's client, for one, has read its variables."""
+    """Set the model's `env`. By the time of the constructor, huggingface_hub and others have read theirs."""
     if not (model := _stored(os.environ[_VERSION_VARIABLE])):
         return  # The constructor's error reaches the operator, and one from here would not.
     os.environ.update(model.env)
     # Python read PYTHONPATH before this, and `multiprocessing` gives its children this process's path.
     folders = list(filter(None, model.env.get("PYTHONPATH", "").split(os.pathsep)))
     sys.path[:0] = folders
-    if (spec := importlib.machinery.PathFinder.find_spec("sitecustomize", folders)) and spec.loader:
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", folders)
+    if spec and spec.loader:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
 def _stored(version: str) -> Model | None:
-    pickled = internal_kv._internal_kv_get(version, namespace=_NAMESPACE)
+    pickled = MODELS.get(version)
     return pickle.loads(pickled) if pickled else None

@@ -3,22 +3,20 @@
 from types import SimpleNamespace
 
 import pytest
-from ray.experimental import internal_kv
 
 from autoscale.replicas import PoolUse, Report
 from configs.schema.policy import Policy
 from serve.autoscaling import board
 from serve.autoscaling.scaler import Scaler, Terms
 from serve.state import live_state
+from tests.serve.ray import fake_store
 
 SWAMPED = Report(50, 8, 40, 8, 100, 0.2, 5, 0.01)
 
 
 @pytest.fixture(autouse=True)
 def eight_gpus(monkeypatch):
-    store = {}
-    monkeypatch.setattr(internal_kv, "_internal_kv_get", lambda key, **_: store.get(key))
-    monkeypatch.setattr(internal_kv, "_internal_kv_put", lambda key, value, **_: store.update({key: value}))
+    fake_store.install(monkeypatch)
     monkeypatch.setattr(board, "nodes", lambda _: [{"GPU": 8}])
     monkeypatch.setattr(board, "_claims", {})
 
@@ -68,10 +66,10 @@ def test_a_pool_follows_its_own_load(busy, count):
     assert run(Deployment("pool", 2, use, is_pool=True)) == [count]
 
 
-def test_an_idle_model_sleeps_until_a_gateway_knocks():
+def test_an_idle_model_sleeps_until_a_gateway_wakes_it():
     chat = Deployment("chat", 1, Report(0, 0, 0, 8, 0, 0, 0, 0), min_replicas=0)
     assert run(chat) == [0]
-    live_state.knocks("model").write("for another")
+    live_state.wake_signal("model").write("for another")
     assert run(chat, seconds=[1700]) == [0]
-    live_state.knocks("chat").write("now")
+    live_state.wake_signal("chat").write("now")
     assert run(chat, seconds=[1705]) == [1]

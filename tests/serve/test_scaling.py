@@ -27,7 +27,6 @@ MODEL = {
 
 
 def test_load_adds_a_replica_which_drains_before_it_goes_and_a_request_wakes_the_model():
-    """Field case 18."""
     with serving(MODEL) as fleet, ThreadPoolExecutor(16) as pool:
         granted, busy, streaming = [], threading.Event(), threading.Event()
 

@@ -130,16 +130,16 @@ def verify(address: deploying.Address = None, as_json: Json = False) -> None:
 
     raylet = connection.find(address)
     with connection.connected(raylet):
-        from cluster.launch import records, verification
+        from cluster.launch.maintenance import verification
 
-        report = verification.verify(records.store(raylet.head))
+        report = verification.verify()
     report.problems += filter(None, [raylet.exposure])
     if as_json:
         print_json(report)
     else:
         out.print(verification.table(report))
         out.print("\n".join(f"problem: {text}" for text in report.problems) or "No problems.")
-    raise typer.Exit(int(bool(report.problems)))
+    raise typer.Exit(1 if report.problems else 0)
 
 
 @app.command()
@@ -157,14 +157,13 @@ def drain(
 
     target, raylet = host.resolve_address(name, "the host"), connection.find(address)
     with connection.alone(raylet), connection.connected(raylet):
-        from cluster.launch import draining, records
+        from cluster.launch.maintenance import draining
 
-        gcs = records.store(raylet.head)
         if undo:
-            message = draining.undo(gcs, target)
+            message = draining.undo(target)
             result: object = {"host": target, "next": message}
         else:
-            result, message = draining.drain(gcs, target, force, timeout), f"{target} is empty."
+            result, message = draining.drain(target, force, timeout), f"{target} is empty."
     if as_json:
         print_json(result)
     else:
@@ -226,7 +225,7 @@ def stop() -> None:
 @app.command()
 def leave() -> None:
     """On a worker that is no longer listed, stop Ray and remove the cluster's secrets."""
-    from cluster.launch import daemons, leaving
+    from cluster.launch import daemons, sent_files
 
     daemons.stop()
-    leaving.remove_secrets()
+    sent_files.remove_secrets()

@@ -33,15 +33,6 @@ Yes = Annotated[
 ]
 Timeout = Annotated[int, typer.Option(min=1, help="Seconds that one replica may take to start or to drain.")]
 
-_VERBS = {
-    "add": "start",
-    "replace": "replace, one replica at a time",
-    "adjust": "change while it runs",
-    "retry": "try again, as it failed to start",
-    "keep": "no change",
-    "remove": "remove",
-}
-
 
 def deploy(
     source: Source,
@@ -62,9 +53,9 @@ def deploy(
     as_json: Json = False,
 ) -> None:
     """Deploy a fleet to a running cluster, or update it one replica at a time."""
+    from cluster.common.checked_fleet import checked_fleet
     from cluster.common.processes import interrupt_on_stop_signals
     from cluster.deploy import connection, listening
-    from cluster.deploy.wanted import checked_models
 
     options = listening.Options(bind, port, gateways, tls_cert, tls_key, allow_anonymous)
     if print_config:
@@ -72,7 +63,7 @@ def deploy(
 
         if keys_file:
             raise UserError("a printed config holds no keys; leave out --keys")
-        plain.print_config(checked_models(source), options, as_json)
+        plain.print_config(checked_fleet(source).models, options, as_json)
         return
     raylet = connection.find(address, port)
     if raylet.serving_port and keys_file:
@@ -80,10 +71,10 @@ def deploy(
     connection.adopt_settings(raylet)
     from cluster.common import keys
 
-    models, given = checked_models(source), keys.read(keys_file)
+    models, given = checked_fleet(source).models, keys.read(keys_file)
 
     def confirm(outcome: "Outcome") -> bool:
-        show(outcome)
+        outcome.show()
         return not dry_run and (yes or is_accepted(outcome))
 
     with connection.alone(raylet), connection.connected(raylet):
@@ -101,13 +92,15 @@ def deploy(
 
 
 def adopted(exported: list["Key"], present: list["Key"], is_foreground: bool) -> list["Key"]:
-    """The environment's key is also how `status` gets one, so alone it must not replace the fleet's."""
+    """The keys to publish without `--keys`. A key may be exported just for `status`, so it replaces none."""
     if not (present or is_foreground):
         return exported
     if {key.sha256 for key in exported} - {key.sha256 for key in present}:
         state = "keeps the keys that it has" if present else "stays open to anyone"
-        cure = "restart `specfleet serve` with it" if is_foreground else "pass --keys to replace them"
-        err.print(f"warning: the exported API key is not added, so the fleet {state}; {cure}", style="yellow")
+        advice = "restart `specfleet serve` with it" if is_foreground else "pass --keys to replace them"
+        err.print(
+            f"warning: the exported API key is not added, so the fleet {state}; {advice}", style="yellow"
+        )
     return []
 
 
@@ -117,12 +110,3 @@ def is_accepted(outcome: "Outcome") -> bool:
     if not (sys.stdin and sys.stdin.isatty()):
         raise UserError("nothing was changed, as there is no terminal to ask on; to accept this, add --yes")
     return typer.confirm("Go on?", err=True)
-
-
-def show(outcome: "Outcome") -> None:
-    for name, action in outcome.actions.items():
-        err.print(f"{name}: {_VERBS[action]}")
-    for name, k in outcome.pinned.items():
-        err.print(f"{name}: K stays pinned at {k}, as its `k` is unchanged; `specfleet k` sets another")
-    for warning in outcome.downtime:
-        err.print(f"warning: {warning}", style="yellow")

@@ -13,10 +13,11 @@ import psutil
 from cluster.common import host
 from cluster.common.client import DEFAULT_PORT
 from configs.errors import UserError
+from serve.ray import environment, node
 
 CONNECT_TIMEOUT_S = 5
 
-_SHARED_SETTINGS = ("RAY_AUTH_", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")
+_SHARED_SETTINGS = ("RAY_AUTH_", *environment.LOOPBACK_ONLY)
 
 
 @dataclass(frozen=True)
@@ -30,10 +31,11 @@ class Raylet:
     logs: Path
     env: dict[str, str]
     serving_port: int | None
-    """The endpoint's, if `specfleet serve` started it."""
+    """The endpoint's port, if `specfleet serve` started it."""
 
     @property
     def exposure(self) -> str | None:
+        """A warning, if Ray runs without authentication."""
         if self.env.get("RAY_AUTH_MODE", "").lower() == "token":
             return None
         return (
@@ -43,16 +45,15 @@ class Raylet:
 
 
 def raylets() -> list[Raylet]:
-    """This user's only: another's could pose as the cluster, and be sent a fleet's secrets."""
+    """Only this user's. Another user's process could pose as the cluster, and be sent a fleet's secrets."""
     found = []
     for process in psutil.process_iter(["name", "uids"]):
         if process.info["name"] != "raylet" or process.info["uids"].real != os.getuid():
             continue
         with contextlib.suppress(psutil.Error, KeyError):
-            flags = dict(word.partition("=")[::2] for word in process.cmdline())
-            place = flags["--gcs-address"], flags["--node_ip_address"], flags["--node_id"]
+            head, address, node_id, logs = node.parse_raylet(process.cmdline())
             port = host.port_reserved_by(process.ppid())
-            found.append(Raylet(*place, Path(flags["--log_dir"]), process.environ(), port))
+            found.append(Raylet(head, address, node_id, logs, process.environ(), port))
     return found
 
 
@@ -100,7 +101,7 @@ def answers(head: str) -> bool:
 
 
 def adopt_settings(raylet: Raylet) -> None:
-    """Call it before Ray is imported."""
+    """Take over the raylet's token and network mode. Call it before Ray is imported."""
     for name in [name for name in os.environ if name.startswith(_SHARED_SETTINGS)]:
         del os.environ[name]
     os.environ.update(
@@ -116,15 +117,9 @@ def connected(raylet: Raylet) -> Iterator[None]:
     import ray
 
     # The embedded cluster's own home is a stand-in, without the model cache.
-    home = {"env_vars": {"HOME": str(Path.home())}} if raylet.serving_port else None
+    env = {"HOME": str(Path.home())} if raylet.serving_port else {}
     try:
-        ray.init(
-            raylet.head,
-            log_to_driver=False,
-            logging_level=logging.ERROR,
-            runtime_env=home,
-            _node_ip_address=raylet.address,
-        )
+        node.join(raylet.head, raylet.address, env)
     except (ConnectionError, RuntimeError, ray.exceptions.AuthenticationError) as error:
         cause = " ".join(str(error).split())[:300]
         raise UserError(f"cannot join the cluster at {raylet.head}: {cause}") from None
@@ -137,7 +132,7 @@ def connected(raylet: Raylet) -> Iterator[None]:
 
 @contextlib.contextmanager
 def alone(raylet: Raylet) -> Iterator[None]:
-    """Two updates at once would each take the other's for a failure, and undo it."""
+    """A lock on the cluster. Two updates at once would each see the other as a failure, and undo it."""
     with socket.socket(socket.AF_UNIX) as claim:
         try:
             claim.bind(f"\0specfleet-deploy {raylet.head}")

@@ -22,7 +22,7 @@ class Need:
     is_pool: bool = False
 
     def may_use(self, node: Node) -> bool:
-        """If the host were empty."""
+        """Whether the replica would fit on the host, if that were empty."""
         right_kind = self.accelerator in ("cpu", "gpu", node.accelerator)
         return right_kind and node.gpus >= self.gpus and (self.is_pool or not node.for_drafters)
 
@@ -35,7 +35,7 @@ class Room:
     gpus: dict[str, int]
     memory: dict[str, int]
     replicas: dict[str, Counter[str]] = field(default_factory=dict)
-    """Each one's hosts, by the name of its model or pool."""
+    """For each model or pool, how many of its replicas each host has."""
 
     @classmethod
     def of(cls, nodes: Iterable[Node], free_memory: Mapping[str, int]) -> "Room":
@@ -60,10 +60,8 @@ class Room:
         preferred = {node.id: node for node in [node for node in fitting if node.for_drafters] or fitting}
         if not preferred:
             return None
-        siblings, everyone = (
-            self.replicas.get(need.name, Counter()),
-            sum(self.replicas.values(), Counter[str]()),
-        )
+        siblings = self.replicas.get(need.name, Counter())
+        everyone = sum(self.replicas.values(), Counter[str]())
         spots = {
             id_: Spot(node.gpus, self.gpus[id_], siblings[id_], everyone[id_])
             for id_, node in preferred.items()
@@ -77,7 +75,8 @@ class Room:
         """Largest first, as Serve does."""
         problems = []
         for need in sorted(counts, key=lambda need: (-need.gpus, need.accelerator == "gpu")):
-            if lacking := sum(self.take(need) is None for _ in range(counts[need])):
+            hosts = [self.take(need) for _ in range(counts[need])]
+            if lacking := hosts.count(None):
                 problems.append(self._shortfall(need, lacking, counts[need]))
         if problems:
             raise UserError(*problems)

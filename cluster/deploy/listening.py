@@ -1,4 +1,4 @@
-"""Where and for whom the gateways listen. What an update does not mention stays as the cluster has it."""
+"""The gateways' address, TLS and anonymous access. An option that an update leaves out keeps its value."""
 
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -9,6 +9,7 @@ from cluster.common.client import DEFAULT_PORT
 from cluster.common.listening import certificate
 from configs.errors import UserError
 from serve.gateway import Listener
+from serve.ray.deployments import constructor_arguments
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Options:
 
 
 def of_gateway(target: Any) -> Listener:
-    return next(each for each in target.target._bound_deployment.init_args if isinstance(each, Listener))
+    return next(each for each in constructor_arguments(target) if isinstance(each, Listener))
 
 
 def merged(options: Options, current: Listener | None, gateways: int) -> Listener:
@@ -46,7 +47,7 @@ def url(listener: Listener, head: str) -> str:
 
 
 def require_usable(listener: Listener, current: Listener | None) -> None:
-    """It runs on each host."""
+    """Runs on each host: the port must be free, and the certificate readable."""
     with host.reserved_port(listener.host, 0 if current and current.port == listener.port else listener.port):
         pass
     if listener.tls_cert and listener.tls_key:

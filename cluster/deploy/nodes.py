@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 from configs.errors import UserError
 from configs.schema.fleet import RAY_ACCELERATOR_TYPES
+from serve.ray import gcs
+from serve.ray.node import HEAD_RESOURCE, free_resources
 from serve.ray.placement import DRAFTERS, ROLE_LABEL
 
 T = TypeVar("T")
@@ -35,7 +37,7 @@ class Node:
 def live_nodes() -> list[Node]:
     import ray
 
-    free, draining = ray._private.state.available_resources_per_node(), draining_ids()
+    free, draining = free_resources(), gcs.draining_node_ids()
     found = []
     for entry in ray.nodes():
         if not entry["Alive"]:
@@ -49,21 +51,15 @@ def live_nodes() -> list[Node]:
             int(free.get(node_id, resources).get("GPU", 0)),
             kind and _KINDS.get(kind, kind.partition(":")[2]),
             entry["Labels"].get(ROLE_LABEL) == DRAFTERS,
-            "node:__internal_head__" in resources,
+            HEAD_RESOURCE in resources,
             node_id in draining,
         )
         found.append(node)
     return sorted(found, key=lambda node: (not node.is_head, node.address))
 
 
-def draining_ids() -> set[str]:
-    import ray
-
-    return set(ray._private.state.state.get_draining_nodes())
-
-
 class Visit:
-    """A process on each of some hosts. Arguments go by Ray's calls, which its dashboard does not show."""
+    """Runs functions on hosts, through an actor on each. Ray's dashboard does not show their arguments."""
 
     def __init__(self, actors: Mapping[Node, Any]) -> None:
         self._actors = actors
@@ -78,7 +74,7 @@ class Visit:
 
 
 def results(calls: Mapping[Node, Any]) -> dict[Node, Any]:
-    """Every host's answer, or else every host's problem."""
+    """Every host's answer. If any host fails, raises the problems of all that did."""
     answers, problems = outcomes(calls)
     if problems:
         raise UserError(*problems)
@@ -86,9 +82,12 @@ def results(calls: Mapping[Node, Any]) -> dict[Node, Any]:
 
 
 def outcomes(calls: Mapping[Node, Any]) -> tuple[dict[Node, Any], list[str]]:
+    """The answers of the hosts that gave one, and the problems of the others."""
     import ray
 
-    ready = calls and ray.wait(list(calls.values()), num_returns=len(calls), timeout=ANSWER_TIMEOUT_S)[0]
+    if not calls:
+        return {}, []
+    ready, _ = ray.wait(list(calls.values()), num_returns=len(calls), timeout=ANSWER_TIMEOUT_S)
     answers, problems = {}, []
     for node, call in calls.items():
         if call not in ready:

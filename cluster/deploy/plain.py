@@ -9,13 +9,12 @@ from pydantic import ValidationError
 
 from cluster.common.console import err, print_json
 from cluster.deploy import listening, references
-from cluster.deploy.running import GATEWAY
 from cluster.deploy.wanted import engines_of
 from configs.errors import UserError
 from configs.models import snapshots
 from configs.schema.fleet import Model
 from configs.schema.pool import pool_name
-from serve.gateway import Listener
+from serve.gateway import GATEWAY_APPLICATION, Listener
 from serve.ray.hooks import serve_settings
 
 
@@ -37,11 +36,14 @@ def config(models: Sequence[Model], listener: Listener) -> dict[str, Any]:
         names = [pool_name(model) if engine.is_pool else model.name for model in models]
         applications.append(_application(engine.application, {"models": [written[names.index(engine.name)]]}))
     gateway = {"models": written, "listener": asdict(listener)}
-    return serve_settings() | {"applications": [*applications, _application(GATEWAY, gateway)]}
+    return serve_settings() | {"applications": [*applications, _application(GATEWAY_APPLICATION, gateway)]}
 
 
 def build(arguments: dict[str, Any]) -> Any:
-    """Serve calls this on the cluster. Each replica then downloads the weights that its host lacks."""
+    """Serve calls this on the cluster. Each replica then downloads the weights that its host lacks.
+
+    Users keep printed configs, so this function's import path and arguments must not change.
+    """
     from serve import applications
     from serve.state import pins, replica_config
 
@@ -54,7 +56,7 @@ def build(arguments: dict[str, Any]) -> Any:
             f"the variables of {models[0].name}'s pool differ from the fleet file that this config was "
             "printed from; make them agree, and print it again"
         )
-    if name == GATEWAY:  # Only this one is given the whole fleet.
+    if name == GATEWAY_APPLICATION:  # Only this one is given the whole fleet.
         pins.follow(models)
     else:
         replica_config.store(applications.replica_models(models, on_disk))

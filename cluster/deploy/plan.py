@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from cluster.deploy.fit import Need, Room
-from cluster.deploy.running import GATEWAY, Deployed
+from cluster.deploy.running import Deployed
 from configs.errors import UserError
+from serve.gateway import GATEWAY_APPLICATION
 
 Action = Literal["add", "replace", "adjust", "retry", "keep", "remove"]
 """`replace` loads weights again, `adjust` changes running replicas, and `retry` is for one that failed."""
@@ -27,7 +28,7 @@ class Plan:
     actions: dict[str, Action]
     """By application."""
     surging: list[str] = field(default_factory=list)
-    """Each has one replica, and room for the new one to start beside it."""
+    """Applications with one replica, and with room for its replacement to start beside it."""
     removes_first: bool = False
     downtime: list[str] = field(default_factory=list)
 
@@ -38,7 +39,9 @@ class Plan:
 def plan_for(changes: Sequence[Change], running: Mapping[str, Deployed], room: Room) -> Plan:
     """Raises the shortfall, if the fleet would not fit."""
     plan = Plan({change.application: change.action for change in changes})
-    leaving = [each for name, each in running.items() if name not in plan.actions and name != GATEWAY]
+    leaving = [
+        each for name, each in running.items() if name not in plan.actions and name != GATEWAY_APPLICATION
+    ]
     plan.actions |= dict.fromkeys((each.name for each in leaving), "remove")
     plan.downtime += [
         f"{each.name} is not in the file, so it will be removed" for each in leaving if not each.need.is_pool
@@ -77,8 +80,8 @@ def _place(
     for change in changes:
         each = running.get(change.application)
         placed = each.placed if each else []
-        gives_way = change.action == "replace" and change.application not in surging
-        staying = [] if gives_way else placed[: change.most]
+        stops_first = change.action == "replace" and change.application not in surging
+        staying = [] if stops_first else placed[: change.most]
         for replica in placed:
             if replica in staying:
                 room.keep(change.need.name, replica.node_id)

@@ -7,64 +7,50 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from cluster.common import failures
-from cluster.common.console import progress
+from cluster.common.waiting import polling
 from cluster.deploy import running
 from cluster.deploy.connection import raylets
 from cluster.deploy.nodes import Node, live_nodes, outcomes, visiting
 from cluster.deploy.plan import Action
 from cluster.deploy.running import Deployed
 from configs.errors import UserError
+from serve.gateway import GATEWAY_APPLICATION
+from serve.ray import deployments
+from serve.state import live_state
 
 POLL_S = 1
 SYNC_TIMEOUT_S = 10
-
-_PACE = ("max_surge_percent", "rolling_update_percentage")
 
 
 def action_for(target: Any, current: Any | None) -> Action:
     """Both are `RunTarget`s."""
     if current is None:
         return "add"
-    new, old = target.target._bound_deployment, current.target._bound_deployment
-    if _process(new) != _process(old):
+    if deployments.replaces_replicas(target, current):
         return "replace"
-    return "keep" if _settings(new) == _settings(old) else "adjust"
-
-
-def _process(deployment: Any) -> tuple[object, ...]:
-    return deployment._version, deployment.ray_actor_options, deployment._replica_config.max_replicas_per_node
-
-
-def _settings(deployment: Any) -> dict[str, Any]:
-    config = deployment._deployment_config
-    as_stored = type(config).from_proto_bytes(config.to_proto_bytes())
-    ignored = {"version", "user_configured_option_names", "num_replicas", *_PACE}
-    return dict(as_stored.model_dump(exclude=ignored))
+    return "keep" if deployments.live_settings(target) == deployments.live_settings(current) else "adjust"
 
 
 def submit(targets: Sequence[Any], surging: Collection[str] = ()) -> None:
+    """The applications named in `surging` start a new replica before they stop the old one."""
     from ray import serve
-
-    def paced(target: Any) -> Any:
-        deployment = target.target._bound_deployment.options(max_surge_percent=int(target.name in surging))
-        # This rounds up to one replica. It is new each time, or Serve would not try a failed start again.
-        deployment._deployment_config.rolling_update_percentage = 1 / time.time()
-        return serve.RunTarget(serve.Application(deployment), target.name, route_prefix=None)
 
     if targets:
         serve.run_many(
-            list(map(paced, targets)),
+            [deployments.one_replica_at_a_time(target, target.name in surging) for target in targets],
             wait_for_ingress_deployment_creation=False,
             wait_for_applications_running=False,
         )
 
 
 def wait(activity: str, least: Mapping[str, int], timeout_s: float) -> None:
-    """Until each has so many replicas, and none of an older version. `timeout_s` is for each step."""
-    last_seen, since = None, time.monotonic()
-    with progress(activity) as tick:
-        while True:
-            time.sleep(POLL_S)  # Serve takes a turn of its loop to notice.
+    """Wait until each application has `least` replicas, and none of an older version.
+
+    `timeout_s` starts again whenever a replica changes its state.
+    """
+    last_seen, since, detail = None, time.monotonic(), ""
+    with polling(POLL_S, activity=activity) as pause:
+        while pause(detail):  # Pause first: Serve needs a turn of its loop to notice a change.
             deployed = running.deployed()
             states = [deployed[name] for name in least if name in deployed]
             if failed := next((each for each in states if each.has_failed), None):
@@ -74,36 +60,34 @@ def wait(activity: str, least: Mapping[str, int], timeout_s: float) -> None:
                 return
             for each in unready:
                 if least[each.name] and not each.wanted:
-                    _wake(each.name)
-            if (seen := [each.replicas for each in unready]) != last_seen:
+                    asyncio.run(live_state.wake(each.name))
+            seen = [each.replicas for each in unready]
+            if seen != last_seen:
                 last_seen, since = seen, time.monotonic()
             if time.monotonic() - since > timeout_s:
                 raise UserError(*(_stall(each, timeout_s) for each in unready))
-            tick(", ".join(f"{each.name} {_fresh(each)}/{each.wanted}" for each in unready))
+            detail = ", ".join(f"{each.name} {_up_to_date(each)}/{each.wanted}" for each in unready)
 
 
 def remove(names: Collection[str], timeout_s: float) -> None:
-    """Their streams finish first."""
+    """Delete applications. Their streams finish first."""
     from ray import serve
 
     if not names:
         return
     for name in names:
-        serve.delete(name, _blocking=False)
-    deadline = time.monotonic() + timeout_s
-    with progress(f"Removing {', '.join(names)}") as tick:
+        deployments.start_deleting(name)
+    with polling(POLL_S, timeout_s, f"Removing {', '.join(names)}") as pause:
         while left := sorted(serve.status().applications.keys() & set(names)):
-            if time.monotonic() > deadline:
+            if not pause():
                 raise UserError(
                     f"{', '.join(left)} has not gone in {timeout_s:.0f} s: a replica is still draining; "
                     "see `specfleet cluster verify`"
                 )
-            tick()
-            time.sleep(POLL_S)
 
 
 def sync_k(names: Collection[str]) -> None:
-    """Have these models' replicas read their K now. One that does not answer will in a few seconds."""
+    """Have these models' replicas read their K now. One that does not answer reads it within seconds."""
     from ray import serve
 
     for each in running.deployed().values():
@@ -113,27 +97,23 @@ def sync_k(names: Collection[str]) -> None:
                 handle.broadcast("sync").results(timeout_s=SYNC_TIMEOUT_S)
 
 
-def _wake(application: str) -> None:
-    from serve.state import live_state
-
-    asyncio.run(live_state.knock(application))
-
-
-def _fresh(each: Deployed) -> int:
-    return sum(replica.state == "RUNNING" and replica.is_current for replica in each.replicas)
+def _up_to_date(each: Deployed) -> int:
+    return len([replica for replica in each.replicas if replica.state == "RUNNING" and replica.is_current])
 
 
 def _is_ready(each: Deployed, least: int) -> bool:
-    """Meanwhile its policy may have asked for fewer replicas, or for more than there is room for."""
-    if each.name != running.GATEWAY:
+    """Its policy may by now have asked for fewer replicas, or for more than there is room for."""
+    if each.name != GATEWAY_APPLICATION:
         least = min(least, max(each.wanted, 1))
     is_settled = each.status == "RUNNING" or (each.is_updating and each.wanted > least)
-    return is_settled and _fresh(each) >= least and all(replica.is_current for replica in each.replicas)
+    return is_settled and _up_to_date(each) >= least and all(replica.is_current for replica in each.replicas)
 
 
 def _stall(each: Deployed, timeout_s: float) -> str:
-    homeless = any(not replica.node_id for replica in each.replicas)
-    state = "a replica has found no host with room" if homeless else "a replica is still starting or draining"
+    is_unplaced = any(not replica.node_id for replica in each.replicas)
+    state = (
+        "a replica has found no host with room" if is_unplaced else "a replica is still starting or draining"
+    )
     return f"{each.name} has made no progress in {timeout_s:.0f} s: {state}; see `specfleet cluster verify`"
 
 
@@ -153,6 +133,6 @@ def _failure(each: Deployed) -> str:
 
 
 def engine_error(node: Node, worker_id: str) -> str | None:
-    """It runs on the host."""
+    """Runs on the host, and reads the error from the worker's log."""
     own = [raylet for raylet in raylets() if raylet.node_id == node.id]
     return failures.engine_error(log for raylet in own for log in raylet.logs.glob(f"worker-{worker_id}-*"))

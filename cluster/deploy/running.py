@@ -6,8 +6,11 @@ from typing import Any
 from cluster.deploy.fit import Need
 from configs.schema.fleet import RAY_ACCELERATOR_TYPES
 from serve.gateway import GATEWAY_APPLICATION
+from serve.ray import deployments
 
-GATEWAY = GATEWAY_APPLICATION
+_SERVING_STATES = ("RUNNING", "UPDATING", "PENDING_MIGRATION")
+# The first word of the application's name, and the deployment's name.
+_OURS = {("model", "target"), ("pool", "pool"), (GATEWAY_APPLICATION, "gateway")}
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,7 @@ class Replica:
     """Empty while it waits for a host."""
     worker_id: str
     is_current: bool
+    """It has the version that was last deployed."""
 
 
 @dataclass(frozen=True)
@@ -37,51 +41,34 @@ class Deployed:
 
     @property
     def has_failed(self) -> bool:
-        """One that starts from zero replicas is only called unhealthy."""
+        """If a start from zero replicas fails, Serve only reports the application as unhealthy."""
         return self.status == "DEPLOY_FAILED" or (
             self.status == "UNHEALTHY" and "failed to start" in self.message
         )
 
     @property
     def running(self) -> int:
-        return sum(each.state in ("RUNNING", "UPDATING", "PENDING_MIGRATION") for each in self.replicas)
+        return len([each for each in self.replicas if each.state in _SERVING_STATES])
 
     @property
     def placed(self) -> list[Replica]:
         return [each for each in self.replicas if each.node_id and each.state != "STOPPING"]
+
+    def run_target(self) -> Any:
+        """What Serve must be given to bring back this version, with its options."""
+        return deployments.running_target(self.name, self.deployment)
 
     def on(self, node_id: str) -> list[Replica]:
         return [each for each in self.replicas if each.node_id == node_id]
 
 
 def deployed() -> dict[str, Deployed]:
-    client = _client()
     found = {}
-    for name, application in client.get_serve_details()["applications"].items() if client else ():
+    for name, application in deployments.application_details().items():
         for deployment, details in application["deployments"].items():
             if (name.partition("-")[0], deployment.lower()) in _OURS:
                 found[name] = _deployed(name, deployment, application, details)
     return found
-
-
-def as_it_is(each: Deployed) -> Any:
-    """A `RunTarget` that would bring back this very version, with its options and secrets."""
-    from ray import serve
-
-    info, _ = _client().get_deployment_info(each.deployment, each.name)
-    deployment = serve.Deployment(
-        each.deployment, info.deployment_config, info.replica_config, info.version, _internal=True
-    )
-    return serve.RunTarget(serve.Application(deployment), each.name, route_prefix=None)
-
-
-_OURS = {("model", "target"), ("pool", "pool"), (GATEWAY, GATEWAY)}
-
-
-def _client() -> Any:
-    from ray.serve.context import _get_global_client
-
-    return _get_global_client(raise_if_no_controller_running=False)
 
 
 def _deployed(name: str, deployment: str, application: dict[str, Any], details: dict[str, Any]) -> Deployed:

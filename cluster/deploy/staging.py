@@ -1,4 +1,4 @@
-"""Putting weights on every host that may load them, before any takes a GPU."""
+"""Putting weights on every host that may load them, before any replica takes a GPU."""
 
 import os
 import shutil
@@ -6,14 +6,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 from cluster.common.console import progress
+from cluster.deploy.fit import Need
 from cluster.deploy.nodes import Node, Visit, results
 from configs.errors import UserError
 from configs.models.checkpoints import Checkpoint
 from configs.models.snapshots import local
+from serve.ray.store import CLUSTER, Entry
 
 SPARE_BYTES = 1 << 30
 POLL_S = 2
+
+STAGED = Entry("staged", msgspec.json.Decoder(list[tuple[Need, list[Checkpoint]]]), CLUSTER)
+"""The weights of the fleet that runs, for a host to download before it joins."""
 
 
 @dataclass(frozen=True)

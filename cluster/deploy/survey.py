@@ -40,7 +40,7 @@ def facts(node: Node) -> Facts:
 
 
 def differences(found: Mapping[Node, Facts]) -> list[str]:
-    """From the specfleet that asks."""
+    """A warning for each host whose specfleet differs from this command's."""
     own = build()
     return [
         f"{node.address} has specfleet {fact.specfleet}, and this command is {own}; install the same on both"

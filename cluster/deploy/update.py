@@ -12,9 +12,7 @@ from cluster.deploy.connection import Raylet
 from cluster.deploy.fit import Room
 from cluster.deploy.nodes import Node, live_nodes, visiting
 from cluster.deploy.plan import Action, Change, Plan, plan_for
-from cluster.deploy.running import GATEWAY
 from cluster.deploy.wanted import Engine, engines_of
-from cluster.launch import records
 from configs.errors import UserError
 from configs.models import snapshots
 from configs.models.checkpoints import checkpoints_of
@@ -23,8 +21,18 @@ from configs.schema.credentials import scrubbed
 from configs.schema.fleet import K, Model
 from configs.schema.keys import Key
 from serve import applications
+from serve.gateway import GATEWAY_APPLICATION
 from serve.ray import hooks
 from serve.state import live_state, pins, replica_config
+
+_VERBS = {
+    "add": "start",
+    "replace": "replace, one replica at a time",
+    "adjust": "change while it runs",
+    "retry": "try again, as it failed to start",
+    "keep": "no change",
+    "remove": "remove",
+}
 
 
 @dataclass(frozen=True)
@@ -32,15 +40,21 @@ class Outcome:
     url: str
     actions: dict[str, Action]
     downtime: list[str]
-    """What clients will lose, for a while or for good."""
+    """Warnings about what clients will lose, for a while or for good."""
     pinned: dict[str, K]
     """The models whose K stays pinned at another value than the file's."""
     applied: bool
 
+    def show(self) -> None:
+        for name, action in self.actions.items():
+            err.print(f"{name}: {_VERBS[action]}")
+        for name, k in self.pinned.items():
+            err.print(f"{name}: K stays pinned at {k}, as its `k` is unchanged; `specfleet k` sets another")
+        for warning in self.downtime:
+            err.print(f"warning: {warning}", style="yellow")
+
 
 class Update:
-    """`confirm` is shown what will happen before anything does, and may call it off."""
-
     def __init__(
         self, raylet: Raylet, models: Sequence[Model], options: listening.Options, timeout_s: float
     ) -> None:
@@ -49,8 +63,12 @@ class Update:
         self._on_disk = list(map(snapshots.pinned, models))
         self._engines = engines_of(models, self._on_disk)
         self._running = running.deployed()
-        self._before = {name: running.as_it_is(each) for name, each in self._running.items()}
-        self._old_listener = listening.of_gateway(self._before[GATEWAY]) if GATEWAY in self._before else None
+        self._before = {name: each.run_target() for name, each in self._running.items()}
+        self._old_listener = (
+            listening.of_gateway(self._before[GATEWAY_APPLICATION])
+            if GATEWAY_APPLICATION in self._before
+            else None
+        )
         gpus = sum(engine.model.gpus * engine.most for engine in self._engines)
         gateways = max(1, min(gpus, max((node.gpus for node in self._nodes), default=0)))
         self._listener = listening.merged(options, self._old_listener, gateways)
@@ -60,6 +78,7 @@ class Update:
         ]
 
     def run(self, new_keys: Sequence[Key], confirm: Callable[[Outcome], bool]) -> Outcome:
+        """`confirm` is given the plan before anything changes, and may call it off."""
         self._require_guarded(new_keys)
         needs = [(engine.need(), checkpoints_of(engine.model)) for engine in self._engines]
         wanted = {
@@ -68,7 +87,7 @@ class Update:
         }
         with visiting(self._nodes) as visit:
             facts = visit.ask(survey.facts, {node: (node,) for node in self._nodes})
-            self._require_able(facts)
+            self._require_usable_hosts(facts)
             plan = self._plan(facts)
             if self._listener != self._old_listener:
                 visit.ask(
@@ -85,7 +104,7 @@ class Update:
         self._roll_out(plan)
         if new_keys:
             keys.publish(new_keys)
-        records.STAGED.put(records.store(self._raylet.head), needs)
+        staging.STAGED.write(needs)
         try:
             self._finish(plan)
         except (UserError, KeyboardInterrupt) as error:
@@ -108,7 +127,7 @@ class Update:
         if self._raylet.serving_port and old and listening.url(listener, "") != listening.url(old, ""):
             raise UserError("`specfleet serve` keeps its address and its TLS; restart it to change them")
 
-    def _require_able(self, facts: Mapping[Node, survey.Facts]) -> None:
+    def _require_usable_hosts(self, facts: Mapping[Node, survey.Facts]) -> None:
         if problems := [f"{node.address}: {text}" for node, fact in facts.items() for text in fact.problems]:
             raise UserError(*problems)
         warnings = survey.differences(facts) + [
@@ -129,8 +148,8 @@ class Update:
                 deployed[each.name] = replace(each, need=replace(each.need, memory=change.need.memory))
         room = Room.of(self._nodes, {node.id: fact.free_memory for node, fact in facts.items()})
         plan = plan_for(changes, deployed, room)
-        plan.actions[GATEWAY] = self._action(GATEWAY)
-        if plan.actions[GATEWAY] == "replace":
+        plan.actions[GATEWAY_APPLICATION] = self._action(GATEWAY_APPLICATION)
+        if plan.actions[GATEWAY_APPLICATION] == "replace":
             plan.downtime.append("the gateways will restart one by one, and their clients must connect again")
         return plan
 
@@ -152,13 +171,13 @@ class Update:
         if not self._running:
             serve.start(**hooks.serve_settings())
         replica_config.store(applications.replica_models(self._models, self._on_disk))
-        for name in self._added:  # Or crashes from before it was removed would cost it its drafter.
+        for name in self._added:  # Crashes of an earlier model of this name must not disable the drafter.
             live_state.crashes(name).erase()
         touched: list[str] = []
         try:
-            self._forward(plan, touched)
+            self._apply(plan, touched)
         except (UserError, KeyboardInterrupt) as error:
-            raise UserError(*self._problems(error), self._back(plan, touched)) from None
+            raise UserError(*self._problems(error), self._roll_back(plan, touched)) from None
 
     def _finish(self, plan: Plan) -> None:
         """The steps that are never rolled back. After them, the whole fleet serves as the file says."""
@@ -175,18 +194,22 @@ class Update:
         problems = error.problems if isinstance(error, UserError) else ["interrupted"]
         return [scrubbed(problem, self._models) for problem in problems]
 
-    def _forward(self, plan: Plan, touched: list[str]) -> None:
+    def _apply(self, plan: Plan, touched: list[str]) -> None:
         if plan.removes_first:
-            touched += [GATEWAY, *plan.to("remove")]
+            touched += [GATEWAY_APPLICATION, *plan.to("remove")]
             staying = {engine.name for engine in self._engines if engine.application in self._running}
             if models := [model for model in self._models if model.name in staying]:
-                rollout.submit([self._applications(models)[GATEWAY]])
+                rollout.submit([self._applications(models)[GATEWAY_APPLICATION]])
             rollout.remove(plan.to("remove"), self._timeout_s)
         least = {engine.application: self._expected(engine, plan) for engine in self._engines}
-        least[GATEWAY] = len(self._nodes) * self._listener.gateways
+        least[GATEWAY_APPLICATION] = len(self._nodes) * self._listener.gateways
         changed = plan.to("add", "replace", "adjust", "retry")
-        # A gateway that runs hears of a new model only once that generates.
-        last = [GATEWAY] if GATEWAY in self._running and (GATEWAY in changed or plan.removes_first) else []
+        # A running gateway is updated last, so that it lists a new model only once that model generates.
+        last = (
+            [GATEWAY_APPLICATION]
+            if GATEWAY_APPLICATION in self._running and (GATEWAY_APPLICATION in changed or plan.removes_first)
+            else []
+        )
         for names in ([name for name in changed if name not in last], last):
             touched += names
             if names:
@@ -195,19 +218,19 @@ class Update:
 
     def _expected(self, engine: Engine, plan: Plan) -> int:
         """A new version must generate once, even if it may then scale to zero."""
-        if engine.may_sleep and plan.actions[engine.application] == "adjust":
+        if engine.scales_to_zero and plan.actions[engine.application] == "adjust":
             return 0
         before = self._running.get(engine.application)
         return min(max(engine.least, before.running if before else 0), engine.most)
 
-    def _back(self, plan: Plan, touched: Sequence[str]) -> str:
+    def _roll_back(self, plan: Plan, touched: Sequence[str]) -> str:
         added = [name for name in dict.fromkeys(touched) if name not in self._before]
         changed = [name for name in dict.fromkeys(touched) if name in self._before]
         try:
             rollout.remove(added, self._timeout_s)
             rollout.submit([self._before[name] for name in changed], plan.surging)
-            if well := [self._running[name] for name in changed if not self._running[name].has_failed]:
-                rollout.wait("Rolling back", {each.name: each.running for each in well}, self._timeout_s)
+            if healthy := [self._running[name] for name in changed if not self._running[name].has_failed]:
+                rollout.wait("Rolling back", {each.name: each.running for each in healthy}, self._timeout_s)
         except UserError as error:
             return f"rolling back failed too: {'; '.join(self._problems(error))}"
         except KeyboardInterrupt:

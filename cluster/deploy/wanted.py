@@ -3,13 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from cluster.common import host
-from cluster.common.console import err
 from cluster.deploy.fit import Need
-from configs.checks.preflight import check_file
-from configs.errors import UserError
-from configs.load.loading import load_fleet
-from configs.models.resolution import resolved
 from configs.schema.fleet import Model
 from configs.schema.pool import PoolModel, pool_model, pool_name, pool_policy, pool_replicas
 
@@ -23,7 +17,7 @@ class Engine:
     least: int
     """With a minimum of 0 this is 1, as a replica must still fit."""
     most: int
-    may_sleep: bool
+    scales_to_zero: bool
 
     @property
     def is_pool(self) -> bool:
@@ -40,24 +34,15 @@ class Engine:
 
 
 def engines_of(models: Iterable[Model], on_disk: Iterable[Model] | None = None) -> list[Engine]:
-    """They hold the models of `on_disk`, if it is given, under the names that `models` gives them."""
+    """Pools first. Names come from `models`; each engine's `model` comes from `on_disk`, if given."""
     models = list(models)
     targets, pools = [], dict[str, Engine]()
     for model, located in zip(models, on_disk or models, strict=True):
         most = model.autoscale.max_replicas if model.autoscale else 1
         targets.append(Engine(model.name, located, max(model.min_replicas, 1), most, not model.min_replicas))
-        if (name := pool_name(model)) and (pool := pool_model(located)):
+        name, pool = pool_name(model), pool_model(located)
+        if name and pool:
             least, policy = pool_replicas(model), pool_policy(model)
             bounds = (policy.max_replicas, not policy.min_replicas) if policy else (least, False)
             pools.setdefault(name, Engine(name, pool, least, *bounds))
     return [*pools.values(), *targets]
-
-
-def checked_models(source: str) -> list[Model]:
-    accelerator = host.default_accelerator()
-    findings = check_file(source, serving_on=accelerator)
-    if findings.problems:
-        raise UserError(*findings.problems)
-    for warning in findings.warnings:
-        err.print(f"warning: {warning}", style="yellow")
-    return list(map(resolved, load_fleet(source).fleet.defaulting_to(accelerator).models))

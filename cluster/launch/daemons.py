@@ -8,7 +8,6 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from cluster.common.failures import last_error
 from cluster.common.private import private_temporary_folder
@@ -16,36 +15,28 @@ from cluster.deploy.connection import Raylet, raylets
 from cluster.launch.host_list import Host
 from cluster.launch.ray_file import SHARED_RAY_FOLDER
 from configs.errors import UserError
+from serve.ray import environment, gcs
 from serve.ray.placement import ROLE_LABEL
 
-HEAD_ABSENCE_S = 7 * 86_400
-
-_NODE_ENV = {
-    "RAY_AUTH_MODE": "token",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": "none",  # Ray reports even that reporting is off.
-    "RAY_enable_autoscaler_v2": "0",  # With a list of hosts, the default one starts no worker.
-}
+_FORCED_ENV = {"RAY_AUTH_MODE": "token", **environment.NO_USAGE_STATS, **environment.AUTOSCALER_V1}
 _DEFAULT_ENV = {
-    "RAY_gcs_rpc_server_reconnect_timeout_s": str(HEAD_ABSENCE_S),
-    "RAY_worker_niceness": "0",
-    "AUTOSCALER_NODE_START_WAIT_S": str(365 * 86_400),  # A worker that it gives up on is never tried again.
+    **environment.SURVIVE_OUTAGES,
+    **environment.NORMAL_PRIORITY,
     # A replica's ranks share a host, and their ports have no token.
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
-_SET_BY_LAUNCHER = ("OMP_NUM_THREADS", "PYTHONWARNINGS", "RAY_CLOUD_INSTANCE_ID", "RAY_NODE_TYPE_NAME")
 
 
 def set_environment() -> None:
     """Call it before Ray is imported."""
-    for name in _SET_BY_LAUNCHER:
+    for name in environment.SET_BY_LAUNCHER:
         os.environ.pop(name, None)
-    os.environ.update(_DEFAULT_ENV | dict(os.environ) | _NODE_ENV)
+    os.environ.update(_DEFAULT_ENV | dict(os.environ) | _FORCED_ENV)
 
 
 def rays_folder() -> Path:
-    """For its logs and sockets. Ray opens it to every user, so it lies inside one of ours."""
+    """For Ray's logs and sockets. Ray opens it to every user, so it lies inside one of ours."""
     parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
     return private_temporary_folder(Path(parent, f"specfleet-{os.getuid()}")) / "ray"
 
@@ -58,7 +49,7 @@ def has_address(address: str) -> bool:
 
 
 def this_host(hosts: Sequence[Host]) -> Host:
-    """Ray must go by the listed address, whichever of a host's networks leads to the head."""
+    """The listed host that this one is. Ray must use that address, whichever network leads to the head."""
     for host in hosts:
         if has_address(host.address):
             return host
@@ -68,10 +59,9 @@ def this_host(hosts: Sequence[Host]) -> Host:
     )
 
 
-def member(gcs: Any) -> Raylet | None:
-    """This host's Ray, if the cluster counts it as alive."""
-    nodes = gcs.get_all_node_info(timeout=30)
-    alive = {node_id.hex() for node_id, node in nodes.items() if node.state == node.ALIVE}
+def live_raylet() -> Raylet | None:
+    """This host's raylet, if the cluster counts it as alive."""
+    alive = gcs.alive_node_ids()
     return next((raylet for raylet in raylets() if raylet.node_id in alive), None)
 
 
@@ -93,7 +83,7 @@ def start(command: Sequence[str], host: Host) -> None:
 
 
 def _link_logs() -> None:
-    """From where `ray monitor` and people look for them. Other users cannot follow the link."""
+    """Link to the logs from where `ray monitor` and people look. Other users cannot follow the link."""
     link = Path(SHARED_RAY_FOLDER, "session_latest")
     with contextlib.suppress(OSError):
         link.parent.mkdir()

@@ -5,33 +5,31 @@ import secrets
 from dataclasses import astuple
 from pathlib import Path
 
-from cluster.commands.deploy import TIMEOUT_S, show
 from cluster.common import keys
+from cluster.common.checked_fleet import checked_fleet
 from cluster.common.console import err, out
 from cluster.common.private import write_private
 from cluster.deploy import listening, rollout, running
 from cluster.deploy.connection import Raylet
 from cluster.deploy.nodes import live_nodes
-from cluster.deploy.running import GATEWAY
 from cluster.deploy.update import Outcome, Update
-from cluster.deploy.wanted import checked_models
-from cluster.launch import arrival, head, records, sent_files
+from cluster.launch import autoscaler, head, records, sent_files
 from cluster.launch.ray_file import FILES, HOME
 from configs.errors import UserError
 from configs.load.loading import load_fleet
 from configs.schema.keys import Key, digest, load_keys
+from serve.gateway import GATEWAY_APPLICATION
 
 SETUP_LIMIT_S = 3600
+REPLICA_TIMEOUT_S = 3600
 
 
 def launch(
     raylet: Raylet, source: str, options: listening.Options, keys_file: Path | None, patience_s: float
 ) -> None:
-    """It fails only if the fleet does not serve: after that, `ray exec` and `ray down` ignore the head."""
+    """A missing worker is only a warning, since after a failure `ray exec` and `ray down` skip the head."""
     file = head.config()
-    missing = arrival.missing_workers(
-        records.store(raylet.head), file["cluster_name"], patience_s, SETUP_LIMIT_S
-    )
+    missing = autoscaler.wait_for_workers(file["cluster_name"], patience_s, SETUP_LIMIT_S)
     absences = [f"{address} has not joined: {cause}" for address, cause in missing.items()]
     try:
         _serve(raylet, source, options, keys_file)
@@ -45,25 +43,27 @@ def launch(
 
 def _serve(raylet: Raylet, source: str, options: listening.Options, keys_file: Path | None) -> None:
     """What has not changed since the last `ray up` is left alone: `deploy` may have changed it since."""
-    gcs = records.store(raylet.head)
     key_file = _api_key_file(generate=not (keys_file or options.allow_anonymous))
     given = _keys_in(key_file, keys_file)
     fleet_digest = _digest(load_fleet(source).fleet.model_dump_json(), *astuple(options))
     keys_digest = _digest(*(path.read_bytes() for path in (key_file, keys_file) if path))
     fleet_mark, keys_mark = records.launched("fleet"), records.launched("keys")
-    last_digest = keys_mark.get(gcs)
+    last_digest = keys_mark.read()
     if (given or last_digest) and last_digest != keys_digest:  # Dropping the last key revokes it too.
         keys.publish(given)
-        keys_mark.put(gcs, keys_digest)
-    if fleet_mark.get(gcs) != fleet_digest or not (deployed := running.deployed()):
-        url = Update(raylet, checked_models(source), options, TIMEOUT_S).run([], _announce).url
-        fleet_mark.put(gcs, fleet_digest)
+        keys_mark.write(keys_digest)
+    deployed = running.deployed()
+    if fleet_mark.read() != fleet_digest or not deployed:
+        url = Update(raylet, checked_fleet(source).models, options, REPLICA_TIMEOUT_S).run([], _announce).url
+        fleet_mark.write(fleet_digest)
     else:
-        listener = listening.of_gateway(running.as_it_is(deployed[GATEWAY]))
+        listener = listening.of_gateway(deployed[GATEWAY_APPLICATION].run_target())
         least = {name: min(each.wanted, 1) for name, each in deployed.items()}
-        least[GATEWAY] = listener.gateways * sum(not node.is_draining for node in live_nodes())
-        rollout.submit([running.as_it_is(each) for each in deployed.values() if each.has_failed])
-        rollout.wait("Waiting for the fleet", least, TIMEOUT_S)
+        least[GATEWAY_APPLICATION] = listener.gateways * len(
+            [node for node in live_nodes() if not node.is_draining]
+        )
+        rollout.submit([each.run_target() for each in deployed.values() if each.has_failed])
+        rollout.wait("Waiting for the fleet", least, REPLICA_TIMEOUT_S)
         url = listening.url(listener, raylet.address)
     out.print(f"Serving at {url}/v1, and at that port of every host.", style="bold green")
     if key_file:
@@ -71,7 +71,7 @@ def _serve(raylet: Raylet, source: str, options: listening.Options, keys_file: P
 
 
 def _announce(outcome: Outcome) -> bool:
-    show(outcome)
+    outcome.show()
     return True
 
 
@@ -86,7 +86,7 @@ def _api_key_file(generate: bool) -> Path | None:
 
 
 def _keys_in(key_file: Path | None, keys_file: Path | None) -> list[Key]:
-    """Not a key that the head's own shell exports, which no `cluster write` could revoke."""
+    """A key that the head's own shell exports is left out, since no `cluster write` could revoke it."""
     secret = key_file.read_bytes().strip() if key_file else b""
     single = [Key("default", digest(secret))] if secret else []
     return [*single, *(load_keys(keys_file) if keys_file else ())]

@@ -11,9 +11,17 @@ from typing import Any
 
 from cluster.common.console import err
 from cluster.deploy.connection import Raylet, answers, raylets
-from cluster.launch import autoscaler, daemons, leaving, public_addresses, records, sent_files, ssh_key
-from cluster.launch.ray_file import BOOTSTRAP, BOOTSTRAP_KEY, HOME, container_files, listed_hosts
+from cluster.launch import autoscaler, daemons, records, sent_files, ssh_key
+from cluster.launch.ray_file import (
+    BOOTSTRAP,
+    BOOTSTRAP_KEY,
+    HOME,
+    container_files,
+    listed_hosts,
+    public_address_warning,
+)
 from configs.errors import UserError
+from serve.ray import environment, gcs, launcher
 
 STATE = f"{HOME}/state"
 GENERATED_KEY = f"{STATE}/{sent_files.API_KEY}"
@@ -29,26 +37,26 @@ def config() -> dict[str, Any]:
 
 
 def start(command: Sequence[str]) -> None:
-    """A head that runs is left running. One that was lost takes up its state, and finds its workers."""
+    """Start the head, unless it runs. After a crash it loads its state, and its workers reconnect."""
     file = config()
     hosts = listed_hosts(file)
     _require_private_network(file)
     own = daemons.this_host(hosts[:1])
     daemons.set_environment()
-    if not (raylet := _running(own.address)):
+    raylet = _running(own.address)
+    if not raylet:
         daemons.stop(force=True)
         Path(STATE).expanduser().mkdir(parents=True, exist_ok=True)
         _ray_state(file).mkdir(mode=0o700, exist_ok=True)
-        os.environ.update(RAY_gcs_storage="rocksdb", RAY_gcs_storage_path=str(_ray_state(file)))
+        os.environ.update(environment.head_state_in(str(_ray_state(file))))
         daemons.start([*command, "--no-monitor"], own)
         raylet = _running(own.address)
     if not raylet:
         raise UserError("Ray started on the head, and stopped at once; see /tmp/ray/session_latest/logs")
-    gcs = records.store(raylet.head)
-    records.HOSTS.put(gcs, hosts)
-    records.drained(own.address).put(gcs, False)
+    records.HOSTS.write(hosts)
+    records.drained(own.address).write(False)
     for host in hosts:
-        records.refusal(host.address).put(gcs, "")
+        records.refusal(host.address).write("")
     autoscaler.restart(raylet, file["cluster_name"])
     err.print(f"The head runs at {raylet.head}.")
 
@@ -56,7 +64,10 @@ def start(command: Sequence[str]) -> None:
 def _require_private_network(file: dict[str, Any]) -> None:
     """A file that does not mention the choice goes on working, with a warning."""
     allowed = (file.get("metadata") or {}).get("allow_public_addresses")
-    if allowed is True or not (exposure := public_addresses.exposure(listed_hosts(file))):
+    if allowed is True:
+        return
+    exposure = public_address_warning(listed_hosts(file))
+    if not exposure:
         return
     problem = f"{exposure}, or set `allow_public_addresses: true` under `metadata`"
     if allowed is not None:
@@ -65,11 +76,12 @@ def _require_private_network(file: dict[str, Any]) -> None:
 
 
 def _running(address: str) -> Raylet | None:
+    """The head's raylet, if it is alive and not draining. This process is then connected to its store."""
     for raylet in raylets():
         if raylet.head.startswith(f"{address}:") and answers(raylet.head):
-            gcs = records.store(raylet.head)
-            if raylet.node_id not in gcs.get_draining_nodes(timeout=records.TIMEOUT_S):
-                return daemons.member(gcs)
+            gcs.connect(raylet.head)
+            if raylet.node_id not in gcs.draining_node_ids():
+                return daemons.live_raylet()
     return None
 
 
@@ -88,7 +100,7 @@ def stop() -> None:
     else:
         _run_on(file["provider"]["worker_ips"], f"{HOME}/bin/specfleet cluster leave", file)
         daemons.stop()
-        leaving.remove_secrets()
+        sent_files.remove_secrets()
     for state in Path(STATE).expanduser().glob(f"ray-*-{file['provider']['head_ip']}"):  # Older Rays' too.
         shutil.rmtree(state)
     for path in (GENERATED_KEY, BOOTSTRAP_KEY, BOOTSTRAP):
@@ -96,16 +108,14 @@ def stop() -> None:
 
 
 def _run_on(addresses: Sequence[str], command: str, file: dict[str, Any]) -> None:
-    from ray.autoscaler._private.command_runner import SSHOptions
-
     key = file["auth"].get("ssh_private_key")
-    options = SSHOptions(key and str(Path(key).expanduser()), BatchMode="yes").to_ssh_options_list(timeout=10)
+    options = launcher.ssh_options(key and str(Path(key).expanduser()))
     for address, cause in ssh_key.run_on(file["auth"]["ssh_user"], addresses, command, options).items():
         problem = f"{address} still has the cluster's secrets ({cause}); run `{command}` there"
         err.print(f"warning: {problem}", style="yellow")
 
 
 def _ray_state(file: dict[str, Any]) -> Path:
-    """It is of no use at another address, or to another version of Ray."""
+    """The folder for Ray's state, which is valid only at one address and for one version of Ray."""
     name = f"ray-{metadata.version('ray')}-{file['cluster_name']}-{file['provider']['head_ip']}"
     return Path(STATE, name).expanduser()

@@ -1,11 +1,13 @@
-"""The content of a `ray up` file. The files beside this one are its output."""
+"""The content of a `ray up` file. The example files in this folder are generated from it."""
 
+import ipaddress
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import PurePath
 from typing import Any
 
+from cluster.common.host import resolve_address
 from cluster.launch.host_list import Host
 
 HOME = "~/.specfleet"
@@ -84,7 +86,7 @@ def content(launch: Launch) -> dict[str, Any]:
 
 
 def listed_hosts(config: Mapping[str, Any]) -> list[Host]:
-    """Back from a file's content, with the head first."""
+    """The hosts in a `ray up` file's content, with the head first."""
     provider, traits = config["provider"], (config.get("metadata") or {}).get("hosts") or {}
     return [
         Host(address, **traits.get(address, {})) for address in (provider["head_ip"], *provider["worker_ips"])
@@ -137,3 +139,20 @@ def _bare(launch: Launch) -> dict[str, Any]:
 def _quoted(word: str) -> str:
     """For the host's shell, which still fills in its own home."""
     return f"~/{shlex.quote(word[2:])}" if word.startswith("~/") else shlex.quote(word)
+
+
+def public_address_warning(hosts: Sequence[Host]) -> str | None:
+    """Ray does not encrypt its traffic, so hosts with public addresses need an explicit choice."""
+    public = [host.address for host in hosts if _is_public(host.address)]
+    if not public:
+        return None
+    which = f"{public[0]} is a public address" if len(public) == 1 else f"{public[0]} and others are public"
+    return (
+        f"{which}, so Ray's token, keys and prompts may cross the internet unencrypted; "
+        "list the hosts' private addresses, or those of a VPN such as WireGuard"
+    )
+
+
+def _is_public(address: str) -> bool:
+    """A file that was edited by hand may give a host's name."""
+    return ipaddress.ip_address(resolve_address(address, "the host")).is_global

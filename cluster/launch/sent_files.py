@@ -9,12 +9,15 @@ from pathlib import Path
 import yaml
 
 from cluster.common.private import private_folder, write_private
+from cluster.launch import ssh_key
+from cluster.launch.ray_file import FILES, SHARED_RAY_FOLDER
 from configs.errors import UserError
 from configs.schema.keys import Key
 
 FLEET, KEYS, TLS_CERT, TLS_KEY, HUB_TOKEN = "fleet.yaml", "keys", "tls-cert", "tls-key", "hf-token"
 API_KEY = "api-key"
-"""One key as it is typed. A folder may hold it, but `write` puts only digests in KEYS."""
+"""One key in plain text. A folder may hold it, but `write` puts only digests in KEYS."""
+RAY_TOKEN = "~/.ray/auth_token"
 _NAMES = (FLEET, KEYS, TLS_CERT, TLS_KEY, HUB_TOKEN, API_KEY)
 
 
@@ -68,3 +71,15 @@ def _require_untracked(folder: Path) -> None:
                 f"git tracks {folder}, which is for secrets; run `git rm -r --cached` on it, "
                 "and replace every key and token that was committed"
             )
+
+
+def remove_secrets() -> None:
+    """Remove the sent files and Ray's token from a host, once the cluster has stopped there."""
+    keep_only(Path(FILES).expanduser(), ())
+    if not _launches_clusters():
+        Path(RAY_TOKEN).expanduser().unlink(missing_ok=True)
+
+
+def _launches_clusters() -> bool:
+    """If this host runs `ray up`, Ray's token is the operator's own, and their other clusters need it."""
+    return Path(ssh_key.FOLDER).expanduser().exists() or any(Path(SHARED_RAY_FOLDER).glob("cluster-*.state"))

@@ -16,9 +16,9 @@ from cluster.deploy.fit import Need, Room
 from cluster.deploy.nodes import Node
 from cluster.deploy.survey import ROOT
 from cluster.deploy.wanted import engines_of
-from cluster.launch import host_list, public_addresses, sent_files, ssh_key
+from cluster.launch import host_list, sent_files, ssh_key
 from cluster.launch.host_list import Host, HostList
-from cluster.launch.ray_file import FILES, SOURCE_PARTS, Launch, content
+from cluster.launch.ray_file import FILES, SOURCE_PARTS, Launch, content, public_address_warning
 from cluster.launch.sent_files import SentFile
 from configs.checks.files import adapter_paths
 from configs.checks.preflight import check_file
@@ -56,9 +56,10 @@ class Request:
 
 def write(request: Request) -> tuple[Launch, list[SentFile]]:
     listed = _read_hosts(request.hosts)
-    if not request.allow_public_addresses and (exposure := public_addresses.exposure(listed.hosts)):
+    exposure = None if request.allow_public_addresses else public_address_warning(listed.hosts)
+    if exposure:
         raise UserError(f"{request.hosts}: {exposure}, or pass --allow-public-addresses")
-    fleet = _checked_fleet(request.fleet)
+    fleet = _fleet_for_hosts(request.fleet)
     output = request.output.expanduser().absolute()
     folder = output.parent / f"{output.stem}.files"
     try:
@@ -84,7 +85,8 @@ def _read_hosts(source: str) -> HostList:
     return host_list.parse(read_text(Path(source).expanduser(), host_list.MAX_BYTES), source)
 
 
-def _checked_fleet(source: str) -> Fleet:
+def _fleet_for_hosts(source: str) -> Fleet:
+    """Checked as far as this machine can. It stays unresolved, since the hosts' accelerator may differ."""
     fleet = load_fleet(source).fleet
     absent = [folder for folder in _folders(fleet) if not os.access(folder, os.R_OK)]  # Hosts check these.
     if problems := [text for text in check_file(source).problems if not any(each in text for each in absent)]:
@@ -137,7 +139,7 @@ def _launch(request: Request, listed: HostList, fleet: Fleet, sent: list[str]) -
 
 
 def _ssh_key(request: Request, head: Host) -> str:
-    """Ray copies it to the head, which starts the workers with it, so an agent's keys do not do."""
+    """Ray copies it to the head, which starts the workers with it, so it must be a file."""
     key = (request.ssh_key or Path(ssh_key.own_path(request.name, head.address))).expanduser()
     if request.ssh_key and (not key.is_file() or key.suffix == ".pub"):
         raise UserError(f"--ssh-key: no private key at {key}; leave it out, and the cluster gets its own")

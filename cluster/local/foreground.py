@@ -11,23 +11,24 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from cluster.common import host, keys
+from cluster.common.checked_fleet import checked_fleet
 from cluster.common.client import FleetClient
 from cluster.common.console import err, out, progress
 from cluster.common.listening import certificate, require_guard
 from cluster.common.processes import interrupt_on_stop_signals
+from cluster.common.waiting import polling
 from cluster.local.embedded import EmbeddedCluster, embedded_cluster
-from configs.checks.preflight import check_file
 from configs.errors import UserError
-from configs.load.loading import load_fleet
 from configs.models.checkpoints import checkpoints_of, fetched
-from configs.models.resolution import resolved
 from configs.schema.credentials import scrubbed
 from configs.schema.fleet import Fleet, Model
 from configs.schema.keys import Key, digest
 from serve.gateway import API_KEY_VARIABLE, GATEWAY_APPLICATION, GATEWAY_DEPLOYMENT, Listener
+from serve.ray.deployments import unchecked_handle
 
 WATCH_PERIOD_S = 5
 SILENT_WATCHES = 24
+"""After so many looks in a row without an answer, the gateway counts as gone."""
 
 
 def serve(
@@ -85,16 +86,9 @@ class _Rotation:
 
 
 def runnable_fleet(source: str) -> Fleet:
-    """The fleet, once everything that can be checked in a moment has been."""
-    accelerator = host.default_accelerator()
-    findings = check_file(source, serving_on=accelerator)
-    if findings.problems:
-        raise UserError(*findings.problems)
+    """The checked fleet, if this host has the right vLLM and enough memory for it."""
+    fleet = checked_fleet(source)
     host.require_pinned_vllm()
-    for warning in findings.warnings:
-        err.print(f"warning: {warning}", style="yellow")
-    fleet = load_fleet(source).fleet.defaulting_to(accelerator)
-    fleet = fleet.model_copy(update={"models": list(map(resolved, fleet.models))})
     host.require_memory(fleet)
     return fleet
 
@@ -124,9 +118,10 @@ def _deploy(cluster: EmbeddedCluster, fleet: Fleet, on_disk: list[Model], listen
             cluster.run(applications.fleet_applications(fleet.models, on_disk, listener), tick)
         except UserError as error:
             raise UserError(*(scrubbed(problem, fleet.models) for problem in error.problems)) from None
-        while not client.is_healthy():
-            tick()
-            time.sleep(0.1)
+        with polling(0.1) as pause:
+            while not client.is_healthy():
+                tick()
+                pause()
     return client
 
 
@@ -147,14 +142,12 @@ def _draining_on_sigterm() -> Iterator[None]:
         yield
     except KeyboardInterrupt as interrupt:
         if interrupt.args == (signal.SIGTERM,):
-            import ray.serve
-
             from serve.applications import DRAIN_S
 
             err.print("Finishing the requests in hand. Another signal stops at once.")
             interrupt_on_stop_signals()
             with contextlib.suppress(Exception):  # Whatever has broken, the fleet must still stop.
-                gateways = ray.serve.get_deployment_handle(GATEWAY_DEPLOYMENT, GATEWAY_APPLICATION, False)
+                gateways = unchecked_handle(GATEWAY_APPLICATION, GATEWAY_DEPLOYMENT)
                 gateways.broadcast("drain").results(timeout_s=DRAIN_S)
         raise
 

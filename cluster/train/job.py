@@ -38,7 +38,7 @@ def run_stages(model: Model, folder: Folder, tick: Callable[[], None]) -> None:
 
 
 def _nodes_for(model: Model, gpus: int, folder: Folder) -> list[str]:
-    """Those that have the GPUs, free or not, and can see the folder. Ray would wait for ever for others."""
+    """The nodes that have the GPUs, free or not, and can see the folder. Without any, Ray would hang."""
     import ray
 
     kind = RAY_ACCELERATOR_TYPES.get(model.accelerator or "")
@@ -62,7 +62,8 @@ def _nodes_for(model: Model, gpus: int, folder: Folder) -> list[str]:
         ray.wait(list(looks.values()), num_returns=len(looks), timeout=LOOK_TIMEOUT_S)
     for node, answer in looks.items():
         with contextlib.suppress(ray.exceptions.RayError):
-            seeing += [node] if ray.get(answer, timeout=0) else []
+            if ray.get(answer, timeout=0):
+                seeing.append(node)
     if not seeing:
         raise UserError(
             f"no node with the GPUs can see {folder.root}; run this on one, or share {folder.root.parent}"

@@ -15,7 +15,7 @@ import yaml
 
 from cluster.bench.servers import free_port
 from cluster.common.processes import end
-from cluster.local.embedded import _CALM, _ISOLATED
+from cluster.local.embedded import DEFAULT_ENV, FORCED_ENV
 from configs.schema.fleet import RAY_ACCELERATOR_TYPES
 from tests.cluster.launch.hosts import PYTHONPATH
 from tests.endpoint import eventually
@@ -57,7 +57,7 @@ class Cluster:
             ),
             "--resources=" + json.dumps({f"accelerator_type:{RAY_ACCELERATOR_TYPES[kind]}": 1}),
         ]
-        settings = _CALM | _ISOLATED | {"RAY_AUTH_TOKEN_PATH": str(self.folder / "token")}
+        settings = DEFAULT_ENV | FORCED_ENV | {"RAY_AUTH_TOKEN_PATH": str(self.folder / "token")}
         settings |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5"}
         log = self.folder / f"{address}.log"
         with log.open("w") as file:

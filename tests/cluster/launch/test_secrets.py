@@ -12,7 +12,7 @@ import pytest
 from typer.testing import CliRunner
 
 from cluster.cli import app
-from cluster.launch import daemons, first_deploy, head, leaving
+from cluster.launch import daemons, first_deploy, head, sent_files
 from cluster.launch.ray_file import BOOTSTRAP, BOOTSTRAP_KEY, FILES
 from configs.errors import UserError
 from configs.schema.keys import RIGHTS, Key, digest, load_keys
@@ -186,14 +186,14 @@ def test_stopping_containers_removes_what_the_launcher_left_on_every_host(writte
 
 
 def test_rays_token_is_removed_from_a_host_unless_it_is_the_operators_machine_too(written, home, monkeypatch):
-    monkeypatch.setattr(leaving, "SHARED_RAY_FOLDER", str(home / "none"))
+    monkeypatch.setattr(sent_files, "SHARED_RAY_FOLDER", str(home / "none"))
     (token := home / ".ray/auth_token").parent.mkdir()
     token.touch()
-    leaving.remove_secrets()
+    sent_files.remove_secrets()
     assert not token.exists()
     token.touch()
     written("10.0.0.1")
-    leaving.remove_secrets()
+    sent_files.remove_secrets()
     assert token.exists()
 
 

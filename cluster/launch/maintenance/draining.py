@@ -3,14 +3,16 @@
 import time
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
-from cluster.common.console import err, progress
+from cluster.common.console import err
+from cluster.common.waiting import polling
 from cluster.deploy import running
 from cluster.deploy.fit import Room
 from cluster.deploy.nodes import Node, live_nodes
 from cluster.launch import records
 from configs.errors import UserError
+from serve.gateway import GATEWAY_APPLICATION
+from serve.ray import gcs
 
 POLL_S = 1
 
@@ -23,7 +25,7 @@ class Drained:
     """Replicas for which there was no room. They start again when there is."""
 
 
-def drain(gcs: Any, address: str, force: bool, timeout_s: float) -> Drained:
+def drain(address: str, force: bool, timeout_s: float) -> Drained:
     nodes = live_nodes()
     node = next((each for each in nodes if each.address == address), None)
     if node is None:
@@ -36,28 +38,26 @@ def drain(gcs: Any, address: str, force: bool, timeout_s: float) -> Drained:
             raise UserError(*losses, "nothing was changed; pass --force to drain it all the same")
         for loss in losses:
             err.print(f"warning: {loss}", style="yellow")
-    records.drained(address).put(gcs, True)
-    _request(gcs, node, deadline_ms=0)
-    with progress(f"Draining {address}") as tick:
-        began, is_forced = time.monotonic(), False
+    records.drained(address).write(True)
+    _request(node, deadline_ms=0)
+    is_forced = False
+    with polling(POLL_S, timeout_s, f"Draining {address}") as pause:
         while left := Counter(name for name, each in running.deployed().items() for _ in each.on(node.id)):
-            del left[running.GATEWAY]
-            if stopped and not is_forced and not left - stopped:
-                _request(gcs, node, deadline_ms=int(time.time() * 1000))  # Their streams still finish.
+            del left[GATEWAY_APPLICATION]
+            if stopped and not is_forced and left <= stopped:  # All that can move has moved.
+                _request(node, deadline_ms=int(time.time() * 1000))  # Their streams still finish.
                 is_forced = True
-            if time.monotonic() - began > timeout_s:
+            if not pause(", ".join(left)):
                 names = ", ".join(left) or "a gateway"
                 raise UserError(f"{address} still runs {names} after {timeout_s:.0f} s; it goes on draining")
-            tick(", ".join(left))
-            time.sleep(POLL_S)
     return Drained(address, dict(moved), dict(stopped))
 
 
-def undo(gcs: Any, address: str) -> str:
-    if not records.drained(address).get(gcs):
+def undo(address: str) -> str:
+    if not records.drained(address).read():
         raise UserError(f"{address} has not been drained")
-    records.drained(address).put(gcs, False)
-    listed = [host.address for host in records.HOSTS.get(gcs) or []]
+    records.drained(address).write(False)
+    listed = [host.address for host in records.HOSTS.read() or []]
     if address in listed[1:]:
         return f"{address} joins again within a minute of being empty and reachable."
     return f"Run `ray up` to bring {address} back." if listed else f"Start Ray on {address} again."
@@ -66,7 +66,7 @@ def undo(gcs: Any, address: str) -> str:
 def _moves(node: Node, nodes: list[Node]) -> tuple[Counter[str], Counter[str]]:
     others = [each for each in nodes if each != node]
     room = Room.of(others, dict.fromkeys((each.id for each in others), 0))
-    engines = [each for each in running.deployed().values() if each.name != running.GATEWAY]
+    engines = [each for each in running.deployed().values() if each.name != GATEWAY_APPLICATION]
     for each in engines:
         for replica in each.placed:
             room.keep(each.need.name, replica.node_id)
@@ -85,11 +85,7 @@ def _loss(name: str, count: int, node: Node) -> str:
     return f"{name} runs only on {node.address}, and no other host has room: {result}"
 
 
-def _request(gcs: Any, node: Node, deadline_ms: int) -> None:
-    from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
-
-    accepted, why = gcs.drain_node(
-        node.id, DRAIN_NODE_REASON_PREEMPTION, "specfleet cluster drain", deadline_ms
-    )
-    if not accepted:
-        raise UserError(f"Ray will not drain {node.address}: {why}")
+def _request(node: Node, deadline_ms: int) -> None:
+    refusal = gcs.drain_node(node.id, deadline_ms)
+    if refusal is not None:
+        raise UserError(f"Ray will not drain {node.address}: {refusal}")

@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 from cluster.deploy import running, staging, survey
 from cluster.deploy.fit import Need
 from cluster.deploy.nodes import Node, Visit, live_nodes, outcomes, visiting
-from cluster.launch import links, records
+from cluster.launch import records
 from cluster.launch.host_list import Host
+from cluster.launch.maintenance import links
 from configs.models.checkpoints import Checkpoint
 
 T = TypeVar("T")
@@ -37,8 +38,8 @@ class Report:
     problems: list[str]
 
 
-def verify(gcs: Any) -> Report:
-    nodes, listed = live_nodes(), records.HOSTS.get(gcs) or []
+def verify() -> Report:
+    nodes, listed = live_nodes(), records.HOSTS.read() or []
     deployed = running.deployed()
     reports = {node: _report(node, deployed) for node in nodes}
     report = Report(list(reports.values()), [])
@@ -46,17 +47,17 @@ def verify(gcs: Any) -> Report:
     for host in listed:
         if node := by_address.get(host.address):
             report.problems += _unexpected(host, node)
-        elif records.drained(host.address).get(gcs):
+        elif records.drained(host.address).read():
             report.hosts.append(HostReport(host.address, "drained"))
         else:
             report.hosts.append(HostReport(host.address, "missing"))
-            cause = records.refusal(host.address).get(gcs) or "check the host, and run `ray up` again"
+            cause = records.refusal(host.address).read() or "check the host, and run `ray up` again"
             report.problems.append(f"{host.address} is listed, but is not in the cluster; {cause}")
     for address in sorted(by_address.keys() - {host.address for host in listed}) if listed else ():
         report.problems.append(f"{address} is in the cluster, but is no longer listed; drain it")
     usable = {node: each for node, each in reports.items() if not node.is_draining}
     with visiting(usable) as visit:
-        report.problems += _look(visit, usable, records.STAGED.get(gcs) or [])
+        report.problems += _inspect_hosts(visit, usable, staging.STAGED.read() or [])
     report.problems += [
         f"{each.name} has {each.running} of its {each.wanted} replica(s) running"
         for each in deployed.values()
@@ -83,7 +84,7 @@ def _unexpected(host: Host, node: Node) -> Iterator[str]:
         yield f"{host.address} is listed with {listed}, but Ray sees {found}; check `amd-smi list` there"
 
 
-def _look(
+def _inspect_hosts(
     visit: Visit, reports: Mapping[Node, HostReport], staged: Sequence[tuple[Need, list[Checkpoint]]]
 ) -> list[str]:
     problems: list[str] = []

@@ -1,0 +1,1 @@
+"""The commands for the hosts of a running cluster: `specfleet cluster verify` and `drain`."""

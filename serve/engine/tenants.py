@@ -1,11 +1,30 @@
-"""Separates the engine's caches by tenant, since usage and latency both reveal a cache hit."""
+"""Keeps tenants apart. Usage and latency both reveal a cache hit, so each has its own caches."""
 
+import time
 from typing import Any
 
 from msgspec.structs import replace
 
 from serve.engine.patches.install import patch
 from serve.protocol.exchange import current_exchange
+
+RECENT_S = 60.0
+
+
+class RecentTenants:
+    """Whether a tenant shares the engine. It need not hold back while it has the engine to itself."""
+
+    def __init__(self) -> None:
+        self._served_at: dict[str, float] = {}
+
+    def note(self, tenant: str) -> None:
+        if tenant:  # The replica's own request at its start has none.
+            self._served_at[tenant] = time.monotonic()
+
+    def has_neighbour(self, tenant: str) -> bool:
+        since = time.monotonic() - RECENT_S
+        self._served_at = {each: at for each, at in self._served_at.items() if at > since}
+        return any(each != tenant for each in self._served_at)
 
 
 def salted(request: Any) -> Any:

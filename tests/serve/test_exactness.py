@@ -27,11 +27,11 @@ pytestmark = pytest.mark.engine
 
 SETUPS = {"v1": {}, "v2": {"env": V2_ENV}, "tp2": {"tensor_parallel": 2}, "ngram": {}}
 DRAFTED = ["v1", "v2", "tp2"]
-ALWAYS = ("v1", "v2")  # The others start only for `long` tests.
+ALWAYS = ("v1", "v2", "tp2")  # The others start only for `long` tests.
 
 
-def cases(names):
-    return [pytest.param(name, marks=() if name in ALWAYS else pytest.mark.long) for name in names]
+def cases(names, always=("v1", "v2")):
+    return [pytest.param(name, marks=() if name in always else pytest.mark.long) for name in names]
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +66,7 @@ def ours(fleet, request):
     return fleet.named(request.param)
 
 
-@pytest.mark.parametrize("name", cases(DRAFTED))
+@pytest.mark.parametrize("name", DRAFTED)
 def test_each_setup_has_the_runner_it_is_meant_to_test(fleet, name):
     assert fleet.named(name).replica()["runner"] == (
         "V2, asynchronous" if name == "v2" else "V1, synchronous"
@@ -75,8 +75,10 @@ def test_each_setup_has_the_runner_it_is_meant_to_test(fleet, name):
         assert sum("Worker_TP" in process.name() for process in fleet.server.processes()) == 2
 
 
+@pytest.mark.parametrize("name", cases(SETUPS, ALWAYS))
 @pytest.mark.parametrize("k", [0, 3, "adaptive", "jumping"])
-def test_greedy_output_is_plain_vllms(ours, plain, k):
+def test_greedy_output_is_plain_vllms(fleet, plain, name, k):
+    ours = fleet.named(name)
     requests = [{"prompt": text(n, 12) * 2, "temperature": 0, "max_tokens": 30 + 5 * n} for n in range(3)]
     with ours.counting() as counts, k_held(ours, k):
         assert outcomes(ours, requests) == outcomes(plain, requests)
@@ -124,7 +126,6 @@ def test_sampled_output_keeps_the_targets_distribution(fleet, tiny, name, sample
 
 
 def test_a_prompt_beyond_the_drafter_is_answered_and_one_beyond_the_target_is_refused(ours, plain):
-    """Field case 10."""
     lengths = (10, TINY_DRAFTER_CONTEXT - 8, TINY_DRAFTER_CONTEXT + 20, TINY_CONTEXT - 16)
     requests = [
         {"prompt": text(n, n), "temperature": 0, "max_tokens": 16, "ignore_eos": True} for n in lengths
@@ -150,7 +151,7 @@ def test_a_request_beyond_the_drafter_gets_no_junk_drafts(fleet, name):
 
 @pytest.mark.parametrize("name", cases(DRAFTED))
 def test_a_drafter_that_slept_through_a_cached_prefix_drafts_as_if_it_had_not(fleet, name):
-    """Field case 14. The salt decides whether the prefix is found in the cache."""
+    """The salt decides whether the prefix is found in the cache."""
     ours = fleet.named(name)
     request = {"prompt": text(9, 100), "temperature": 0, "max_tokens": 30, "ignore_eos": True}
     with k_held(ours, 0):
@@ -194,7 +195,6 @@ def test_looked_up_drafts_keep_the_targets_distribution(fleet, tiny):
 
 @pytest.mark.parametrize(("seed", "k"), [(1, "jumping"), (2, "adaptive")])
 def test_every_option_in_one_crowded_batch(ours, plain, seed, k):
-    """Field case 11 too."""
     counters = ("vllm:num_preemptions_total", "vllm:prefix_cache_hits_total")
     before = [ours.metric(name) for name in counters]
     assert_every_option_in_a_crowd(ours, plain, seed, k)

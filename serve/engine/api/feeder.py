@@ -10,12 +10,14 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason
 
 from serve.engine.grammars.guard import DEAD_END, TOO_SLOW
 from serve.engine.patches.install import patch
+from serve.engine.tenants import RecentTenants
 from serve.protocol.admission import sequences_at_once
 from serve.protocol.errors import Refusal
 from serve.protocol.exchange import Exchange
 
 MAX_LOGPROBS = 1 << 20
 """The most that one answer may hold. Each takes a few hundred bytes until it is sent."""
+SHARED_PART, FEWEST_AT_ONCE = 16, 4
 
 
 class Feeder:
@@ -23,7 +25,9 @@ class Feeder:
         self, send: Callable[[EngineCoreRequest], Awaitable[None]], processor: Any, batch: int
     ) -> None:
         """`processor` is vLLM's output processor. Only it sees a choice end in an unstreamed answer."""
-        self.send, self.at_once = send, sequences_at_once(batch)
+        self.send, self.tenants = send, RecentTenants()
+        self._alone = sequences_at_once(batch)
+        self._shared = min(self._alone, max(FEWEST_AT_ONCE, batch // SHARED_PART))
         self.unfinished = processor.request_states
         self.in_engine: dict[str, Sequences] = {}
         self._by_exchange: dict[Exchange, Sequences] = {}
@@ -37,6 +41,10 @@ class Feeder:
             return processed
 
         patch(processor, "process_outputs", process_and_follow)
+
+    def has_room(self, tenant: str, running: int) -> bool:
+        """Every sequence makes each step longer, so beside other tenants a request runs only a few."""
+        return running < self._shared or (running < self._alone and not self.tenants.has_neighbour(tenant))
 
     def sequences_of(self, exchange: Exchange) -> "Sequences":
         if exchange not in self._by_exchange:
@@ -78,13 +86,14 @@ class Sequences:
             self._awaits_first_token = True  # A grammar may allow no token, which must get a 400.
         if params.prompt_logprobs is not None:
             self._count_logprobs(len(request.prompt_token_ids or ()) * (params.prompt_logprobs + 1))
-        if len(self._running) < self._feeder.at_once:
+        if not self._waiting and self._has_room():
             self._mark_running(request)
             await self._feeder.send(request)
         else:
             self._waiting.append(request)
 
     def follow(self, output: EngineCoreOutput) -> None:
+        self._feeder.tenants.note(self._exchange.call.tenant)
         if output.finish_reason == FinishReason.ERROR and output.stop_reason in (DEAD_END, TOO_SLOW):
             self._exchange.fail(Refusal(400, output.stop_reason, "structured_outputs"))
         if self._awaits_first_token:
@@ -96,7 +105,7 @@ class Sequences:
         if output.request_id not in self._feeder.unfinished:
             self._running.remove(output.request_id)
             del self._feeder.in_engine[output.request_id]
-            if self._waiting:
+            while self._waiting and self._has_room():
                 self._mark_running(request := self._waiting.popleft())
                 self._sending.add(task := asyncio.create_task(self._send_unless_aborted(request)))
                 task.add_done_callback(self._sending.discard)
@@ -105,6 +114,9 @@ class Sequences:
         self._waiting.clear()
         while self._running:
             del self._feeder.in_engine[self._running.pop()]
+
+    def _has_room(self) -> bool:
+        return self._feeder.has_room(self._exchange.call.tenant, len(self._running))
 
     def _admit_if_ready(self) -> None:
         if self._added_prompts == self._prompts and not self._awaits_first_token:

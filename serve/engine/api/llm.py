@@ -27,6 +27,7 @@ class FleetLLM(AsyncLLM):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._feeder = Feeder(self.engine_core.add_request_async, self.output_processor, self.batch)
+        self.tenants = self._feeder.tenants
         patch(self.engine_core, "add_request_async", self._submit)
         process = self.input_processor.process_inputs
 

@@ -1,21 +1,23 @@
 """Keeps the preparation of a large request, from its JSON to its tokens, from holding up the others.
 
 vLLM validates on the event loop, which every stream needs, and has one thread to tokenise for all. Here a
-large request waits for its tenant's turn, and does both in a thread of its own. While other tenants are being
-answered, a tenant's large requests get about a quarter of a core.
+large request waits for its tenant's turn, and does both in a thread of its own. Where the model runs on the
+same cores, a tenant with neighbours then rests, so that its large requests take an eighth of a core.
 """
 
 import asyncio
 import contextvars
 import os
 import time
-from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from starlette.types import ASGIApp, Receive, Scope, Send
+from vllm.platforms import current_platform
 
+from serve.engine.patches.install import patch
+from serve.engine.tenants import RecentTenants
 from serve.protocol.admission import SMALL_BODY_BYTES
 from serve.protocol.exchange import current_exchange
 from serve.protocol.turns import Turns
@@ -25,30 +27,25 @@ T = TypeVar("T")
 FEW_CONTAINERS = 256
 UNNOTICED_S = 0.05  # Of CPU time.
 NICENESS = 5  # Any nicer, and the thread would keep the interpreter's lock from the event loop for long.
-REST_PER_WORK = 3
+REST_PER_WORK = 7
 
 _thread: contextvars.ContextVar[ThreadPoolExecutor | None] = contextvars.ContextVar("thread", default=None)
 
 
 class LargeRequestsTakeTurns:
-    def __init__(self, app: ASGIApp, renderer: Any) -> None:
-        self._app, self._turns = app, Turns(1)
-        self._open: Counter[str] = Counter()  # Unanswered requests, by tenant.
+    def __init__(self, app: ASGIApp, renderer: Any, tenants: RecentTenants) -> None:
+        self._app, self._tenants, self._turns = app, tenants, Turns(1)
         shared = renderer._executor.submit
 
         def submit(work: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
             thread = _own_thread()
             return (thread.submit if thread else shared)(work, *args, **kwargs)
 
-        renderer._executor.submit = submit
+        patch(renderer._executor, "submit", submit)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        call = current_exchange.get().call
-        self._open[call.tenant] += 1
-        try:
-            await (self._answer_in_turn if _is_large(call.body) else self._app)(scope, receive, send)
-        finally:
-            self._open[call.tenant] -= 1
+        answer = self._answer_in_turn if _is_large(current_exchange.get().call.body) else self._app
+        await answer(scope, receive, send)
 
     async def _answer_in_turn(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = current_exchange.get()
@@ -65,7 +62,7 @@ class LargeRequestsTakeTurns:
             if (loop_s := time.thread_time() - loop_began_s) > UNNOTICED_S:
                 await asyncio.sleep(loop_s)  # Some of the work stays on the loop, so the streams get a turn.
             work_s = time.process_time() - began_s
-            if work_s > UNNOTICED_S and self._open.total() > self._open[tenant]:
+            if work_s > UNNOTICED_S and current_platform.is_cpu() and self._tenants.has_neighbour(tenant):
                 self._turns.rest(tenant, REST_PER_WORK * work_s)
         await answering
 

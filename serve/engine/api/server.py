@@ -73,7 +73,7 @@ class Engine:
             llm.shutdown()
             raise
         processes = EngineProcesses(llm.engine_core.resources.engine_manager.processes)
-        return cls(LargeRequestsTakeTurns(app, llm.renderer), llm, sandbox, lifespan, processes)
+        return cls(LargeRequestsTakeTurns(app, llm.renderer, llm.tenants), llm, sandbox, lifespan, processes)
 
     @property
     def runner(self) -> str:

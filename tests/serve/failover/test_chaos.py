@@ -188,7 +188,6 @@ def test_no_request_fails_while_things_are_killed_and_an_update_rolls(fleet, fol
 
 @pytest.mark.long
 def test_a_frozen_engine_is_replaced_and_its_streams_go_on(fleet):
-    """Field case 20."""
     streams, before = long_streams(4), replicas(fleet).keys()
     with amid(fleet, streams) as undisturbed:
         engine = processes(fleet, "EngineCore")[0]
@@ -199,20 +198,29 @@ def test_a_frozen_engine_is_replaced_and_its_streams_go_on(fleet):
     assert len(before & replicas(fleet).keys()) == 1
 
 
+def crash_two_engines(fleet, user):
+    deadly = {"prompt": [13, 13, 13], "user": user}
+    answer = fleet.post(COMPLETIONS, **deadly)
+    assert (answer.status_code, answer.headers["x-should-retry"]) == (500, "false")
+    assert "2 engines died" in answer.json()["error"]["message"]
+    eventually(lambda: is_whole(fleet), START_S)
+    assert "refused for 30 minutes" in fleet.post(COMPLETIONS, **deadly).json()["error"]["message"]
+
+
+def test_a_request_that_crashes_engines_never_takes_the_last_replica(fleet):
+    with steady(fleet, 1):
+        crash_two_engines(fleet, "first")
+
+
 @pytest.mark.long
-def test_a_deadly_request_never_takes_the_last_replica_and_crashes_cost_the_drafter(fleet):
+def test_repeated_crashes_cost_the_drafter(fleet):
     def disabled():
         return [each for each in replicas(fleet).values() if each["drafter_disabled"]]
 
     numbers = itertools.count()
     with watching(fleet.server.url, key_of("scraper")["x-api-key"]) as prometheus, steady(fleet, 1):
         while fleet.metric("specfleet_engine_crashes") < 3:
-            deadly = {"prompt": [13, 13, 13], "user": str(next(numbers))}
-            answer = fleet.post(COMPLETIONS, **deadly)
-            assert (answer.status_code, answer.headers["x-should-retry"]) == (500, "false")
-            assert "2 engines died" in answer.json()["error"]["message"]
-            eventually(lambda: is_whole(fleet), START_S)
-            assert "refused for 30 minutes" in fleet.post(COMPLETIONS, **deadly).json()["error"]["message"]
+            crash_two_engines(fleet, str(next(numbers)))
         assert disabled()[0]["speculation"] is None
         eventually(lambda: prometheus.alerts() >= {"SpecfleetDrafterDisabled", "SpecfleetEngineCrashing"}, 90)
 

@@ -1,6 +1,7 @@
 """What one key's requests can do to another's, with the real gateway and a real engine."""
 
 import contextlib
+import itertools
 import json
 import random
 import socket
@@ -81,7 +82,7 @@ def test_no_field_of_any_size_gets_a_500_or_harms_a_neighbour(engine, neighbour,
             assert answer.status_code < 500, (field, answer.text[:500])
 
 
-def trials(engine):
+def sandboxes(engine):
     """The fork server's children. No other child of the replica's has its command line."""
     replica = engine.server.process
     (server,) = (child for child in replica.children() if child.cmdline() == replica.cmdline())
@@ -94,7 +95,7 @@ def test_a_grammar_compiles_beside_a_neighbours_and_ends_when_its_client_leaves(
     headers = f"host: x\r\nx-api-key: ours\r\ncontent-type: application/json\r\ncontent-length: {len(body)}"
     with socket.create_connection((address.hostname, address.port)) as connection:
         connection.sendall(f"POST {COMPLETIONS} HTTP/1.1\r\n{headers}\r\n\r\n{body}".encode())
-        (compiling,) = eventually(lambda: trials(engine))
+        (compiling,) = eventually(lambda: sandboxes(engine))
         compiling.suspend()
         answer = neighbour.ask(COMPLETIONS, prompt="a", structured_outputs={"choice": ["left", "left"]})
         assert answer["choices"][0]["text"] == "left"
@@ -139,6 +140,11 @@ def test_many_choices_take_turns_and_leave_part_of_the_batch_to_a_neighbour(engi
             widest = max(widest, len(running))
     assert tokens == [30] * 64
     assert 1 < widest <= 12
+    with engine.stream(COMPLETIONS, **request | {"n": 12}) as events:  # Now that it has a neighbour.
+        choices = [choice for event in events for choice in event["choices"]]
+    before_any_end = itertools.takewhile(lambda choice: not choice["finish_reason"], choices)
+    assert len({choice["index"] for choice in before_any_end}) == 4
+    assert sum(len(choice["token_ids"]) for choice in choices) == 12 * 30
 
 
 @pytest.mark.parametrize("path", [COMPLETIONS, CHAT, MESSAGES, RESPONSES])

@@ -68,7 +68,7 @@ class ModelHandle(Replicas):
         return self.stream(replica, "respond", encoded_call)
 
     async def wake(self) -> None:
-        await live_state.knock(self.application)
+        await live_state.wake(self.application)
 
     async def host_state(self, replica: str) -> HostState:
         return await self._peers.host_state(self._node_of[replica])

@@ -206,7 +206,7 @@ class Target:
                 if self._state and self._state.link and self._state.link.problem:
                     choice.link_failed(time.monotonic())
                 if self._admission.held and not replicas.available:
-                    await live_state.knock(pool)
+                    await live_state.wake(pool)
                 if replica := choice.move(await replicas.ask_all("report"), time.monotonic()):
                     await self._engine.link(replica.load.host, replica.load.port, pool, secret)
                     self._was_linked = True

@@ -2,7 +2,7 @@
 
 
 class UserError(Exception):
-    """Something that the operator can put right. Each problem is one line: its cause and its cure."""
+    """A mistake that the operator can correct. Each problem is one line, with its cause and its fix."""
 
     def __init__(self, *problems: str) -> None:
         super().__init__(*problems)

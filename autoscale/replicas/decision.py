@@ -20,7 +20,7 @@ POOL_BUSY = 0.7  # Targets wait for their drafts, so a pool must have slack.
 
 class Replicas(NamedTuple):
     asked: int
-    """The count in force, with those that are still starting."""
+    """The current target count, including replicas that are still starting."""
     ready: int
     queued: float = 0.0
     """Requests that have reached no replica yet."""
@@ -45,7 +45,7 @@ class Decision(NamedTuple):
 def decide(
     policy: Policy, memory: Memory, now_s: float, replicas: Replicas, report: Report | None
 ) -> Decision:
-    """For a model. `report` is the mean of its replicas', or None if they are missing or stale."""
+    """Decides for a model. `report` is its replicas' mean, or None if the reports are missing or stale."""
     if report is None or not replicas.ready:
         return _hold(policy, memory, now_s, replicas)
     arrivals = report.arrivals_per_s * replicas.ready
@@ -72,7 +72,7 @@ def decide(
 def decide_pool(
     policy: Policy, memory: Memory, now_s: float, replicas: Replicas, report: PoolUse | None
 ) -> Decision:
-    """For a drafter pool, on its own load. A saturated pool cannot show all of it, so it grows in rounds."""
+    """Decides for a drafter pool. A saturated pool under-reports its load, so it grows in several steps."""
     if report is None or not replicas.ready:
         return _hold(policy, memory, now_s, replicas)
     busy = report.busy * replicas.ready
@@ -87,7 +87,7 @@ def pool_for(busy_replicas: float) -> int:
 
 
 def _hold(policy: Policy, memory: Memory, now_s: float, replicas: Replicas) -> Decision:
-    """Only the bounds, and a request with nowhere to go, move a blind fleet. The delays start afresh."""
+    """Without metrics, only the bounds or a request with no replica change the count. Delays restart."""
     stranded = not replicas.ready and replicas.queued > 0
     minimum = minimum_at(policy, now_s)
     count = min(max(replicas.asked, minimum, int(stranded)), policy.max_replicas)
@@ -98,7 +98,7 @@ def _hold(policy: Policy, memory: Memory, now_s: float, replicas: Replicas) -> D
 def _approach(
     policy: Policy, memory: Memory, now_s: float, asked: int, needed: int, missing_target: bool
 ) -> Decision:
-    """Up once a shortage has lasted its delay. Down to the most that was needed within the other."""
+    """Scales up after the scale-up delay, and down to the peak need within the scale-down delay."""
     needed = min(needed, policy.max_replicas)
     earlier = memory.peaks or ((now_s, asked),)
     since_s = now_s - policy.scale_down_delay_s

@@ -36,7 +36,7 @@ _ZERO_IF_UNKNOWN = {"max_running", "answer_tokens", "per_token_s", "first_token_
 
 
 def mean_report(reports: Iterable[tuple[float, R]], ready: int, now_s: float) -> R | None:
-    """Takes each replica's latest report with its time. None unless most have a sound, fresh one."""
+    """Averages the replicas' latest (time, report) pairs. None unless most are fresh and valid."""
     fresh = [
         report
         for at_s, report in reports

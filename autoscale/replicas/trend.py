@@ -1,4 +1,4 @@
-"""Where a noisy load is, and where it is going. Readings may come at any interval."""
+"""Smooths a noisy load and forecasts it. Readings may come at any interval."""
 
 import math
 from typing import NamedTuple
@@ -23,7 +23,7 @@ class Trend(NamedTuple):
     """How far the last reading was above the level, if chance cannot explain it."""
 
     def highest_within(self, seconds: float) -> float:
-        """The level lags a rise by its memory, so a surge's lead over it tells how steep that is."""
+        """Forecasts the peak load. The level lags by LEVEL_MEMORY_S, so a surge above it gives a slope."""
         ahead_s = seconds + LEVEL_MEMORY_S
         surging = min(
             self.level + self.surge / LEVEL_MEMORY_S * ahead_s, LARGEST_SURGE * (self.level + self.surge)

@@ -1,4 +1,4 @@
-"""An engine drawn through measurements of a real one, each at a fixed number of streams."""
+"""An engine interpolated between measurements of a real one, each at a fixed number of streams."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -63,6 +63,6 @@ class CalibratedEngine:
 
 
 def chance_of_acceptance(by_position: Sequence[float]) -> float:
-    """One chance for all positions, from the share of drafts that were accepted up to each."""
+    """Fits one acceptance rate for all positions, from the share of drafts accepted up to each."""
     reached = sum(before for before, _ in pairwise((1.0, *by_position)))
     return min(sum(by_position) / reached, 1.0) if reached else 0.0

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from autoscale.replicas import Replicas, Report
-from autoscale.simulation.engine import Engine, Pace, finished_per_s, report_of
-from autoscale.simulation.pool import Pool
-from autoscale.simulation.roster import Roster
-from autoscale.simulation.traces import TICK_S, Trace
+from autoscale.simulation.engine import Pace, SimulatedEngine, finished_per_s, report_of
+from autoscale.simulation.pool import SimulatedPool
+from autoscale.simulation.replica_set import ReplicaSet
+from autoscale.simulation.traces import TICK_S, TrafficTrace
 from configs.schema.policy import Policy
 
 READING_NOISE = 0.03  # In a reported time per token.
@@ -20,10 +20,10 @@ READING_NOISE = 0.03  # In a reported time per token.
 @dataclass(frozen=True)
 class Service:
     name: str
-    engine: Engine
+    engine: SimulatedEngine
     gpus_each: int
     policy: Policy
-    trace: Trace
+    trace: TrafficTrace
     pool_busy: Callable[[float, float], float] | None = None
     """If the drafter is separate: the pool replicas that one target keeps busy, by its batch and K."""
     pool_policy: Policy | None = None
@@ -51,8 +51,8 @@ class Deployment:
         self.ticks: list[Tick] = []
         self.paces: list[Pace] = []
         self.ongoing = 0.0
-        self.roster = Roster(replicas, service.policy.replica_start_s)
-        self.pool = Pool(service.pool_rules, pool_replicas) if service.pool_busy else None
+        self.replica_set = ReplicaSet(replicas, service.policy.replica_start_s)
+        self.pool = SimulatedPool(service.pool_rules, pool_replicas) if service.pool_busy else None
         self._batch = 0.0
         rates, acceptance = service.trace.requests_per_s, service.trace.acceptance
         random = np.random.default_rng(seed)
@@ -64,7 +64,9 @@ class Deployment:
 
     @property
     def replicas(self) -> Replicas:
-        return Replicas(self.roster.asked, self.roster.ready, 0.0 if self.roster.ready else self.ongoing)
+        return Replicas(
+            self.replica_set.asked, self.replica_set.ready, 0.0 if self.replica_set.ready else self.ongoing
+        )
 
     def report(self) -> Report | None:
         """The mean of what the replicas would say of the last tick."""
@@ -78,13 +80,13 @@ class Deployment:
         return exact._replace(per_token_s=exact.per_token_s * self._noise[now])
 
     def resize(self, count: int) -> None:
-        if count < self.roster.ready:  # Those that go finish what they are running.
+        if count < self.replica_set.ready:  # Those that go finish what they are running.
             self.ongoing = self.ticks[-1].waiting + self._batch * count
-        self.roster.resize(count)
+        self.replica_set.resize(count)
 
     def advance(self) -> None:
-        self.roster.advance()
-        now, engine, ready = len(self.ticks), self.service.engine, self.roster.ready
+        self.replica_set.advance()
+        now, engine, ready = len(self.ticks), self.service.engine, self.replica_set.ready
         arrived = self._expected[now] if ready else self._counted[now]
         pace = engine.pace(self._batch, self._acceptance[now])
         if self.pool and self.service.pool_busy:
@@ -101,7 +103,7 @@ class Deployment:
         self.paces.append(pace)
 
 
-def _left_after_tick(engine: Engine, pace: Pace, requests: float) -> float:
+def _left_after_tick(engine: SimulatedEngine, pace: Pace, requests: float) -> float:
     """Solves `left + TICK_S * finished_per_s(left) = requests`, which is stable however short answers are."""
     if (left := requests - TICK_S * finished_per_s(engine, pace, engine.max_batch)) >= engine.max_batch:
         return left

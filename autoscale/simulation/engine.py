@@ -37,13 +37,13 @@ class Pace(NamedTuple):
         return self.prefill_s + self.accepted_length * self.per_token_s(batch) * (1 + min(batch, 1) / 2)
 
     def drafted_for(self, share: float) -> "Pace":
-        """If only this share of the drafts come in time, and steps take as long."""
+        """The pace if only this share of the drafts arrive in time, and steps take just as long."""
         length = 1 + (self.accepted_length - 1) * share
         slowdown = self.accepted_length / length
         return Pace(self.k, length, self.alone_s * slowdown, self.crowding_s * slowdown, self.prefill_s)
 
 
-class Engine(Protocol):
+class SimulatedEngine(Protocol):
     @property
     def lengths(self) -> Lengths: ...
 
@@ -59,11 +59,11 @@ def accepted_length(k: float, acceptance: float) -> float:
     return float((1 - acceptance ** (k + 1)) / (1 - acceptance)) if acceptance < 1 else k + 1
 
 
-def finished_per_s(engine: Engine, pace: Pace, batch: float) -> float:
+def finished_per_s(engine: SimulatedEngine, pace: Pace, batch: float) -> float:
     return batch / pace.per_token_s(batch) / engine.lengths.answer
 
 
-def steady_batch(engine: Engine, requests_per_s: float, acceptance: float | None) -> float | None:
+def steady_batch(engine: SimulatedEngine, requests_per_s: float, acceptance: float | None) -> float | None:
     """The mean batch of one replica at this rate, by Little's law. None if it cannot keep up."""
     tokens_per_s = requests_per_s * engine.lengths.answer
     batch = engine.max_batch
@@ -76,7 +76,9 @@ def steady_batch(engine: Engine, requests_per_s: float, acceptance: float | None
     return batch
 
 
-def report_of(engine: Engine, pace: Pace, arrivals_per_s: float, running: float, waiting: float) -> Report:
+def report_of(
+    engine: SimulatedEngine, pace: Pace, arrivals_per_s: float, running: float, waiting: float
+) -> Report:
     queue_s = waiting / finished_per_s(engine, pace, running) if waiting else 0.0
     return Report(
         arrivals_per_s,

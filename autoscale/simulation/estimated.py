@@ -17,7 +17,7 @@ POOL_OUTCOMES, POOL_HITS, POOL_LINK_S = 3, 0.8, 0.3e-3
 
 @dataclass(frozen=True)
 class Device:
-    """What an engine gets out of it."""
+    """The performance that an engine achieves on a device, which is below its data sheet."""
 
     bytes_per_s: float
     flops: float
@@ -50,7 +50,7 @@ class Size:
 
 
 @dataclass(frozen=True)
-class Drafter:
+class EstimatedDrafter:
     size: Size
     drafts_block: bool
     acceptance: float
@@ -63,7 +63,7 @@ class EstimatedEngine:
     device: Device
     ranks: int
     target: Size
-    drafter: Drafter | None
+    drafter: EstimatedDrafter | None
     lengths: Lengths
     max_batch: float
     _paces: dict[tuple[int, float], Pace] = field(default_factory=dict, compare=False, repr=False)

@@ -54,10 +54,10 @@ def simulate(
                 claims[deployment.service.name + _POOL] = deployment.pool.claim(now_s)
         counts = _granted(claims, gpus)
         for deployment, _ in fleet:
-            if (count := counts[deployment.service.name]) != deployment.roster.asked:
+            if (count := counts[deployment.service.name]) != deployment.replica_set.asked:
                 deployment.resize(count)
             if deployment.pool:
-                deployment.pool.roster.resize(counts[deployment.service.name + _POOL])
+                deployment.pool.replica_set.resize(counts[deployment.service.name + _POOL])
     return [Outcome.of(deployment) for deployment, _ in fleet]
 
 

@@ -9,7 +9,7 @@ from autoscale.simulation.traces import HOUR_S, TICK_S, Floats
 
 
 def ideal_replica_hours(service: Service) -> float | None:
-    """Each acceptance gets the batch that costs least, at the lowest price on a miss that will do."""
+    """Raises a penalty on missed targets until the cheapest batch at each acceptance meets the goal."""
     trace = service.trace
     by_acceptance: dict[float | None, float] = {None: float(trace.requests_per_s.sum())}
     if trace.acceptance is not None:

@@ -1,4 +1,4 @@
-"""What a simulated deployment's requests met with, and what it cost."""
+"""The result of simulating one deployment: its latencies and its cost."""
 
 from dataclasses import dataclass
 
@@ -31,8 +31,8 @@ class Outcome:
         service = deployment.service
         arrived, waiting, batches, ready, refused = np.array(list(zip(*deployment.ticks, strict=True)))
         latencies = Latencies.of(deployment.paces, batches.tolist(), _queue_s(arrived - refused, waiting))
-        held = np.array(deployment.roster.held, float)
-        pool_held = np.array(deployment.pool.roster.held, float) if deployment.pool else 0 * held
+        held = np.array(deployment.replica_set.held, float)
+        pool_held = np.array(deployment.pool.replica_set.held, float) if deployment.pool else 0 * held
         k = np.array([pace.k for pace in deployment.paces])
         met = latencies.attainment(service.policy) * (1 - refused / np.where(refused, arrived, 1))
         return cls(service, arrived, refused, ready, held, pool_held, k, latencies, met)

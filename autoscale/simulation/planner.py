@@ -36,7 +36,7 @@ class Layout:
 def ranked(
     candidates: Iterable[Candidate], policy: Policy, requests_per_s: float, acceptance: float | None
 ) -> list[Layout]:
-    """Those that meet the targets. Of equals, one without a pool comes first, and then the faster."""
+    """The layouts that meet the targets, fewest GPUs first. Ties go to no pool, then to the faster."""
     layouts = filter(None, (_layout(each, policy, requests_per_s, acceptance) for each in candidates))
     return sorted(layouts, key=lambda each: (each.gpus, each.pool_replicas > 0, each.per_token_ms))
 

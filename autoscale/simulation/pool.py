@@ -1,25 +1,25 @@
 """A simulated drafter pool: replicas of one GPU, scaled on their own load."""
 
 from autoscale.replicas import Claim, Memory, PoolUse, Replicas, decide_pool
-from autoscale.simulation.roster import Roster
+from autoscale.simulation.replica_set import ReplicaSet
 from configs.schema.policy import Policy
 
 
-class Pool:
+class SimulatedPool:
     def __init__(self, policy: Policy, replicas: int) -> None:
-        self.roster = Roster(replicas, policy.replica_start_s)
+        self.replica_set = ReplicaSet(replicas, policy.replica_start_s)
         self._policy = policy
         self._memory = Memory()
         self._demand = 0.0
 
     def advance(self, demand: float) -> float:
         """Takes how many replicas the targets would keep busy, and gives the share of drafts that come."""
-        self.roster.advance()
+        self.replica_set.advance()
         self._demand = demand if demand > 1e-9 else 0.0
-        return min(self.roster.ready / self._demand, 1.0) if self._demand else 1.0
+        return min(self.replica_set.ready / self._demand, 1.0) if self._demand else 1.0
 
     def claim(self, now_s: float) -> Claim:
-        asked, ready = self.roster.asked, self.roster.ready
+        asked, ready = self.replica_set.asked, self.replica_set.ready
         use = PoolUse(min(self._demand / ready, 1.0)) if ready else None
         replicas = Replicas(asked, ready, queued=0 if ready else self._demand)
         wanted, minimum, missing_target, _, self._memory = decide_pool(

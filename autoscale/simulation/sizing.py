@@ -4,7 +4,7 @@ from bisect import bisect_left
 from dataclasses import dataclass
 
 from autoscale.replicas import Memory, Replicas, decide
-from autoscale.simulation.engine import Engine, Pace, report_of, steady_batch
+from autoscale.simulation.engine import Pace, SimulatedEngine, report_of, steady_batch
 from autoscale.simulation.latency import GOAL, Latencies
 from configs.schema.policy import MAX_REPLICAS, Policy
 
@@ -18,7 +18,7 @@ class Sizing:
 
 
 def sized(
-    engine: Engine, policy: Policy, requests_per_s: float, acceptance: float | None = None
+    engine: SimulatedEngine, policy: Policy, requests_per_s: float, acceptance: float | None = None
 ) -> Sizing | None:
     """None if no number of replicas meets the targets. The policy's bounds and delays do not count."""
     unbounded = policy.model_copy(

@@ -19,7 +19,7 @@ _DAY = np.arange(0, 24 * HOUR_S, TICK_S)
 
 
 @dataclass(frozen=True)
-class Trace:
+class TrafficTrace:
     """One entry for each tick."""
 
     requests_per_s: Floats
@@ -29,12 +29,12 @@ class Trace:
     """For schedules. Without a zone, it is in the policy's."""
 
 
-def steady(peak_per_s: float, seed: int) -> Trace:
+def steady(peak_per_s: float, seed: int) -> TrafficTrace:
     """An hour at one rate."""
-    return Trace(np.full(int(HOUR_S / TICK_S), peak_per_s))
+    return TrafficTrace(np.full(int(HOUR_S / TICK_S), peak_per_s))
 
 
-def daily(peak_per_s: float, seed: int) -> Trace:
+def daily(peak_per_s: float, seed: int) -> TrafficTrace:
     """A quiet night, a morning and an afternoon peak, and a wander of 4% that lasts about five minutes."""
     hours = (0, 3, 5, 7, 9, 11, 13, 15, 18, 21, 24)
     shares = (0.35, 0.2, 0.2, 0.4, 0.85, 1.0, 0.85, 1.0, 0.7, 0.55, 0.35)
@@ -42,10 +42,10 @@ def daily(peak_per_s: float, seed: int) -> Trace:
     wander = np.random.default_rng([seed, 0]).normal(0, 0.04 * math.sqrt(1 - kept**2), len(_DAY))
     for tick in range(1, len(wander)):
         wander[tick] += kept * wander[tick - 1]
-    return Trace(peak_per_s * np.interp(_DAY / HOUR_S, hours, shares) * np.exp(wander))
+    return TrafficTrace(peak_per_s * np.interp(_DAY / HOUR_S, hours, shares) * np.exp(wander))
 
 
-def bursty(peak_per_s: float, seed: int) -> Trace:
+def bursty(peak_per_s: float, seed: int) -> TrafficTrace:
     """Half the daily load, and 16 bursts to 1.5 to 3 times that, rising in 1 to 5 minutes for 5 to 20."""
     random = np.random.default_rng([seed, 1])
     factor = np.ones(len(_DAY))
@@ -53,18 +53,20 @@ def bursty(peak_per_s: float, seed: int) -> Trace:
         ramp_s, hold_s, height = random.uniform(60, 300), random.uniform(300, 1200), random.uniform(1.5, 3)
         corners = np.cumsum((start_s, ramp_s, hold_s, ramp_s))
         factor = np.maximum(factor, np.interp(_DAY, corners, (1, height, height, 1)))
-    return Trace(daily(peak_per_s / 2, seed).requests_per_s * factor)
+    return TrafficTrace(daily(peak_per_s / 2, seed).requests_per_s * factor)
 
 
-def shifting(peak_per_s: float, seed: int) -> Trace:
+def shifting(peak_per_s: float, seed: int) -> TrafficTrace:
     """The daily load. Every 1 to 3 hours, acceptance moves within ten minutes among 0.9, 0.7 and 0.5."""
     random = np.random.default_rng([seed, 2])
     starts_s = np.cumsum(random.uniform(HOUR_S, 3 * HOUR_S, 24)) - HOUR_S
     levels = np.array((0.9, 0.7, 0.5))[np.cumsum(random.integers(1, 3, 25)) % 3]
     corners = np.column_stack([starts_s, starts_s + 600]).ravel()
-    return Trace(daily(peak_per_s, seed).requests_per_s, np.interp(_DAY, corners, levels.repeat(2)[1:-1]))
+    return TrafficTrace(
+        daily(peak_per_s, seed).requests_per_s, np.interp(_DAY, corners, levels.repeat(2)[1:-1])
+    )
 
 
-BUILT_IN: dict[str, Callable[[float, int], Trace]] = {
+BUILT_IN: dict[str, Callable[[float, int], TrafficTrace]] = {
     trace.__name__: trace for trace in (daily, bursty, shifting, steady)
 }

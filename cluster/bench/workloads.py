@@ -1,7 +1,6 @@
 """Prompts: the built-in workloads, or a user's JSONL or CSV file."""
 
 import contextlib
-import csv
 import difflib
 import io
 import json
@@ -14,6 +13,7 @@ from typing import Any
 import yaml
 
 from configs.errors import UserError
+from configs.files.table import find_table
 from configs.files.text_file import read_text
 
 Conversation = list[dict[str, Any]]
@@ -73,37 +73,19 @@ def _distinct_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
 
 
 def _table_rows(path: Path, text: str) -> Iterator[tuple[int, object]]:
-    """The `prompt` column. The header may stand below a title, and tells the delimiter."""
-    csv.field_size_limit(MAX_FILE_BYTES)
-    lines = io.StringIO(text, newline=None).readlines()
-    header = next(_headers(lines), None)
-    if header is None:
+    """The cells of the `prompt` column, each with its line number."""
+    table = find_table(text, str(path), lambda cells: "prompt" in map(str.lower, cells))
+    if table is None:
         hint = _misspelling(re.findall(r"\w+", text[:1000].partition("\n")[0].lower()), "prompt")
         raise UserError(f"{path}: found no column named `prompt`{hint}")
-    header_line, delimiter, names = header
+    names = [cell.lower() for cell in table.header]
     if names.count("prompt") > 1:
-        raise UserError(f"{path}:{header_line}: two columns are named `prompt`; rename one")
-    if len(names) == 1:  # Where Excel divides cells with semicolons, it leaves commas unquoted.
-        delimiter = "\x1f"
-    column = names.index("prompt")
-    reader = csv.reader(lines[header_line:], delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        for row in reader:
-            line = header_line + reader.line_num
-            if any(cell.strip() for cell in row[len(names) :]):
-                raise UserError(f"{path}:{line}: more cells than the header has; put the prompt in quotes")
-            if len(row) > column and row[column].strip():
-                yield line, row[column]
-    except csv.Error as error:
-        raise UserError(f"{path}:{header_line + reader.line_num}: not valid CSV: {error}") from None
-
-
-def _headers(lines: list[str]) -> Iterator[tuple[int, str, list[str]]]:
-    for number, line in enumerate(lines[:20], 1):
-        for delimiter in ",;\t|":
-            names = [cell.strip().strip('"').lower() for cell in line.split(delimiter)]
-            if "prompt" in names:
-                yield number, delimiter, names
+        raise UserError(f"{path}:{table.header_line}: two columns are named `prompt`; rename one")
+    for line, cells in table.rows():
+        if any(cells[len(names) :]):
+            raise UserError(f"{path}:{line}: more cells than the header has; put the prompt in quotes")
+        if prompt := cells[names.index("prompt")]:
+            yield line, prompt
 
 
 def _conversation(entry: object, where: str) -> Conversation:

@@ -3,9 +3,8 @@
 import shlex
 from dataclasses import dataclass
 
-from cluster.common.host import default_accelerator
+from cluster.common.checked_fleet import resolved_fleet
 from configs.load.loading import load_fleet
-from configs.models.resolution import resolved
 from configs.schema.credentials import HIDDEN, hidden
 from configs.schema.fleet import Model
 from configs.schema.pool import pool_model, pool_name
@@ -20,29 +19,29 @@ from serve.engine.options import (
 
 
 @dataclass(frozen=True)
-class Launch:
+class EngineCommand:
     name: str
     env: dict[str, str]
     options: Options
     command: list[str]
 
 
-def launches(source: str) -> list[Launch]:
+def launches(source: str) -> list[EngineCommand]:
     found, pools = [], {}
-    for model in map(resolved, load_fleet(source).fleet.defaulting_to(default_accelerator()).models):
+    for model in resolved_fleet(load_fleet(source).fleet).models:
         found.append(_launch(model.name, model, engine_options(model), engine_environment(model)))
         if (name := pool_name(model)) and (pool := pool_model(model)):
             pools[name] = _launch(name, pool, pool_options(pool), pool_environment(pool))
     return [*found, *pools.values()]
 
 
-def _launch(name: str, model: Model, options: Options, env: dict[str, str]) -> Launch:
+def _launch(name: str, model: Model, options: Options, env: dict[str, str]) -> EngineCommand:
     options = hidden(options)
     command = ["vllm", "serve", model.model, *command_line(options | {"model": None})]
-    return Launch(name, hidden(env), options, command)
+    return EngineCommand(name, hidden(env), options, command)
 
 
-def shell_command(launch: Launch) -> str:
+def shell_command(launch: EngineCommand) -> str:
     """One variable or option a line. A secret variable is left for the shell to supply."""
     lines = [
         f'{shlex.quote(name)}="${name}"'

@@ -81,7 +81,7 @@ def simulate(
 
     models = chosen_models(source, model)
     changes = {"max_replicas": max_replicas, "first_token_ms": first_token_ms, "per_token_ms": per_token_ms}
-    question = simulation.Question(
+    options = simulation.SimulationOptions(
         models=models,
         policies=policies_for(models, policy or [], changes),
         traces=trace or ["daily"],
@@ -95,7 +95,7 @@ def simulate(
         seed=seed,
         plot=plot,
     )
-    found = simulation.answer(question)
+    found = simulation.run_simulation(options)
     if calibrate and prompt_tokens:
         _note("a calibrated engine keeps the benchmark's prompts, whatever --prompt-tokens says")
     for each in models:

@@ -13,8 +13,8 @@ from cluster.convert.shell import UNKNOWN
 from configs.checks import options
 from configs.checks.setup import Setup
 from configs.errors import UserError
+from configs.files.validation import validated
 from configs.files.yaml_file import dump_yaml, parse_yaml, spelt
-from configs.load.loading import validated
 from configs.schema.credentials import hidden, is_secret
 from configs.schema.fleet import Fleet
 from configs.schema.methods import METHODS
@@ -146,7 +146,7 @@ def _speculation(flags: Flags, target: str, notes: list[str]) -> dict[str, Any] 
     drafter = config.pop("model", None)
     if drafter in ("ngram", "[ngram]"):
         config["method"], drafter = "ngram", None
-    if str(config.get("method")).endswith("mtp"):  # vLLM has a name for each family's, and they are one.
+    if str(config.get("method")).endswith("mtp"):  # vLLM's per-family MTP names are one method.
         is_gemma = re.search(r"gemma|assistant/?$", f"{config['method']} {target} {drafter}", re.IGNORECASE)
         if drafter not in (None, target) and not is_gemma:
             notes.append(f"the drafter {drafter} is dropped; `mtp` uses the target's own MTP layers")
@@ -169,7 +169,7 @@ def _speculation(flags: Flags, target: str, notes: list[str]) -> dict[str, Any] 
 
 
 def _method(config: dict[str, Any], has_drafter: bool) -> Any:
-    """The method whose options `config` shares most. They are taken out of it."""
+    """Picks the method whose options best match `config`, and removes those options from it."""
     named = config.pop("method", None)
     ranked = []
     for name, method in METHODS.items():
@@ -203,7 +203,7 @@ def _env(variables: dict[str, str], secrets: set[str], notes: list[str]) -> dict
 
 
 def _gives_away(value: str, secret: str) -> bool:
-    """As after `export K=...; vllm serve --api-key $K`. Short texts meet by chance."""
+    """Whether a value leaks a secret, as after `export K=...; vllm serve --api-key $K`."""
     shorter, longer = sorted((value, secret), key=len)
     return (len(shorter) >= 8 and shorter in longer) or (
         len(secret) >= 4 and secret in re.split("[ =]", value)

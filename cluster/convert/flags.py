@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from cluster.convert.script import Server
+from cluster.convert.script import ServeCommand
 from cluster.convert.shell import UNKNOWN
 from configs.errors import UserError
 from configs.files.yaml_file import parse_yaml, read_yaml, spelt
@@ -51,7 +51,7 @@ _TEXT_FLAG = re.compile(r"model|served_model_name|chat_template|\w*revision|api_
 _READS_HOME = ("model", "spec_model", "speculative_model", "config")
 
 
-def read_flags(server: Server, notes: list[str]) -> Flags:
+def read_flags(server: ServeCommand, notes: list[str]) -> Flags:
     """By name, with underscores. Dotted flags are nested, and a `--config` file is read in."""
     positional: list[str] = []
     given: list[tuple[str, list[str]]] = []
@@ -64,8 +64,8 @@ def read_flags(server: Server, notes: list[str]) -> Flags:
         else:
             (given[-1][1] if given else positional).append(word)
     if len(positional) > 1:
-        cure = "write out any shell variable or command" if UNKNOWN in positional[1] else "check the dashes"
-        raise UserError(f"expected one model after `vllm serve`, then options; {cure}")
+        fix = "write out any shell variable or command" if UNKNOWN in positional[1] else "check the dashes"
+        raise UserError(f"expected one model after `vllm serve`, then options; {fix}")
     dotted = {_name(flag) for flag, _ in given if "." in flag}
     flags: Flags = {}
     if positional:
@@ -94,7 +94,7 @@ def read_flags(server: Server, notes: list[str]) -> Flags:
 
 
 def _name(flag: str) -> str:
-    """vLLM takes any beginning of an option that no other shares."""
+    """The option's full name. vLLM accepts any unambiguous prefix."""
     head = flag.removesuffix("+").partition(".")[0]
     name = spelt(head) if head.startswith("--") else SHORT_FLAGS.get(head[1:])
     if name is None:

@@ -43,7 +43,7 @@ _MENTIONS_SERVER = re.compile(r"vllm\s+serve|vllm\.entrypoints|vllm-openai")
 
 
 @dataclass(frozen=True)
-class Server:
+class ServeCommand:
     arguments: list[str]
     env: dict[str, str]
     after_cd: bool
@@ -51,7 +51,7 @@ class Server:
 
 @dataclass
 class Script:
-    servers: list[Server] = field(default_factory=list)
+    servers: list[ServeCommand] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     variables: dict[str, str] = field(default_factory=dict)
     _exported: set[str] = field(default_factory=set)
@@ -132,7 +132,7 @@ class Script:
             self._require_certain()
             env = {name: value for name, value in self.variables.items() if name in self._exported} | own
             self._count(*env, *env.values())
-            self.servers.append(Server(words[length:], env, self._after_cd))
+            self.servers.append(ServeCommand(words[length:], env, self._after_cd))
         else:
             self._pass_over(words, wrapper)
         self._ended_by = first if first in ("exec", "exit") else self._ended_by

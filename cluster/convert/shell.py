@@ -8,7 +8,7 @@ from configs.errors import UserError
 
 MAX_BYTES = 256 * 1024
 UNKNOWN = "\0"
-"""Stands in a word for what only a shell could fill in. Before a `~`, it is the home folder."""
+"""A placeholder for text that only a shell could expand. Before `~`, it marks the home folder."""
 PLAIN_COMMAND = "give the `vllm serve` command alone, with its values written out"
 
 _SPLIT, _QUOTED = "\1", "\2"

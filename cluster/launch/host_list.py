@@ -5,13 +5,13 @@ A word that is not understood is refused by name.
 
 import difflib
 import ipaddress
-import itertools
 import re
 import socket
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from configs.errors import UserError
+from configs.files.table import find_table
 from configs.schema.fleet import ACCELERATORS
 from serve.ray.placement import DRAFTERS
 
@@ -37,7 +37,7 @@ _USER_KEYS = ("ansible_user", "ansible_ssh_user")
 _HOST_KEYS = ("ansible_host", "ansible_ssh_host")
 _FIXED_KEYS = {"ansible_port": "22", "ansible_ssh_port": "22", "ansible_connection": "ssh"}
 _IRRELEVANT_KEYS = ("ansible_python_interpreter", "max_slots")
-"""They say nothing of which host it is, what it has or how to log in."""
+"""Settings that are ignored, as they affect neither the host's address, its GPUs nor the login."""
 
 
 @dataclass(frozen=True)
@@ -97,16 +97,30 @@ def parse(text: str, source: str, resolve: Callable[[str], str] = socket.gethost
     return HostList(unmarked, next(iter(users), None))
 
 
+def _rows(text: str, source: str) -> tuple[str | None, list[tuple[int, str]]]:
+    """The heading if the list is a table, and the rows with their line numbers, from the heading on."""
+    lines = [_COMMENT.sub("", line).strip() for line in text.splitlines()]
+    if any(map(_GROUP.fullmatch, lines)):  # In an Ansible inventory, `;` also starts a comment.
+        lines = [line.partition(";")[0].strip() for line in lines]
+    lines = [line if re.search(r"\w", line) and line[:4].lower() != "sep=" else "" for line in lines]
+    rows = [(number, line) for number, line in enumerate(lines, 1) if line]
+    table = find_table("\n".join(lines), source, lambda cells: _is_heading(",".join(cells)))
+    if table is None or not all(_is_title(line) for line in table.title if line.strip()):
+        return None, rows
+    heading = ",".join(table.header)
+    if len(table.header) > 1:
+        # A row is read word by word, whatever column a word is in.
+        body = [(number, ",".join(cells)) for number, cells in table.rows()]
+    else:  # The columns are separated by spaces.
+        body = [(number, row) for number, row in rows if number > table.header_line]
+    return heading, [(table.header_line, heading), *body]
+
+
 def _lines(text: str, source: str) -> Iterator[tuple[int, _Line]]:
-    rows = [(number, _COMMENT.sub("", row).strip()) for number, row in enumerate(text.splitlines(), 1)]
-    if any(_GROUP.fullmatch(row) for _, row in rows):  # Ansible's comments.
-        rows = [(number, row.partition(";")[0].strip()) for number, row in rows]
-    rows = [(number, row) for number, row in rows if re.search(r"\w", row) and row[:4].lower() != "sep="]
-    untitled = list(itertools.dropwhile(lambda each: _is_title(each[1]), rows))
-    heading = untitled[0][1] if untitled and _is_heading(untitled[0][1]) else None
+    heading, rows = _rows(text, source)
     groups = {match[1].lower() for _, row in rows if (match := _GROUP.fullmatch(row))}
     group, section = "", ""
-    for number, row in untitled if heading else rows:
+    for number, row in rows:
         line = _Line(is_worker=group in _WORKER_WORDS)
         try:
             if row == heading:
@@ -129,7 +143,7 @@ def _lines(text: str, source: str) -> Iterator[tuple[int, _Line]]:
 
 
 def _is_title(row: str) -> bool:
-    """Several words, of which none could be part of a list. It counts only above a heading."""
+    """Whether a line above the heading is prose: several words, none of which describes a host."""
     words = _WORD.findall(row)
     has_host = re.search(r"\w\.\w|[a-z-]\d|[=\[@]", row, re.IGNORECASE)
     return len(words) > 1 and not (
@@ -214,7 +228,7 @@ def _read_setting(key: str, value: str, line: _Line) -> None:
 
 
 def _trait(word: str) -> str | None:
-    """Which one the word gives. `8xMI355X` counts as an accelerator."""
+    """Whether a word is a role, a GPU count or an accelerator. `8xMI355X` counts as an accelerator."""
     bare = word.lower()
     if bare in _ROLES:
         return "role"
@@ -294,7 +308,7 @@ def _require_name(name: str) -> None:
 
 
 def _require_label(name: str, beside: list[str]) -> None:
-    """Beside an address may stand the host's name, as in /etc/hosts, if it cannot be meant otherwise."""
+    """Accepts a name beside an address, as in /etc/hosts, unless it looks like a mistyped GPU or role."""
     if _LIKE_A_GPU.fullmatch(name):
         raise ValueError(f"{name!r} is not a known accelerator; use one of {', '.join(ACCELERATORS)}")
     is_numbered_or_dotted = re.match(r"[a-z].*[\d.]", name, re.IGNORECASE)

@@ -1,1 +1,1 @@
-"""`specfleet simulate` and `specfleet plan`: their files, their rival and their output."""
+"""`specfleet simulate` and `specfleet plan`: their input files, the comparison with Ray, and their output."""

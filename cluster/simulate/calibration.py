@@ -16,14 +16,14 @@ from configs.errors import UserError
 from configs.files.text_file import read_text
 
 MAX_BYTES = 64 << 20
-_CURE = "make one with `specfleet bench FILE --concurrency 1,4,16 --json`"
+_FIX = "make one with `specfleet bench FILE --concurrency 1,4,16 --json`"
 _LOAD = re.compile(
     r"(?P<workload>.*), (?:(?P<streams>[1-9]\d{0,5}) at once|(?P<rate>\d[\d.]*(?:e[-+]\d+)?)/s)"
 )
 
 
 @dataclass(frozen=True)
-class Check:
+class CalibrationCheck:
     scenario: str
     figure: str
     measured: float
@@ -36,14 +36,16 @@ class _BenchResult:
     measurements: list[Measurement]
 
 
-def calibrate(path: Path, lengths: Lengths, batch_limit: int) -> tuple[CalibratedEngine, list[Check]]:
+def calibrate(
+    path: Path, lengths: Lengths, batch_limit: int
+) -> tuple[CalibratedEngine, list[CalibrationCheck]]:
     """Runs at a concurrency make the engine. Its batch never exceeds the largest that was measured."""
     loads = [(found, each) for each in _read(path) if (found := _LOAD.fullmatch(each.scenario))]
     if len(workloads := sorted({found["workload"] for found, _ in loads})) > 1:
         raise UserError(f"{path}: measures {' and '.join(workloads)}; calibrate from one workload")
     closed = {int(found["streams"]): each for found, each in loads if found["streams"]}
     if 1 not in closed or len(closed) < 2:
-        raise UserError(f"{path}: needs a run at one stream, and one at more; {_CURE}")
+        raise UserError(f"{path}: needs a run at one stream, and one at more; {_FIX}")
     for _, each in loads:
         _refuse_unsound(path, each)
     levels = tuple(_level(streams, closed[streams]) for streams in sorted(closed))
@@ -69,7 +71,7 @@ def _read(path: Path) -> list[Measurement]:
     try:
         return msgspec.json.decode(read_text(path, MAX_BYTES), type=_BenchResult).measurements
     except (msgspec.DecodeError, RecursionError) as error:
-        raise UserError(f"{path}: not the result of a benchmark without rivals ({error}); {_CURE}") from None
+        raise UserError(f"{path}: not the result of a benchmark without rivals ({error}); {_FIX}") from None
 
 
 def _refuse_unsound(path: Path, run: Measurement) -> None:
@@ -92,7 +94,7 @@ def _level(streams: int, run: Measurement) -> Level:
     )
 
 
-def _at_rate(engine: CalibratedEngine, run: Measurement, rate: float) -> list[Check]:
+def _at_rate(engine: CalibratedEngine, run: Measurement, rate: float) -> list[CalibrationCheck]:
     """A rate that the engine could not keep up with has no steady latency, so its throughput is compared."""
     batch, measured = steady_batch(engine, rate, None), _level(0, run)
     if batch is None:
@@ -107,5 +109,5 @@ def _at_rate(engine: CalibratedEngine, run: Measurement, rate: float) -> list[Ch
     ]
 
 
-def _check(run: Measurement, figure: str, measured: float, predicted: float) -> Check:
-    return Check(run.scenario, figure, measured, predicted, predicted / measured - 1)
+def _check(run: Measurement, figure: str, measured: float, predicted: float) -> CalibrationCheck:
+    return CalibrationCheck(run.scenario, figure, measured, predicted, predicted / measured - 1)

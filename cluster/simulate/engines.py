@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from autoscale.simulation.engine import Lengths
-from autoscale.simulation.estimated import DEVICES, Drafter, EstimatedEngine, Size
-from cluster.simulate.sizes import RANKS, facts_of, known_context
+from autoscale.simulation.estimated import DEVICES, EstimatedDrafter, EstimatedEngine, Size
+from cluster.simulate.sizes import RANKS, checkpoint_sizes, known_context
 from configs.checks.setup import nested
 from configs.errors import UserError
-from configs.load.loading import load_fleet, recipe_names
+from configs.load.catalogue import recipe_names
+from configs.load.loading import load_fleet
 from configs.models.checkpoints import Checkpoint, checkpoints_of
 from configs.models.memory import GIB, cpu_kv_bytes, parse_size
 from configs.models.resolution import resolved
@@ -48,14 +49,14 @@ def memory_problems(model: Model, lengths: Lengths, context_tokens: int) -> Iter
         return
     engine, cache_bytes = estimated(model, lengths), _cache_bytes(model, lengths)
     room = f"{ranks} x {device_name(model)}, where {cache_bytes / GIB:.1f} GiB each is left for the KV cache"
-    cure = "raise tensor_parallel or the cache's size"
+    fix = "raise tensor_parallel or the cache's size"
     if engine.max_batch < 1:
         tokens = lengths.prompt + lengths.answer
-        yield f"the weights and a request of {tokens:,} tokens do not fit in {room}; {cure}"
+        yield f"the weights and a request of {tokens:,} tokens do not fit in {room}; {fix}"
     elif context_tokens * _token_bytes(model, lengths, is_long=True) > cache_bytes:
         yield (
             f"vLLM starts only with room for its longest request, and {context_tokens:,} tokens "
-            f"do not fit in {room}; lower max_model_len, or {cure}"
+            f"do not fit in {room}; lower max_model_len, or {fix}"
         )
     if engine.drafter and engine.drafter.separate and not model.on_cpu:
         pool = pool_model(model) or model
@@ -88,7 +89,7 @@ def _speculations(model: Model) -> Iterator[Speculation]:
 
 
 def _may_serve(recipe: str, model: Model) -> bool:
-    """By name, which spares loading every recipe. Both GPUs' recipes have the same drafters."""
+    """Decides by name, to avoid loading every recipe. The recipes for both GPUs have the same drafters."""
     return not recipe.endswith("mi300x") and recipe.partition("-")[0] in model.model.lower()
 
 
@@ -101,19 +102,19 @@ def _on_devices(model: Model) -> list[Checkpoint]:
 
 def _ranks(model: Model, lengths: Lengths) -> list[int]:
     return sorted(
-        set.intersection(*({*facts_of(each, lengths.context).ranks} for each in _on_devices(model)))
+        set.intersection(*({*checkpoint_sizes(each, lengths.context).ranks} for each in _on_devices(model)))
     )
 
 
 def _size(model: Model, index: int, lengths: Lengths) -> Size:
-    """Of its target or its drafter, at the widths that it runs in."""
-    size = facts_of(checkpoints_of(model)[index], lengths.context).size
+    """The size of the target (index 0) or the drafter (1), in the dtypes that it runs in."""
+    size = checkpoint_sizes(checkpoints_of(model)[index], lengths.context).size
     weight_bytes = size.weight_bytes * _width(model)
     return replace(size, weight_bytes=weight_bytes, kv_bytes=size.kv_bytes * _kv_width(model))
 
 
 def _width(model: Model) -> float:
-    """As a share of 16 bits."""
+    """The width of the model's dtype, relative to 16 bits."""
     return 2 if model.engine.get("dtype") in ("float32", "float") else 1
 
 
@@ -123,16 +124,16 @@ def _kv_width(model: Model) -> float:
 
 
 def _token_bytes(model: Model, lengths: Lengths, is_long: bool = False) -> float:
-    """Of each rank's KV cache."""
+    """The KV cache bytes that one token takes on each rank."""
     return _kv_width(model) * sum(
         (facts.long_kv_bytes if is_long else facts.size.kv_bytes)
         / min(model.tensor_parallel, facts.size.kv_shards)
-        for facts in (facts_of(each, lengths.context) for each in _on_devices(model))
+        for facts in (checkpoint_sizes(each, lengths.context) for each in _on_devices(model))
     )
 
 
 def _cache_bytes(model: Model, lengths: Lengths) -> float:
-    """On each rank. 0 if the weights leave no room for what the file asks."""
+    """The KV cache's size on each rank. 0 if the weights leave no room for the size that the file sets."""
     engine = nested(model.engine)
     asked: float | None = parse_size(engine.get("kv_cache_memory_bytes"))
     if blocks := engine.count("num_gpu_blocks_override"):
@@ -148,11 +149,11 @@ def _cache_bytes(model: Model, lengths: Lengths) -> float:
     return (asked or room) if room >= (asked or 0) else 0
 
 
-def _drafter(model: Model, lengths: Lengths) -> Drafter | None:
+def _drafter(model: Model, lengths: Lengths) -> EstimatedDrafter | None:
     if not (speculation := model.speculation):
         return None
     method, checkpoints = METHODS[speculation.method], checkpoints_of(model)
-    target = facts_of(checkpoints[0], lengths.context)
+    target = checkpoint_sizes(checkpoints[0], lengths.context)
     acceptance = target.acceptance.get(speculation.method, ACCEPTANCE)
     size: Size
     if method.reads_hidden_states:
@@ -165,4 +166,4 @@ def _drafter(model: Model, lengths: Lengths) -> Drafter | None:
     reach = parse_size(speculation.engine.get("max_model_len")) or known_context(checkpoints[-1])
     if method.needs_drafter and 0 < reach < lengths.prompt + lengths.answer:
         choices = (0,)  # Drafting pauses beyond the drafter's context.
-    return Drafter(size, method.drafts_block, acceptance, choices, speculation.is_separate)
+    return EstimatedDrafter(size, method.drafts_block, acceptance, choices, speculation.is_separate)

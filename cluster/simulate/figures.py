@@ -8,16 +8,16 @@ from autoscale.simulation.outcome import Outcome
 from autoscale.simulation.traces import HOUR_S, TICK_S, Floats
 from autoscale.simulation.tuning import Tuned
 from cluster.bench.figures import Percentiles
-from cluster.simulate.calibration import Check
+from cluster.simulate.calibration import CalibrationCheck
 
 
 @dataclass(frozen=True)
-class Figures:
+class ModelFigures:
     model: str
     hours: float
     requests: int
     refused: int
-    """Of the requests, those that found every queue full."""
+    """How many requests found every queue full."""
     peak_requests_per_s: float
     first_token_target_ms: float
     per_token_target_ms: float
@@ -29,10 +29,10 @@ class Figures:
     replica_hours: float
     pool_hours: float
     gpu_hours: float
-    """With the pool's."""
+    """Including the pool's."""
 
     @classmethod
-    def of(cls, outcome: Outcome) -> "Figures":
+    def of(cls, outcome: Outcome) -> "ModelFigures":
         service, policy = outcome.service, outcome.service.policy
         return cls(
             model=service.name,
@@ -54,21 +54,21 @@ class Figures:
 
 
 @dataclass(frozen=True)
-class Contest:
+class RayComparison:
     ours: Tuned
     ray_default: Tuned
     ray_default_target_only: Tuned
     """With `target_ongoing_requests` tuned, and all else as Ray ships it."""
     ideal_replica_hours: float | None
     saving: float | None
-    """Of the rival's hours. None unless both reach the goal."""
+    """The share of Ray's replica-hours that our policy saves. None unless both reach the goal."""
 
 
 @dataclass(frozen=True)
 class Run:
     trace: str
-    models: list[Figures]
-    against_ray: Contest | None
+    models: list[ModelFigures]
+    against_ray: RayComparison | None
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Simulation:
     engine: str
     lengths: Lengths
     runs: list[Run]
-    calibration_checks: list[Check]
+    calibration_checks: list[CalibrationCheck]
 
 
 def _percentiles(latency: Latency, arrived: Floats) -> Percentiles | None:

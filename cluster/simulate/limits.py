@@ -9,7 +9,7 @@ from cluster.simulate.sizes import known_context
 from configs.checks import files
 from configs.checks import lengths as length_checks
 from configs.checks.preflight import QUICK_HUB_TIMEOUT_S, findings_of
-from configs.checks.setup import Setup, nested
+from configs.checks.setup import Setup, with_hf_overrides
 from configs.models.checkpoints import checkpoints_of, read_configs
 from configs.models.memory import parse_size
 from configs.models.model_config import ModelConfig
@@ -17,14 +17,14 @@ from configs.schema.fleet import Model
 
 
 def setups_of(models: Sequence[Model]) -> list[Setup]:
-    """With each `config.json` that is at hand. The recipes' models can be simulated without theirs."""
+    """Reads each `config.json` that is available. The recipes' models can be simulated without one."""
     wanted = {checkpoint for model in models for checkpoint in checkpoints_of(model)}
     read = read_configs(wanted, QUICK_HUB_TIMEOUT_S)
     configs = {checkpoint: found for checkpoint, found in read.items() if isinstance(found, ModelConfig)}
     setups = []
     for model in models:
         target, *drafter = (configs.get(checkpoint) for checkpoint in checkpoints_of(model))
-        setups.append(Setup(model, target and _overridden(target, model), next(iter(drafter), None)))
+        setups.append(Setup(model, target and with_hf_overrides(target, model), next(iter(drafter), None)))
     return setups
 
 
@@ -59,9 +59,4 @@ def estimate_problems(setup: Setup, lengths: Lengths) -> Iterator[str]:
 
 def _target(setup: Setup) -> ModelConfig:
     known = ModelConfig({"max_position_embeddings": known_context(checkpoints_of(setup.model)[0])})
-    return setup.target or _overridden(known, setup.model)
-
-
-def _overridden(config: ModelConfig, model: Model) -> ModelConfig:
-    overrides = ModelConfig.of(nested(model.engine).section("hf_overrides").values)
-    return replace(config, values={**config.values, **overrides.values})
+    return setup.target or with_hf_overrides(known, setup.model)

@@ -13,7 +13,7 @@ from configs.schema.policy import MAX_REPLICAS, Policy
 
 
 @dataclass(frozen=True)
-class Plan:
+class LayoutRanking:
     simulated: bool
     model: str
     accelerator: str
@@ -27,7 +27,7 @@ class Plan:
 
 def plan(
     model: Model, policy: Policy, rate: float, lengths: Lengths, acceptance: float | None, runners_up: int
-) -> Plan:
+) -> LayoutRanking:
     device = device_name(model)
     if model.on_cpu:
         raise UserError(f"{model.name} runs on a CPU, and a plan counts GPUs; use `simulate --trace steady`")
@@ -44,7 +44,9 @@ def plan(
             f"{1000 * min(pace.alone_s for pace in paces):.1f} ms"
         )
     targets = policy.first_token_ms, policy.per_token_ms
-    return Plan(True, model.name, device, rate, lengths, *targets, layouts[0], layouts[1 : 1 + runners_up])
+    return LayoutRanking(
+        True, model.name, device, rate, lengths, *targets, layouts[0], layouts[1 : 1 + runners_up]
+    )
 
 
 def _candidates(model: Model, lengths: Lengths) -> list[Candidate]:

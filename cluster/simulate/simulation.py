@@ -8,20 +8,21 @@ from pathlib import Path
 import numpy as np
 
 from autoscale.simulation.deployment import Service
-from autoscale.simulation.engine import Engine, Lengths, finished_per_s
+from autoscale.simulation.engine import Lengths, SimulatedEngine, finished_per_s
 from autoscale.simulation.estimated import EstimatedEngine
 from autoscale.simulation.fleet import simulate
 from autoscale.simulation.outcome import Outcome
-from autoscale.simulation.traces import BUILT_IN, Trace
+from autoscale.simulation.traces import BUILT_IN, TrafficTrace
 from cluster.common.console import progress
-from cluster.simulate.calibration import Check, calibrate, measured_answer_tokens
+from cluster.simulate.calibration import CalibrationCheck, calibrate, measured_answer_tokens
 from cluster.simulate.engines import batch_limit, device_name, estimated
-from cluster.simulate.figures import Figures, Run, Simulation
+from cluster.simulate.figures import ModelFigures, Run, Simulation
 from cluster.simulate.limits import context_problems, estimate_problems, setups_of
 from cluster.simulate.subjects import only
 from cluster.simulate.trace_file import load_traces
 from configs.errors import UserError
-from configs.schema.fleet import Model, suggestion
+from configs.files.section import suggestion
+from configs.schema.fleet import Model
 from configs.schema.policy import Policy
 from configs.schema.pool import pool_model, pool_policy, pool_replicas
 from serve.protocol.admission import LEAST_DEFAULT_QUEUE
@@ -31,7 +32,7 @@ DEFAULT_LOAD = 0.4  # Without --rate, a trace peaks at this share of what `max_r
 
 
 @dataclass(frozen=True)
-class Question:
+class SimulationOptions:
     models: Sequence[Model]
     policies: Sequence[Policy]
     traces: Sequence[str]
@@ -46,35 +47,35 @@ class Question:
     plot: Path | None
 
 
-def answer(question: Question) -> Simulation:
-    _refuse_mistakes(question)
+def run_simulation(options: SimulationOptions) -> Simulation:
+    _refuse_mistakes(options)
     usual_answer = ANSWER_TOKENS
-    if question.bench_result:
-        usual_answer = measured_answer_tokens(question.bench_result) or BENCH_ANSWER_TOKENS
-    lengths = Lengths(question.prompt_tokens or PROMPT_TOKENS, question.answer_tokens or usual_answer)
-    engines, basis, checks = _engines(question, lengths)
-    names = [name for each in question.traces for name in ([each] if _is_file(each) else each.split(","))]
-    fleets = {name: _services(question, engines, name.strip()) for name in names}
-    outcomes = {name: simulate(services, question.gpus, question.seed) for name, services in fleets.items()}
-    if question.plot:
+    if options.bench_result:
+        usual_answer = measured_answer_tokens(options.bench_result) or BENCH_ANSWER_TOKENS
+    lengths = Lengths(options.prompt_tokens or PROMPT_TOKENS, options.answer_tokens or usual_answer)
+    engines, basis, checks = _engines(options, lengths)
+    names = [name for each in options.traces for name in ([each] if _is_file(each) else each.split(","))]
+    fleets = {name: _services(options, engines, name.strip()) for name in names}
+    outcomes = {name: simulate(services, options.gpus, options.seed) for name, services in fleets.items()}
+    if options.plot:
         from cluster.simulate.plot import plot
 
-        plot(outcomes, question.plot)
-    runs = [_run(question, *each) for each in outcomes.items()]
+        plot(outcomes, options.plot)
+    runs = [_run(options, *each) for each in outcomes.items()]
     return Simulation(True, basis, lengths, runs, checks)
 
 
-def _refuse_mistakes(question: Question) -> None:
-    if (plot := question.plot) and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+def _refuse_mistakes(options: SimulationOptions) -> None:
+    if (plot := options.plot) and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UserError(f"--plot {plot}: the name should end in .png, .svg or .pdf")
     if plot and not os.access(plot.parent, os.W_OK):
         raise UserError(f"--plot {plot}: cannot write in {plot.parent}")
-    if question.against_ray:
-        only(question.models, "--against-ray")
-        if question.gpus or question.policies[0].schedule or _has_pool(question.models[0]):
+    if options.against_ray:
+        only(options.models, "--against-ray")
+        if options.gpus or options.policies[0].schedule or _has_pool(options.models[0]):
             raise UserError("--against-ray compares one deployment: drop --gpus, schedules and pools")
-    if question.gpus:
-        pairs = list(zip(question.models, question.policies, strict=True))
+    if options.gpus:
+        pairs = list(zip(options.models, options.policies, strict=True))
         if len(kinds := sorted({device_name(model) for model, _ in pairs if model.gpus})) > 1:
             raise UserError(f"--gpus counts one kind, and the fleet has {' and '.join(kinds)}; use --model")
         least = max(
@@ -84,27 +85,29 @@ def _refuse_mistakes(question: Question) -> None:
             ),
             *(model.gpus for model, _ in pairs),
         )
-        if least > question.gpus:
-            raise UserError(f"--gpus is {question.gpus}, and the fleet needs {least} at the least")
+        if least > options.gpus:
+            raise UserError(f"--gpus is {options.gpus}, and the fleet needs {least} at the least")
 
 
-def _engines(question: Question, lengths: Lengths) -> tuple[Sequence[Engine], str, list[Check]]:
-    for setup in setups_of(question.models):
+def _engines(
+    options: SimulationOptions, lengths: Lengths
+) -> tuple[Sequence[SimulatedEngine], str, list[CalibrationCheck]]:
+    for setup in setups_of(options.models):
         problems = estimate_problems(setup, lengths)
-        if question.bench_result:  # It has run, with prompts of the benchmark's own.
-            problems = context_problems(setup, (question.prompt_tokens or 1) + lengths.answer)
+        if options.bench_result:  # It has run, with prompts of the benchmark's own.
+            problems = context_problems(setup, (options.prompt_tokens or 1) + lengths.answer)
         if problem := next(problems, None):
             raise UserError(f"{setup.model.name}: {problem}")
-    if path := question.bench_result:
-        engine, checks = calibrate(path, lengths, batch_limit(only(question.models, "--calibrate")))
+    if path := options.bench_result:
+        engine, checks = calibrate(path, lengths, batch_limit(only(options.models, "--calibrate")))
         return [engine], f"calibrated from {path.name}", checks
-    devices = " and ".join(sorted(set(map(device_name, question.models))))
-    return [estimated(model, lengths) for model in question.models], f"estimated for {devices}", []
+    devices = " and ".join(sorted(set(map(device_name, options.models))))
+    return [estimated(model, lengths) for model in options.models], f"estimated for {devices}", []
 
 
-def _services(question: Question, engines: Sequence[Engine], name: str) -> list[Service]:
-    traces = _traces(question, engines, name)
-    if (chance := question.acceptance) is not None:
+def _services(options: SimulationOptions, engines: Sequence[SimulatedEngine], name: str) -> list[Service]:
+    traces = _traces(options, engines, name)
+    if (chance := options.acceptance) is not None:
         if any(trace.acceptance is not None for trace in traces):
             raise UserError(f"the trace {name} has an acceptance of its own; drop --acceptance")
         traces = [replace(trace, acceptance=np.full_like(trace.requests_per_s, chance)) for trace in traces]
@@ -120,7 +123,7 @@ def _services(question: Question, engines: Sequence[Engine], name: str) -> list[
             _places(model),
         )
         for model, engine, policy, trace in zip(
-            question.models, engines, question.policies, traces, strict=True
+            options.models, engines, options.policies, traces, strict=True
         )
     ]
 
@@ -144,37 +147,35 @@ def _places(model: Model) -> int:
     return batch + (max(2 * batch, LEAST_DEFAULT_QUEUE) if model.max_queue is None else model.max_queue)
 
 
-def _pool_busy(model: Model, engine: Engine) -> Callable[[float, float], float] | None:
+def _pool_busy(model: Model, engine: SimulatedEngine) -> Callable[[float, float], float] | None:
     """A benchmark does not tell a pool's load, so a calibrated engine has none."""
     return engine.pool_busy if _has_pool(model) and isinstance(engine, EstimatedEngine) else None
 
 
-def _traces(question: Question, engines: Sequence[Engine], name: str) -> list[Trace]:
+def _traces(options: SimulationOptions, engines: Sequence[SimulatedEngine], name: str) -> list[TrafficTrace]:
     if build := BUILT_IN.get(name.lower()):
-        peaks = [
-            question.rate or _default_rate(*pair) for pair in zip(engines, question.policies, strict=True)
-        ]
-        return [build(peak, question.seed + index) for index, peak in enumerate(peaks)]
+        peaks = [options.rate or _default_rate(*pair) for pair in zip(engines, options.policies, strict=True)]
+        return [build(peak, options.seed + index) for index, peak in enumerate(peaks)]
     if not _is_file(name):
         raise UserError(f"{name:.200}: no such file or trace; {suggestion(name, BUILT_IN)}")
-    if question.rate:
+    if options.rate:
         raise UserError(f"{name} has rates of its own; drop --rate")
-    return load_traces(Path(name), [model.name for model in question.models])
+    return load_traces(Path(name), [model.name for model in options.models])
 
 
-def _default_rate(engine: Engine, policy: Policy) -> float:
+def _default_rate(engine: SimulatedEngine, policy: Policy) -> float:
     full = finished_per_s(engine, engine.pace(engine.max_batch, None), engine.max_batch)
     return float(f"{DEFAULT_LOAD * policy.max_replicas * full:.2g}")
 
 
-def _run(question: Question, trace: str, outcomes: Sequence[Outcome]) -> Run:
-    figures = list(map(Figures.of, outcomes))
-    if not question.against_ray:
+def _run(options: SimulationOptions, trace: str, outcomes: Sequence[Outcome]) -> Run:
+    figures = list(map(ModelFigures.of, outcomes))
+    if not options.against_ray:
         return Run(trace, figures, None)
-    from cluster.simulate.contest import contest
+    from cluster.simulate.against_ray import compare_with_ray
 
     with progress(f"Tuning both policies for {trace}") as tick:
-        return Run(trace, figures, contest(outcomes[0].service, question.seed, tick))
+        return Run(trace, figures, compare_with_ray(outcomes[0].service, options.seed, tick))
 
 
 def _is_file(name: str) -> bool:

@@ -23,18 +23,18 @@ _EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
 
 
 @dataclass(frozen=True)
-class Facts:
+class CheckpointSizes:
     size: Size
     ranks: tuple[int, ...]
     """The tensor-parallel sizes that it allows."""
     acceptance: Mapping[str, float]
     """As published, by drafting method."""
     long_kv_bytes: float
-    """For each token of a long request, at the least."""
+    """A lower bound on the KV cache bytes per token of a long request."""
 
 
 @functools.cache
-def facts_of(checkpoint: Checkpoint, context_tokens: int) -> Facts:
+def checkpoint_sizes(checkpoint: Checkpoint, context_tokens: int) -> CheckpointSizes:
     if known := _known().get(checkpoint.name):
         weights, active, cache = (
             known["weight_gb"] * 1e9,
@@ -43,14 +43,18 @@ def facts_of(checkpoint: Checkpoint, context_tokens: int) -> Facts:
         )
         size = Size(weights, active, known["layers"], cache, known.get("kv_shards", RANKS[-1]))
         long_cache = known.get("long_kv_kb", known["kv_kb"]) * 1e3
-        return Facts(size, tuple(known.get("ranks", RANKS)), known.get("acceptance", {}), long_cache)
+        return CheckpointSizes(
+            size, tuple(known.get("ranks", RANKS)), known.get("acceptance", {}), long_cache
+        )
     config = checkpoint.model_config()
     if not is_estimable(config):
         raise UserError(
             f"{checkpoint.name}: config.json does not tell its sizes; `simulate --calibrate` needs none"
         )
     allowed = tensor_parallel_sizes(Setup(Model(name="any", model=checkpoint.name), config))
-    return Facts(_size(config, context_tokens), tuple(allowed), {}, _size(config, _LONG_TOKENS).kv_bytes)
+    return CheckpointSizes(
+        _size(config, context_tokens), tuple(allowed), {}, _size(config, _LONG_TOKENS).kv_bytes
+    )
 
 
 def known_context(checkpoint: Checkpoint) -> int:

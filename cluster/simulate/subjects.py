@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from configs.errors import UserError
+from configs.files.section import suggestion
 from configs.load.loading import load_fleet
-from configs.schema.fleet import Model, suggestion
+from configs.schema.fleet import Model
 from configs.schema.policy import Policy, resolve_policy
 
 DEFAULT_POLICY = "latency"

@@ -8,8 +8,8 @@ from autoscale.simulation.outcome import NEVER_S
 from autoscale.simulation.planner import Layout
 from cluster.bench.figures import Percentiles
 from cluster.common.console import out
-from cluster.simulate.figures import Contest, Figures, Simulation
-from cluster.simulate.planning import Plan
+from cluster.simulate.figures import ModelFigures, RayComparison, Simulation
+from cluster.simulate.planning import LayoutRanking
 
 
 def show_simulation(simulation: Simulation) -> None:
@@ -21,7 +21,7 @@ def show_simulation(simulation: Simulation) -> None:
             out.print(f"\n{figures.model} on {run.trace}", style="bold")
             _show(_lines(figures))
         if run.against_ray:
-            _show_contest(run.against_ray)
+            _show_comparison(run.against_ray)
     if simulation.calibration_checks:
         rows = [
             (
@@ -37,7 +37,7 @@ def show_simulation(simulation: Simulation) -> None:
         _show([("left out of the fit", "", "measured", "simulated", "error"), *rows])
 
 
-def show_plan(plan: Plan) -> None:
+def show_plan(plan: LayoutRanking) -> None:
     out.print(
         f"SIMULATED, with engines estimated for {plan.accelerator}.\n"
         f"{plan.model}: {plan.requests_per_s:g} requests a second, of {plan.lengths.prompt} tokens in and "
@@ -50,7 +50,7 @@ def show_plan(plan: Plan) -> None:
         out.print(f"\nThe best drafts with {plan.best.drafter}.")
 
 
-def _lines(figures: Figures) -> Iterable[tuple[str, str]]:
+def _lines(figures: ModelFigures) -> Iterable[tuple[str, str]]:
     peak = f"{figures.peak_requests_per_s:,.2f}"
     targets = (
         f"{figures.first_token_target_ms:g} ms to a first token and {figures.per_token_target_ms:g} per token"
@@ -68,19 +68,19 @@ def _lines(figures: Figures) -> Iterable[tuple[str, str]]:
     yield "cost", f"{figures.gpu_hours:,.1f} GPU-hours, {figures.replica_hours:,.1f} replica-hours"
 
 
-def _show_contest(contest: Contest) -> None:
-    sides = {"specfleet": contest.ours, "Ray's default": contest.ray_default}
-    sides["Ray's default, target only"] = contest.ray_default_target_only
+def _show_comparison(comparison: RayComparison) -> None:
+    sides = {"specfleet": comparison.ours, "Ray's default": comparison.ray_default}
+    sides["Ray's default, target only"] = comparison.ray_default_target_only
     rows = [(name, _floored(side.attainment), f"{side.replica_hours:,.1f}") for name, side in sides.items()]
-    if contest.ideal_replica_hours:
-        rows.append(("ideal", _floored(GOAL), f"{contest.ideal_replica_hours:,.1f}"))
+    if comparison.ideal_replica_hours:
+        rows.append(("ideal", _floored(GOAL), f"{comparison.ideal_replica_hours:,.1f}"))
     out.print()
     _show([("tuned for this trace", "attainment", "replica-hours"), *rows])
-    if contest.saving is None:
+    if comparison.saving is None:
         out.print(f"They cannot be compared, because one does not reach {GOAL:.0%}.")
     else:
-        fewer = "fewer" if contest.saving >= 0 else "more"
-        out.print(f"specfleet takes {abs(contest.saving):.1%} {fewer} hours than Ray's default.")
+        fewer = "fewer" if comparison.saving >= 0 else "more"
+        out.print(f"specfleet takes {abs(comparison.saving):.1%} {fewer} hours than Ray's default.")
     for name, side in sides.items():
         out.print(
             f"{name}: {', '.join(f'{key}={value}' for key, value in side.settings.items())}", style="dim"

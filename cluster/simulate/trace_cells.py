@@ -23,7 +23,7 @@ class Notation:
     """None if the file does not tell, so that 1.250 may be thousands."""
 
     def number(self, column: str, text: str, most: float) -> float:
-        """A share, whose `most` is 1, may be a percentage."""
+        """Parses a number from 0 to `most`. If `most` is 1, a percentage is accepted too."""
         text = re.sub(r"(?<=\d)\s(?=\d{3}\b)", "", text)
         if (found := re.fullmatch(r"[1-9]\d{0,2}([.,])\d{3}", text)) and found[1] != self.decimal_mark:
             raise ValueError(
@@ -55,7 +55,7 @@ class Notation:
 
 
 def refuse_other_units(first_text: str, times: Sequence[datetime]) -> None:
-    """For a column that names no unit. Its numbers are seconds, unless they look more like something else."""
+    """Times without a unit are seconds. This refuses those that look like dates, hours or days."""
     if not re.fullmatch(r"[\d\s.,]+", first_text):
         return
     elapsed_s = [(time.replace(tzinfo=None) - MONDAY).total_seconds() for time in times]

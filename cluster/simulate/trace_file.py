@@ -1,7 +1,5 @@
 """A user's traffic trace: a CSV file in which each row holds until the next."""
 
-import csv
-import io
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -12,12 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autoscale.simulation.traces import TICK_S, Trace
+from autoscale.simulation.traces import TICK_S, TrafficTrace
 from cluster.common.console import err
 from cluster.simulate.trace_cells import Notation, refuse_other_units
 from configs.errors import UserError
+from configs.files.section import suggestion
+from configs.files.table import Table, find_table
 from configs.files.text_file import read_text
-from configs.schema.fleet import suggestion
 
 MAX_BYTES = 16 << 20
 MAX_DAYS = 31
@@ -31,14 +30,6 @@ _BEARS_ON_THE_LOAD = re.compile(
 )
 
 
-class _Header(NamedTuple):
-    line: int
-    delimiter: str
-    names: list[str]
-    in_seconds: bool
-    """Whether the time's heading says so."""
-
-
 class _Row(NamedTuple):
     line: int
     written_time: str
@@ -47,12 +38,17 @@ class _Row(NamedTuple):
     acceptance: float | None
 
 
-def load_traces(path: Path, models: Sequence[str]) -> list[Trace]:
-    """One for each model. Without a `model` column they are all the same."""
-    lines = io.StringIO(read_text(path, MAX_BYTES), newline=None).readlines()
-    header = _header(path, lines)
-    records = list(_records(path, header, lines))
-    notation = _notation(header, [cells for _, cells in records])
+def load_traces(path: Path, models: Sequence[str]) -> list[TrafficTrace]:
+    """One trace for each model. Without a `model` column, all models get the same one."""
+    table = find_table(read_text(path, MAX_BYTES), str(path), lambda cells: {TIME, RATE} <= {*_names(cells)})
+    if table is None:
+        raise UserError(
+            f"{path}: found no header with the columns `{TIME}` and `{RATE}`; no other unit is read"
+        )
+    _check_header(table)
+    names_seconds = any(_normalized(cell) in _IN_SECONDS for cell in table.header)
+    records = list(_records(table))
+    notation = _notation(table.delimiter, [cells for _, cells in records])
     rows: dict[str | None, list[_Row]] = {}
     try:
         for line, cells in records:
@@ -64,7 +60,7 @@ def load_traces(path: Path, models: Sequence[str]) -> list[Trace]:
         for model, own in zip(models, by_model, strict=True):
             if len(own) < 2:
                 raise UserError(f"{path}: {model} needs two rows or more, to tell how long they last")
-            if not header.in_seconds:
+            if not names_seconds:
                 line = own[0].line
                 refuse_other_units(own[0].written_time, [row.time for row in own])
     except (ValueError, OverflowError, OSError) as error:
@@ -78,26 +74,23 @@ def load_traces(path: Path, models: Sequence[str]) -> list[Trace]:
     return [_resampled(own, start, span.total_seconds()) for own in by_model]
 
 
-def _header(path: Path, lines: list[str]) -> _Header:
-    """It may stand below a title, and tells the delimiter."""
-    for number, line in enumerate(lines[:20], 1):
-        for delimiter in ",;\t|":
-            cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
-            given = [re.sub(r"\W+", "_", cell.lower().replace("/", " per ")).strip("_") for cell in cells]
-            names = [_OTHER_NAMES.get(name, name) for name in given]
-            if {TIME, RATE} <= set(names):
-                header = _Header(number, delimiter, names, given[names.index(TIME)] in _IN_SECONDS)
-                _check_header(path, header, lines[: number - 1])
-                return header
-    raise UserError(f"{path}: found no header with the columns `{TIME}` and `{RATE}`; no other unit is read")
+def _normalized(heading: str) -> str:
+    """`Requests/s` becomes `requests_per_s`."""
+    return re.sub(r"\W+", "_", heading.lower().replace("/", " per ")).strip("_")
 
 
-def _check_header(path: Path, header: _Header, title: list[str]) -> None:
-    names, place = header.names, f"{path}:{header.line}"
-    for number, line in enumerate(title, 1):
-        cells = dict(zip(names, line.split(header.delimiter), strict=False))
+def _names(header: list[str]) -> list[str]:
+    return [_OTHER_NAMES.get(name, name) for name in map(_normalized, header)]
+
+
+def _check_header(table: Table) -> None:
+    names, place = _names(table.header), f"{table.source}:{table.header_line}"
+    for number, line in enumerate(table.title, 1):
+        cells = dict(zip(names, line.split(table.delimiter), strict=False))
         if all(re.fullmatch(r"\W*\d[\d\WTZ]*", cells.get(name, "")) for name in (TIME, RATE)):
-            raise UserError(f"{path}:{number}: a row stands above the header; move the header to the top")
+            raise UserError(
+                f"{table.source}:{number}: a row stands above the header; move the header to the top"
+            )
     for name in filter(None, names):
         if name in COLUMNS and names.count(name) > 1:
             raise UserError(f"{place}: two columns mean `{name}`; keep one")
@@ -113,35 +106,31 @@ def _check_header(path: Path, header: _Header, title: list[str]) -> None:
         err.print(f"note: {place}: the column `{name}` is not read", style="yellow")
 
 
-def _records(path: Path, header: _Header, lines: list[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row's line and cells."""
-    names, delimiter = header.names, header.delimiter
-    reader = csv.reader(lines[header.line :], delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        for row in reader:
-            cells, line = [cell.strip() for cell in row], header.line + reader.line_num
-            if not any(cells) or _is_comment(cells, names[0]):
-                continue
-            # A first column without a heading numbers the rows.
-            if any(cell and not name for name, cell in zip_longest(names[1:], cells[1:])):
-                raise UserError(f"{path}:{line}: more cells than the header has names; write 1,5 as 1.5")
-            if any(re.search(rf"\n.*\d[{delimiter}]", cell) for cell in cells if "\n" in cell):
-                raise UserError(f"{path}:{line}: a quote that ends here has taken in other rows; remove it")
-            yield line, dict(zip_longest(names, cells[: len(names)], fillvalue=""))
-    except csv.Error as error:
-        raise UserError(f"{path}:{header.line + reader.line_num}: not valid CSV: {error}") from None
+def _records(table: Table) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row's line number, and its cells by column name."""
+    names = _names(table.header)
+    for line, cells in table.rows():
+        if _is_comment(cells, names[0]):
+            continue
+        place = f"{table.source}:{line}"
+        # Only the first column may lack a heading, as pandas writes row numbers there.
+        if any(cell and not name for name, cell in zip_longest(names[1:], cells[1:])):
+            raise UserError(f"{place}: more cells than the header has names; write 1,5 as 1.5")
+        if any(re.search(rf"\n.*\d[{table.delimiter}]", cell) for cell in cells if "\n" in cell):
+            raise UserError(f"{place}: a quote that ends here has taken in other rows; remove it")
+        yield line, dict(zip(names, cells, strict=False))
 
 
 def _is_comment(cells: list[str], first_column: str) -> bool:
-    """Not a row that begins with a spreadsheet's `#N/A` or `####`, or with a note such as `#1`."""
+    """A data row may also begin with `#`: a spreadsheet's `#N/A` or `####`, or a note such as `#1`."""
     if not any(cells[1:]):
         return cells[0].startswith("#")
     return bool(re.match(r"#+[ \d]", cells[0])) and first_column in (TIME, RATE, ACCEPTANCE)
 
 
-def _notation(header: _Header, records: list[dict[str, str]]) -> Notation:
+def _notation(delimiter: str, records: list[dict[str, str]]) -> Notation:
     """Where semicolons divide the cells, a comma is the decimal mark, unless the file uses a point too."""
-    usual, other = (",", ".") if header.delimiter == ";" else (".", ",")
+    usual, other = (",", ".") if delimiter == ";" else (".", ",")
     is_mixed = any(other in cells.get(name, "") for cells in records for name in (RATE, ACCEPTANCE))
     return Notation(None if is_mixed else usual)
 
@@ -161,13 +150,13 @@ def _append(own: list[_Row], line: int, cells: dict[str, str], notation: Notatio
     own.append(_Row(line, cells[TIME], time, rate, acceptance))
 
 
-def _resampled(rows: list[_Row], start: datetime, span_s: float) -> Trace:
-    """No request is lost or gained, however the rows fall among the ticks."""
+def _resampled(rows: list[_Row], start: datetime, span_s: float) -> TrafficTrace:
+    """Converts rows to ticks, and preserves the total number of requests."""
     times_s = np.array([(row.time - start).total_seconds() for row in rows] + [span_s])
     sent = np.cumsum(np.diff(times_s) * [row.requests_per_s for row in rows])
     edges_s = np.arange(math.ceil(span_s / TICK_S) + 1) * TICK_S
     rates = np.maximum(np.diff(np.interp(edges_s, times_s, np.append(0, sent))), 0) / TICK_S
     if rows[0].acceptance is None:
-        return Trace(rates, None, start)
+        return TrafficTrace(rates, None, start)
     in_force = np.maximum(np.searchsorted(times_s, edges_s[:-1], side="right") - 1, 0)
-    return Trace(rates, np.array([row.acceptance for row in rows])[in_force], start)
+    return TrafficTrace(rates, np.array([row.acceptance for row in rows])[in_force], start)

@@ -28,7 +28,7 @@ class Split:
 
 
 def read_workloads(sources: Sequence[str]) -> dict[str, Prompts]:
-    """Each file is a workload, named after it. A prompt that stands in it twice counts once."""
+    """Each file is a workload, named after the file. Duplicate prompts count once."""
     workloads: dict[str, Prompts] = {}
     for file in dict.fromkeys(file for source in sources for file in _files(source)):
         stem = built_in(file) or Path(file).stem
@@ -56,7 +56,7 @@ def _files(source: str) -> list[str]:
 
 
 def _question(conversation: Conversation, where: str) -> Conversation:
-    """The target writes the answer, so one that a log ends with is dropped."""
+    """Drops trailing assistant turns, because the target writes the answer."""
     turns = list(conversation)
     while turns and turns[-1]["role"] == "assistant":
         turns.pop()
@@ -82,7 +82,7 @@ def _text(turn: Mapping[str, object]) -> str | None:
 
 
 def fingerprint(conversation: Conversation) -> str:
-    """Blind to case and spacing."""
+    """A hash that ignores case and spacing."""
     turns = [
         (turn["role"], unicodedata.normalize("NFKC", _text(turn) or "").casefold().split())
         for turn in conversation

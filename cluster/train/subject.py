@@ -6,11 +6,11 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from cluster.common.host import default_accelerator
-from configs.checks.preflight import preflight
+from configs.checks.preflight import check_models
 from configs.errors import UserError
 from configs.load.loading import FleetFile, load_fleet
 from configs.models.resolution import resolved
-from configs.schema.fleet import Fleet, Model, Speculation
+from configs.schema.fleet import Model, Speculation
 from configs.schema.methods import METHODS
 
 
@@ -31,12 +31,9 @@ class Subject:
     def drafted_by(self, speculation: Speculation | None) -> Model:
         """The model with this speculation in place of its own, once it has passed the preflight."""
         model = self.model.model_copy(update={"speculation": speculation})
-        # It stands in for the models before it too, so that its problems get the right line numbers.
-        place = [each.name for each in self.file.fleet.models].index(model.name)
-        fleet = Fleet.model_construct(models=[model] * (place + 1))
-        problems = preflight(FleetFile(fleet, self.file.source)).problems
-        if own := [problem for problem in problems if f"models[{place}]" in problem]:
-            raise UserError(*own)
+        index = [each.name for each in self.file.fleet.models].index(model.name)
+        if problems := check_models(self.file.source, {index: model}).problems:
+            raise UserError(*problems)
         return resolved(model)
 
     def with_drafter(self, drafter: str, option: str) -> Model:

@@ -12,7 +12,7 @@ _VLLM_SHARE = 0.92
 
 def memory(setup: Setup) -> Iterator[Finding]:
     model, target = setup.model, setup.target
-    if target is None or model.accelerator is None or any(key[0] != "speculation" for key in setup.set_aside):
+    if target is None or model.accelerator is None:
         return
     if model.on_cpu:
         if is_estimable(target):
@@ -27,7 +27,7 @@ def memory(setup: Setup) -> Iterator[Finding]:
 
 
 def _cpu(setup: Setup) -> Iterator[Finding]:
-    """The host's own memory is compared when it serves."""
+    """Checks only the KV cache. The host's free memory is checked when it starts to serve."""
     gib = setup.model.env.get("VLLM_CPU_KVCACHE_SPACE")
     size = f"{gib}G" if gib else setup.engine.get("kv_cache_memory_bytes") or DEFAULT_CPU_KV_BYTES
     cache, needed = parse_size(size), _cache(setup, setup.model.tensor_parallel)
@@ -49,23 +49,23 @@ def _gpu(setup: Setup, size: int) -> Iterator[Finding]:
     fitting = [
         n for n in tensor_parallel_sizes(setup) if _weights(setup, n) + (fixed or _cache(setup, n)) <= usable
     ]
-    cures = [f"use tensor_parallel {fitting[0]}"] if fitting else []
+    fixes = [f"use tensor_parallel {fitting[0]}"] if fitting else []
     if weights < usable:
-        cures.append(f"lower {'kv_cache_memory_bytes' if fixed else 'max_model_len'}")
+        fixes.append(f"lower {'kv_cache_memory_bytes' if fixed else 'max_model_len'}")
     if weights + cache <= _VLLM_SHARE * size:
-        cures.append("raise gpu_memory_utilization")
-    cure = ", or ".join(cures) or f"no tensor_parallel up to {GPUS_PER_HOST} fits, so quantize it"
+        fixes.append("raise gpu_memory_utilization")
+    fix = ", or ".join(fixes) or f"no tensor_parallel up to {GPUS_PER_HOST} fits, so quantize it"
     purpose = "" if fixed else f" for one request of {setup.context} tokens"
     yield Finding(
         ("tensor_parallel",),
         f"at tensor_parallel {ranks}, each GPU needs at least {_gib(weights)} of memory for weights and "
         f"{_gib(cache)} of KV cache{purpose}, but may use {_gib(usable)} of an {model.accelerator}'s "
-        f"{size // GIB}; {cure}",
+        f"{size // GIB}; {fix}",
     )
 
 
 def _weights(setup: Setup, ranks: int) -> float:
-    """On the fullest device, at least."""
+    """A lower bound on the bytes of weights on the fullest device."""
     total = 0.0
     for role, _, config in setup.on_devices():
         engine = setup.engine if role == setup.name else setup.drafter_engine

@@ -15,7 +15,7 @@ ADAPTERS = ("engine", "lora_modules")
 
 
 def checkpoints(setup: Setup) -> Iterator[Finding]:
-    """A folder with no weights at all still has a config to check. It is refused when it is fetched."""
+    """Reports missing files. A folder with no weights at all passes here, and is refused when fetched."""
     read = {key for _, key, _ in setup.checkpoints()}
     for key, checkpoint in zip((TARGET, DRAFTER), checkpoints_of(setup.model), strict=False):
         if key in read and checkpoint.is_folder and WEIGHTS not in checkpoint.missing_files():
@@ -49,7 +49,7 @@ def adapters(setup: Setup) -> Iterator[Finding]:
 
 
 def adapter_paths(model: Model) -> list[str]:
-    """From `name=path` or a mapping. Any other entry is left for vLLM's parser to refuse."""
+    """The paths in `lora_modules`. Malformed entries are left for vLLM's parser to refuse."""
     given = model.engine.get("lora_modules")
     paths = []
     for entry in given if isinstance(given, list) else [given]:

@@ -51,10 +51,8 @@ def method(setup: Setup) -> Iterator[Finding]:
     if made_for not in METHODS:
         yield Finding(DRAFTER, unsupported(setup.drafter, made_for))
     elif (unknown := unknown_architecture(setup.drafter, made_for)) and "VLLM_PLUGINS" not in setup.model.env:
-        cure = "use another drafter, or name the plugin that adds it in VLLM_PLUGINS under `env`"
-        yield Finding(DRAFTER, f"vLLM has no head of the architecture {unknown:.80}; {cure}")
-    elif METHOD in setup.set_aside:
-        yield Finding(METHOD, f"the drafter's config.json is for {made_for}; write `method: {made_for}`")
+        fix = "use another drafter, or name the plugin that adds it in VLLM_PLUGINS under `env`"
+        yield Finding(DRAFTER, f"vLLM has no head of the architecture {unknown:.80}; {fix}")
     elif speculation.names_method and speculation.method != made_for:
         kind = "a whole model" if made_for == WHOLE_MODEL else f"a head for {made_for}"
         need = "needs a whole model" if speculation.method == WHOLE_MODEL else "needs a head made for it"
@@ -66,7 +64,7 @@ def method(setup: Setup) -> Iterator[Finding]:
 
 
 def misleading_name(setup: Setup) -> Iterator[Finding]:
-    """Unless its method is one that it guesses from names, vLLM lets such a name overrule it."""
+    """vLLM guesses some methods from the drafter's name, and that guess can override the file's."""
     chosen = setup.method
     if chosen and chosen.vllm_options["method"] in ("mtp", WHOLE_MODEL):
         name = setup.model.checkpoints[-1]
@@ -106,7 +104,7 @@ def _bare(name: str) -> str:
 
 
 def _same_name(first: str, second: str) -> bool:
-    """Allowing for a copy in a folder, and for a suffix such as `-FP8`."""
+    """Tolerates a local copy of the model, and a suffix such as `-FP8`."""
     pairs = ((_bare(PurePath(a).name), _bare(b)) for a, b in ((first, second), (second, first)))
     return first == second or any(re.search(r"\d", name) and name in path for name, path in pairs)
 
@@ -116,7 +114,7 @@ def _same_family(verifier: ModelConfig, ours: ModelConfig) -> bool:
         return {_bare(name.partition("For")[0]) for name in config.words("architectures")}
 
     known = (families(ours) | {_bare(ours.text("model_type"))}) - {""}
-    if families(verifier) == {"llama"}:  # Some trainers write this for any target, so the name has a say.
+    if families(verifier) == {"llama"}:  # Some trainers write this for any target, so check the name too.
         name = _bare(verifier.text("name_or_path"))
         return "llama" in known or any(family.removesuffix("moe") in name for family in known)
     return bool(families(verifier) & known)

@@ -28,7 +28,7 @@ def _in_env(key: Key, env: Mapping[str, str]) -> Iterator[Finding]:
 
 
 def on_host(env: Mapping[str, str], is_amd: bool) -> Iterator[str]:
-    """What is wrong with the masks that Ray was started under. Its own kind may hold back some GPUs."""
+    """Problems with the masks that Ray starts under. The mask that Ray itself uses may hide GPUs."""
     own = HIP if is_amd else CUDA
     for name in MASKS if is_amd else (ROCR,):
         if name != own and (env.get(name) or (name == ROCR and name in env)):

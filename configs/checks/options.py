@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from configs.checks.setup import DRAFTER_ENGINE, Finding, Setup
 from configs.errors import UserError
+from configs.files.section import suggestion
 from configs.models.memory import cpu_kv_bytes, parse_size
-from configs.schema.fleet import Model, suggestion
+from configs.schema.fleet import Model
 from configs.schema.vllm_names import OPTIONS, REMOVED_OPTIONS, REMOVED_SPECULATIVE_KEYS, SPECULATIVE_KEYS
 
 _COUNTS = ("max_num_seqs", "pipeline_parallel_size", "data_parallel_size")
@@ -25,7 +26,7 @@ _IGNORED_PROTECTIONS = {
     ),
     "config": "that file is not read; write its options under `engine`, as `specfleet convert` does",
 }
-"""Options of vLLM's own listener. With them, an operator would count on a protection that is not there."""
+"""Options of vLLM's HTTP server. They have no effect here, so they would give a false sense of security."""
 _WITHOUT_EFFECT = (
     "api_server_count",
     "disable_access_log_for_endpoints",
@@ -48,10 +49,10 @@ def names(setup: Setup) -> Iterator[Finding]:
         if key in REMOVED_SPECULATIVE_KEYS:
             yield Finding((*DRAFTER_ENGINE, key), f"vLLM's speculative `{key}` was removed: delete it")
         elif key not in SPECULATIVE_KEYS:
-            cure = suggestion(key.lower(), sorted(SPECULATIVE_KEYS), "remove it")
+            fix = suggestion(key.lower(), sorted(SPECULATIVE_KEYS), "remove it")
             if key in OPTIONS:
-                cure = "move it to the model's own `engine`"
-            yield Finding((*DRAFTER_ENGINE, key), f"vLLM's speculative config has no key `{key}`; {cure}")
+                fix = "move it to the model's own `engine`"
+            yield Finding((*DRAFTER_ENGINE, key), f"vLLM's speculative config has no key `{key}`; {fix}")
 
 
 def _in_place_of(name: str) -> str:
@@ -78,8 +79,8 @@ def listener(setup: Setup) -> Iterator[Finding]:
             yield Finding(("engine", key), text, "warnings")
     for variable in _KEY_VARIABLES:
         if setup.model.env.get(variable):
-            cure = "delete it, and export it where you run `specfleet serve`, `deploy` or `cluster write`"
-            yield Finding(("env", variable), f"{variable} here would not guard the endpoint; {cure}")
+            fix = "delete it, and export it where you run `specfleet serve`, `deploy` or `cluster write`"
+            yield Finding(("env", variable), f"{variable} here would not guard the endpoint; {fix}")
 
 
 def values(setup: Setup) -> Iterator[Finding]:

@@ -23,13 +23,13 @@ def heads(setup: Setup) -> Iterator[Finding]:
             yield Finding(("tensor_parallel",), text)
     own = 0 if setup.is_separate else setup.drafter_engine.count("draft_tensor_parallel_size")
     allowed_own = (1, ranks) if setup.method and setup.method.reads_hidden_states else (ranks,)
-    if own and setup.method and own not in allowed_own and ("tensor_parallel",) not in setup.set_aside:
+    if own and setup.method and own not in allowed_own:
         text = f"the drafter cannot be split {own} ways while the target is split {ranks}; remove this"
         yield Finding((*DRAFTER_ENGINE, "draft_tensor_parallel_size"), text)
 
 
 def tensor_parallel_sizes(setup: Setup) -> list[int]:
-    """Those that one host has, and that both checkpoints allow."""
+    """The tensor-parallel sizes that fit one host, and that both checkpoints allow."""
     configs = [config for _, _, config in setup.on_devices()]
     return [n for n in range(1, GPUS_PER_HOST + 1) if not any(_unsplit(config, n) for config in configs)]
 
@@ -48,18 +48,18 @@ def _unsplit(config: ModelConfig, ranks: int) -> str | None:
 
 def pipeline(setup: Setup) -> Iterator[Finding]:
     stages, target = setup.model.degree("pipeline_parallel_size"), setup.target
-    key, cure = ("engine", "pipeline_parallel_size"), "use tensor_parallel instead"
+    key, fix = ("engine", "pipeline_parallel_size"), "use tensor_parallel instead"
     if target and 0 < target.layers < stages:
         yield Finding(key, f"the target's {target.layers} layers cannot fill {stages} stages; lower this")
     if stages < 2 or not (setup.method and setup.method.taps_layers):
         return
     taps = f"{setup.method_name} taps layers in every pipeline stage"
     if forced_runner(setup.model) == "V1" or "V2" not in setup.method.runners:
-        yield Finding(key, f"{taps}, and the V1 model runner does not pass them on; {cure}")
+        yield Finding(key, f"{taps}, and the V1 model runner does not pass them on; {fix}")
     elif target and target.label and not _relays(target):
         # NVIDIA's builds add a few families, and `gpu` may be one of those.
         certain = setup.model.accelerator not in (None, "gpu") or not target.experts
-        text = f"{taps}, and vLLM passes them on only for targets such as Llama and dense Qwen3; {cure}"
+        text = f"{taps}, and vLLM passes them on only for targets such as Llama and dense Qwen3; {fix}"
         yield Finding(key, text, "problems" if certain else "warnings")
 
 

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from configs.checks.setup import DRAFTER_ENGINE, METHOD, SPECULATION, Finding, Key, Setup
+from configs.files.section import suggestion
 from configs.models.drafters import attends_both_ways, needs_v2
 from configs.models.model_config import ModelConfig
-from configs.schema.fleet import BIASED_BY_TRIMMING, RAY_ACCELERATOR_TYPES, Model, suggestion
+from configs.schema.fleet import BIASED_BY_TRIMMING, RAY_ACCELERATOR_TYPES, Model
 from configs.schema.methods import Runner
 from configs.schema.vllm_names import ATTENTION_BACKENDS
 
@@ -17,7 +18,7 @@ _NVIDIA_BACKENDS = ("FLASHINFER", "CUTLASS", "FLASHMLA")
 
 
 def forced_runner(model: Model) -> Runner | None:
-    """None where the runner that has the method can be chosen."""
+    """The model runner that the settings force, or None if specfleet is free to choose."""
     return _RUNNERS.get(model.env.get(RUNNER_VARIABLE, ""), "V1" if model.on_cpu else None)
 
 
@@ -63,7 +64,7 @@ def linear_attention(setup: Setup) -> Iterator[Finding]:
 
 
 def exactness(setup: Setup) -> Iterator[Finding]:
-    """Setups that would run, and give text that is not the target's."""
+    """Refuses setups that would run, but whose output would differ from the target's."""
     sampled = setup.drafter_engine.get("draft_sample_method") == "probabilistic"
     if sampled and setup.method and setup.method.trims_by_confidence:
         yield Finding((*DRAFTER_ENGINE, "draft_sample_method"), BIASED_BY_TRIMMING)
@@ -90,8 +91,8 @@ def _backend(setup: Setup, key: Key, name: str, config: ModelConfig | None) -> I
     if name in ("", "AUTO"):
         return
     if name not in ATTENTION_BACKENDS:
-        cure = suggestion(name, sorted(ATTENTION_BACKENDS), "remove it, and vLLM will choose")
-        yield Finding(key, f"vLLM has no attention backend {name:.60}; {cure}")
+        fix = suggestion(name, sorted(ATTENTION_BACKENDS), "remove it, and vLLM will choose")
+        yield Finding(key, f"vLLM has no attention backend {name:.60}; {fix}")
     elif setup.model.accelerator in RAY_ACCELERATOR_TYPES and name.startswith(_NVIDIA_BACKENDS):
         yield Finding(key, f"{name} needs an NVIDIA GPU, not {setup.model.accelerator}; remove it")
     elif config and config.heads and not setup.model.on_cpu and "VLLM_MLA_DISABLE" not in setup.model.env:

@@ -38,9 +38,9 @@ def target(setup: Setup) -> Iterator[Finding]:
 
 
 def pool(setup: Setup) -> Iterator[Finding]:
-    """A model's own checks, put to the pool."""
+    """Runs a model's checks on its pool."""
     model = pool_model(setup.model)
-    if model is None or setup.method is None or setup.method.stays_colocated or POOL in setup.set_aside:
+    if model is None or setup.method is None or setup.method.stays_colocated:
         return
     alone = Setup(model.model_copy(update={"speculation": None}), setup.drafter, name="drafter")
     findings = [*options.names(alone), *options.listener(alone), *options.values(alone)]

@@ -3,7 +3,7 @@
 import contextlib
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -32,10 +32,8 @@ class Setup:
     target: ModelConfig | None = None
     """None if it could not be read."""
     drafter: ModelConfig | None = None
-    set_aside: frozenset[Key] = frozenset()
-    """Keys that the file has wrong, and `model` therefore lacks. Nothing is concluded from their absence."""
     name: str = "target"
-    """What to call `target`. In a pool's setup, the drafter stands there."""
+    """What messages call `target`. When a pool is checked, `target` holds the drafter."""
 
     @property
     def is_separate(self) -> bool:
@@ -49,8 +47,7 @@ class Setup:
             return None
         if self.drafter:
             return method_of(self.drafter, speculation.method if speculation.names_method else None)
-        in_doubt = speculation.drafter or self.set_aside & {DRAFTER, METHOD}
-        return speculation.method if speculation.names_method or not in_doubt else None
+        return speculation.method if speculation.names_method or not speculation.drafter else None
 
     @property
     def method(self) -> Method | None:
@@ -72,14 +69,20 @@ class Setup:
         return self.target.count("max_position_embeddings") if self.target else 0
 
     def checkpoints(self) -> Iterator[tuple[str, Key, ModelConfig]]:
-        """Those that were read, each with its role and its key."""
+        """The configs that could be read, each with its role and its key in the file."""
         for role, key, config in ((self.name, TARGET, self.target), ("drafter", DRAFTER, self.drafter)):
             if config:
                 yield role, key, config
 
     def on_devices(self) -> list[tuple[str, Key, ModelConfig]]:
-        """Those of them that the model's own devices hold."""
+        """The checkpoints on the model's own devices, which excludes a drafter in a pool."""
         return [each for each in self.checkpoints() if each[1] == TARGET or not self.is_separate]
+
+
+def with_hf_overrides(config: ModelConfig, model: Model) -> ModelConfig:
+    """The target's config as vLLM sees it."""
+    overrides = ModelConfig.of(nested(model.engine).section("hf_overrides").values)
+    return replace(config, values={**config.values, **overrides.values})
 
 
 def nested(options: Mapping[str, object]) -> ModelConfig:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from configs.checks.setup import DRAFTER, Finding, Setup
 from configs.models.drafters import tapped_layers
 
-_CURE = "use a drafter made for this target"
+_FIX = "use a drafter made for this target"
 
 
 def vocabulary(setup: Setup) -> Iterator[Finding]:
@@ -20,11 +20,11 @@ def vocabulary(setup: Setup) -> Iterator[Finding]:
     if not (ours and theirs):
         yield Finding(DRAFTER, "the vocabularies, as a config.json gives no vocab_size", "unchecked")
     elif not ours <= theirs <= ours + spare:
-        yield Finding(DRAFTER, f"its vocabulary has {theirs} tokens, the target's {ours}; {_CURE}")
+        yield Finding(DRAFTER, f"its vocabulary has {theirs} tokens, the target's {ours}; {_FIX}")
     elif (drafted := drafter.count("draft_vocab_size")) > theirs:
-        yield Finding(DRAFTER, f"it drafts from {drafted} tokens, and the target has {ours}; {_CURE}")
+        yield Finding(DRAFTER, f"it drafts from {drafted} tokens, and the target has {ours}; {_FIX}")
     elif method.drafts_block and mask >= theirs:
-        yield Finding(DRAFTER, f"its mask token {mask} is outside the vocabulary of {theirs}; {_CURE}")
+        yield Finding(DRAFTER, f"its mask token {mask} is outside the vocabulary of {theirs}; {_FIX}")
 
 
 def hidden_size(setup: Setup) -> Iterator[Finding]:
@@ -35,7 +35,7 @@ def hidden_size(setup: Setup) -> Iterator[Finding]:
     if not (read and target.hidden):
         yield Finding(DRAFTER, "the hidden sizes, as a config.json gives no hidden_size", "unchecked")
     elif read != target.hidden:
-        yield Finding(DRAFTER, f"it reads a hidden size of {read}, the target's is {target.hidden}; {_CURE}")
+        yield Finding(DRAFTER, f"it reads a hidden size of {read}, the target's is {target.hidden}; {_FIX}")
 
 
 def layers(setup: Setup) -> Iterator[Finding]:
@@ -49,10 +49,10 @@ def layers(setup: Setup) -> Iterator[Finding]:
     taps, shift = tapped_layers(drafter)
     trained = drafter.count("dflash_config.num_target_layers", "num_target_layers")
     if any(not 0 <= tap + shift <= depth for tap in taps):
-        yield Finding(DRAFTER, f"it taps layers {taps}, and the target has {depth} layers; {_CURE}")
+        yield Finding(DRAFTER, f"it taps layers {taps}, and the target has {depth} layers; {_FIX}")
     # Some trainers count the target's MTP layers too, and some only the layers tapped.
     elif trained not in (0, depth, depth + target.mtp_layers, len(taps)):
-        yield Finding(DRAFTER, f"it was trained on {trained} layers, and the target has {depth}; {_CURE}")
+        yield Finding(DRAFTER, f"it was trained on {trained} layers, and the target has {depth}; {_FIX}")
     elif not taps and False not in map(
         drafter.get, ("eagle_config.use_aux_hidden_state", "use_aux_hidden_state")
     ):

@@ -1,1 +1,1 @@
-"""Reading a file as people save it, and naming the line of each mistake."""
+"""Reading text, YAML and CSV files, with the line number of each mistake."""

@@ -30,7 +30,7 @@ def _are_opposites(first: str, second: str) -> bool:
 
 
 def _negates(word: str) -> bool:
-    """Allowing for a slip such as `disble`, and for words that are run together."""
+    """Tolerates a typo such as `disble`, and words that are run together."""
     close = difflib.get_close_matches(word, _NEGATIONS + _AFFIRMATIONS, n=1, cutoff=0.75)
     return word in ("no", "not", "non") or (close[0] if close else word).startswith(_NEGATIONS)
 

@@ -74,8 +74,8 @@ def parse_yaml(text: str, path: Path) -> YamlFile:
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         cause = ", ".join(filter(None, (error.context, error.problem)))
-        cure = "; indent with spaces, not tabs" if r"'\t'" in cause else ""
-        raise UserError(f"{path}{line}: not valid YAML: {cause}{cure}") from None
+        fix = "; indent with spaces, not tabs" if r"'\t'" in cause else ""
+        raise UserError(f"{path}{line}: not valid YAML: {cause}{fix}") from None
     except (yaml.YAMLError, ValueError, LookupError) as error:
         raise UserError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
     except RecursionError:

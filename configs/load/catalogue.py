@@ -7,7 +7,8 @@ from pathlib import Path
 import yaml
 
 from configs.errors import UserError
-from configs.schema.fleet import RAY_ACCELERATOR_TYPES, suggestion
+from configs.files.section import suggestion
+from configs.schema.fleet import RAY_ACCELERATOR_TYPES
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 
@@ -23,12 +24,12 @@ class Source:
 
 
 def recipe_names() -> list[str]:
-    """Each combination of target, drafter and GPU once, by its full name. A target's default stands first."""
+    """The full name of every combination of target, drafter and GPU."""
     return [names[0] for path in _files() for names, _ in _combinations(path)]
 
 
 def find(name: str, folder: Path = Path()) -> Source:
-    """A file, looked for from `folder`, or else a recipe."""
+    """Finds a file relative to `folder`, or else a recipe of that name."""
     try:
         path = folder / Path(name).expanduser()
         is_file, exists = path.is_file(), path.exists()
@@ -43,8 +44,8 @@ def find(name: str, folder: Path = Path()) -> Source:
     if exists:
         return Source(path)
     known = [each for file in _files() for names, _ in _combinations(file) for each in names]
-    cure = suggestion(wanted, known, "`specfleet recipes` lists the recipes, such as cpu-demo and cpu-tiny")
-    raise UserError(f"{name}: no such file or recipe; {cure}")
+    fix = suggestion(wanted, known, "`specfleet recipes` lists the recipes, such as cpu-demo and cpu-tiny")
+    raise UserError(f"{name}: no such file or recipe; {fix}")
 
 
 def _files() -> list[Path]:
@@ -53,7 +54,7 @@ def _files() -> list[Path]:
 
 @functools.cache
 def _combinations(path: Path) -> list[tuple[list[str], Source]]:
-    """Each with its full name, then those that leave a default out."""
+    """A recipe file's variants. Each has its full name first, then the short names that omit a default."""
     recipe = yaml.safe_load(path.read_bytes())
     if "drafters" not in recipe:
         return [([path.stem], Source(path))]

@@ -27,7 +27,7 @@ class _Layer:
 
     keys: MappingNode
     is_drafter: bool = False
-    """One of a recipe's `drafters`: all of it goes when the drafter does, its options for the target too."""
+    """Whether it is one of a recipe's `drafters`. Replacing the drafter then drops the whole layer."""
 
 
 _Stack = list[_Layer]
@@ -47,7 +47,7 @@ def read_extended(source: Source) -> YamlFile:
 
 
 def _stacks(file: YamlFile, source: Source, chain: tuple[Path, ...]) -> list[_Stack]:
-    """Each model's layers, lowest first. Empty if the file has no models to speak of."""
+    """Each model's layers, with the base first. Empty if the file neither lists nor inherits a model."""
     inherited = _inherited(file, file.root, chain)
     entries = [_located(entry, file.path.parent) for entry in _sections(file, "models")]
     stacks = [] if entries and len(inherited) == 1 else inherited.copy()

@@ -22,7 +22,7 @@ def fleet_schema() -> Schema:
     env["additionalProperties"] = {"anyOf": [env["additionalProperties"], {"type": "null"}]}
     model["properties"]["speculation"]["anyOf"].append({"enum": [*NO_SPECULATION, False]})
     schema["$defs"]["Policy"]["required"].remove("version")
-    for section in (model, schema["$defs"]["Pool"]):
+    for section in (model, schema["$defs"]["PoolSettings"]):
         section["properties"]["autoscale"]["anyOf"].append({"type": "string", "examples": policy_names()})
     for section in (model, schema["$defs"]["Speculation"]):
         for name, field in section["properties"].items():
@@ -59,7 +59,7 @@ def _removable(field: Schema) -> Schema:
 
 
 def _tidied(schema: Any) -> Any:
-    """pydantic leaves a bound under its own name if a validator stands between it and the number."""
+    """Renames `ge` to `minimum` and so on, which pydantic fails to do for a field with a validator."""
     if isinstance(schema, dict):
         return {_BOUNDS.get(key, key): _tidied(value) for key, value in schema.items()}
     return list(map(_tidied, schema)) if isinstance(schema, list) else schema

@@ -10,7 +10,7 @@ from configs.models.model_config import ModelConfig
 SIDE_FILES = ("*.json", "*.txt", "*.model", "*.model.v*", "*.jinja", "*.tiktoken", "*.py")
 """What is downloaded beside the weights."""
 WEIGHTS, TOKENIZER = "its weights", "its tokenizer"
-"""What is missing, where no file says what the files are called."""
+"""What messages call missing files whose names are unknown."""
 
 _INDEXES = {  # In the order that vLLM prefers them.
     "consolidated*.safetensors": "consolidated.safetensors.index.json",
@@ -30,12 +30,12 @@ _LARGEST_HEADER = 100_000_000  # The format's own limit.
 
 
 def matching(files: Iterable[str], *patterns: str) -> list[str]:
-    """Those at the top of the folder that match a pattern."""
+    """The top-level files that match any of the patterns."""
     return sorted(file for file in files if "/" not in file and any(map(PurePath(file).match, patterns)))
 
 
 def files_in(folder: Path) -> set[str]:
-    """A link that leads nowhere does not count."""
+    """The files of a folder, without broken links."""
     return {path.name for path in folder.glob("*") if path.is_file()}
 
 
@@ -66,7 +66,7 @@ def missing_weights(folder: Path, published: Collection[str], is_download: bool)
 def missing_side_files(
     folder: Path, published: Collection[str], has_tokenizer: bool, runs_code: bool
 ) -> list[str]:
-    """Without some of these vLLM starts all the same, and then stops or samples in the wrong way."""
+    """Without some of these files vLLM still starts, but stops or samples incorrectly."""
     present = files_in(folder)
     needed = set(matching(published, *_QUANTIZATION_FILES, *(_TARGET_FILES if has_tokenizer else ())))
     if runs_code:
@@ -115,7 +115,7 @@ def _modules(config: Path) -> Iterator[str]:
 
 
 def _is_cut_short(shard: Path) -> bool:
-    """As an interrupted copy leaves it, or a clone without Git LFS."""
+    """Whether a shard is truncated, as after an interrupted copy or a clone without Git LFS."""
     try:
         with shard.open("rb") as file:
             start = file.read(9)

@@ -33,7 +33,7 @@ _USUAL_LOAD_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "mistral"
 
 
 class HubUnreachable(UserError):
-    """Nothing is known to be wrong with the checkpoint: it just cannot be seen from here."""
+    """The hub cannot be reached. The checkpoint itself may be fine."""
 
 
 @dataclass(frozen=True)
@@ -105,13 +105,13 @@ class Checkpoint:
                 listing = _listing(folder)
                 listing.parent.mkdir(exist_ok=True)
                 listing.write_text("\n".join(wanted), encoding="utf-8")
-                for file in wanted:  # In this thread, so that Ctrl-C is heard.
+                for file in wanted:  # In this thread, so that Ctrl-C interrupts it.
                     hub.hf_hub_download(self.name, file, revision=folder.name)
         self.require_whole()
         return folder
 
     def without_weights(self, scratch: Path) -> Path:
-        """Its folder, or else its side files in `scratch`: in the cache, they would pin its commit."""
+        """A folder with all but the weights. Downloads go to `scratch`, so that they pin no commit."""
         if config := self._config_on_disk():
             return config.parent
         with self._asking_hub():
@@ -213,7 +213,7 @@ class Checkpoint:
 def read_configs(
     checkpoints: Iterable[Checkpoint], timeout_s: float
 ) -> dict[Checkpoint, ModelConfig | UserError]:
-    """Each one's configuration, or why not. The hub is asked for all at once, and has `timeout_s` in all."""
+    """Each checkpoint's config, or the error. Hub requests run in parallel and share `timeout_s`."""
     deadline = time.monotonic() + timeout_s
     outcomes: dict[Checkpoint, ModelConfig | UserError] = {}
 

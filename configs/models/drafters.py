@@ -58,22 +58,22 @@ def unknown_architecture(drafter: ModelConfig, method: str) -> str | None:
 def why_no_mtp(target: ModelConfig) -> str | None:
     """None if the target has MTP layers that vLLM can run."""
     own = [name for name, m in METHODS.items() if m.target_family and m.target_family in target.label]
-    cure = f"name a `drafter`{f' (its own is for {own[0]})' if own else ''}, or use `method: ngram`"
+    fix = f"name a `drafter`{f' (its own is for {own[0]})' if own else ''}, or use `method: ngram`"
     if not target.mtp_layers:
-        return f"{target.name} has no MTP layers; {cure}"
+        return f"{target.name} has no MTP layers; {fix}"
     kinds = [target.text("model_type"), *target.words("architectures")[:1]]
     if MTP_TARGETS.isdisjoint(kinds):
-        return f"vLLM cannot run the MTP layers of {target.name} ({kinds[0] or kinds[-1]:.60}); {cure}"
+        return f"vLLM cannot run the MTP layers of {target.name} ({kinds[0] or kinds[-1]:.60}); {fix}"
     return None
 
 
 def tapped_layers(drafter: ModelConfig) -> tuple[list[int], int]:
-    """The target's layers as it lists them, and what to add so that 0 is the first layer's input."""
+    """The target layers that the drafter reads, and the offset that makes 0 the first layer's input."""
     return next(((taps, shift) for key, shift in _TAPS.items() if (taps := drafter.numbers(key))), ([], 0))
 
 
 def attends_both_ways(drafter: ModelConfig) -> bool:
-    """Whether any layer of a block drafter does. Unless it says otherwise, only sliding layers are causal."""
+    """Whether a block drafter has a non-causal layer. By default, only sliding layers are causal."""
     if (causal := drafter.get("is_causal", "dflash_config.causal")) is not None:
         return not causal
     if drafter.text("speculators_model_type").startswith("dflash"):

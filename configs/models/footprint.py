@@ -18,7 +18,7 @@ def is_estimable(config: ModelConfig) -> bool:
 def weight_bytes(
     config: ModelConfig, value_bytes: int = 2, quantization: str = "", embeddings: bool = True
 ) -> float:
-    """The language model alone. Every layer counts as quantized, if any is."""
+    """The size of the language model's weights. If any layer is quantized, all are assumed to be."""
     bits = _quantized_bits(config, quantization) or 8 * value_bytes
     tables = embeddings * (2 if config.get("tie_word_embeddings") is False else 1)
     layers = config.layers * _attention_parameters(config) + _feed_forward_parameters(config)
@@ -98,7 +98,7 @@ def _expert_layers(config: ModelConfig) -> int:
 
 
 def _quantized_bits(config: ModelConfig, asked: str) -> float | None:
-    """For each weight, with its share of the scales. A scheme that does not say counts as 4."""
+    """Bits per weight, including scales. A scheme that does not state its width counts as 4."""
     scheme = config.section("quantization_config")
     groups = scheme.section("config_groups")
     parts = [scheme, *(groups.section(name).section("weights") for name in groups.values)]

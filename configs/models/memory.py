@@ -10,7 +10,7 @@ from configs.schema.pool import PoolModel
 GIB = 1 << 30
 GPU_BYTES = {"MI355X": 288 * GIB, "MI300X": 192 * GIB}
 DEFAULT_CPU_KV_BYTES = 2 * GIB
-"""Left alone, vLLM would take nine tenths of the host for its KV cache."""
+"""vLLM's own default would take 90% of the host's memory for the KV cache."""
 
 _PROCESS_BYTES = int(0.9 * GIB)  # Python with torch and vLLM imported.
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": GIB}

@@ -34,7 +34,7 @@ class ModelConfig:
         return cls(values, name)
 
     def get(self, *keys: str) -> Any:
-        """The first of these that is set. A dot reaches into a section."""
+        """The value of the first key that is set. `a.b` is the key `b` in the section `a`."""
         for key in keys:
             value: Any = self.values
             for part in key.split("."):
@@ -44,7 +44,7 @@ class ModelConfig:
         return None
 
     def count(self, *keys: str) -> int:
-        """The first of these that is a positive whole number, or 0."""
+        """The first value among these keys that is a positive integer, or 0."""
         return next((n for n in map(self.get, keys) if type(n) is int and 0 < n < _LARGEST_COUNT), 0)
 
     def text(self, *keys: str) -> str:

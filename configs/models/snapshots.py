@@ -21,7 +21,7 @@ def pinned(model: Model) -> Model:
 
 
 def portable(on_disk: Model) -> Model:
-    """Equal on all hosts, wherever their caches are. It is for comparing, and cannot be loaded."""
+    """A form of the model that is equal on all hosts. It is only for comparing, and cannot be loaded."""
 
     def name(checkpoint: Checkpoint) -> str:
         source = origin(checkpoint)
@@ -31,7 +31,7 @@ def portable(on_disk: Model) -> Model:
 
 
 def on_this_host(on_disk: Model) -> Model:
-    """With this host's folders for another's. A host that joined late downloads them now."""
+    """Replaces another host's folders with this host's. A host that joined late downloads them now."""
     return renamed(on_disk, lambda checkpoint: str(local(checkpoint).fetch()))
 
 

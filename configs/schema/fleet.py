@@ -32,7 +32,7 @@ from configs.schema.policy import Policy, resolve_policy
 
 K = int | Literal["adaptive"]
 Mistake = tuple[tuple[str | int, ...], str]
-"""The key at fault, and the cause with its cure."""
+"""The key at fault, and the cause with its fix."""
 K_LIMIT = 32
 DEFAULT_MAX_K = 7
 QUEUE_LIMIT = 8192
@@ -113,7 +113,7 @@ def _one_of(names: Iterable[str], aliases: Mapping[str, str] | None = None) -> G
 
 
 def _refuse(mistakes: Iterable[Mistake]) -> None:
-    """Raise them all at once, each at its own key."""
+    """Raises all the mistakes in one error, each at its own key."""
     details = [
         InitErrorDetails(type="value_error", loc=key, input=None, ctx={"error": ValueError(text)})
         for key, text in mistakes
@@ -125,8 +125,8 @@ def _refuse(mistakes: Iterable[Mistake]) -> None:
 def _vllm_options(set_elsewhere: Mapping[str, str]) -> AfterValidator:
     def checked(options: dict[str, JsonValue]) -> dict[str, JsonValue]:
         options = underscored(options)
-        cures = {key: set_elsewhere.get(key.partition(".")[0]) for key in options}
-        _refuse(((key,), f"`{key}` cannot be set here; {cure}") for key, cure in cures.items() if cure)
+        fixes = {key: set_elsewhere.get(key.partition(".")[0]) for key in options}
+        _refuse(((key,), f"`{key}` cannot be set here; {fix}") for key, fix in fixes.items() if fix)
         return options
 
     return AfterValidator(checked)
@@ -176,7 +176,7 @@ Autoscale = Annotated[
 ]
 
 
-class Pool(Section):
+class PoolSettings(Section):
     """Where a separate drafter runs. Models that agree on this and on the drafter share one pool."""
 
     accelerator: Annotated[str, _one_of(ACCELERATORS)] | None = None
@@ -210,7 +210,7 @@ class Speculation(Section):
     """The drafting method. If left out, it is read from the checkpoints."""
     placement: Annotated[str, _one_of(["colocated", "separate"])] = "colocated"
     """Where the drafter runs: on the target's devices, or in a pool on devices of its own."""
-    pool: Pool | None = None
+    pool: PoolSettings | None = None
     """The pool of a separate drafter. If left out, one replica on one device of the target's kind."""
     k: Annotated[K, BeforeValidator(parse_k), WithJsonSchema(_K_SCHEMA)] = "adaptive"
     """Draft tokens per step: a number, `adaptive` or `off`."""
@@ -239,7 +239,7 @@ class Speculation(Section):
 
     @model_serializer(mode="wrap")
     def _without_guesses(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """What is left to the checkpoints must still be, once this is written out and read back."""
+        """Omits a guessed `method` and `max_k`, so that they still count as unset when read back."""
         guesses = {"method", "max_k"} - self.model_fields_set
         return {key: value for key, value in serialize(self).items() if key not in guesses}
 
@@ -253,8 +253,8 @@ class Speculation(Section):
         if method.needs_drafter and self.drafter is None:
             yield ("method",), f"method {self.method} needs a `drafter`: a hub name or a folder"
         if not method.needs_drafter and self.drafter is not None:
-            cure = f"remove {self.drafter!r}, or leave `method` out to have it read from the drafter"
-            yield ("method",), f"method {self.method} uses no `drafter`; {cure}"
+            fix = f"remove {self.drafter!r}, or leave `method` out to have it read from the drafter"
+            yield ("method",), f"method {self.method} uses no `drafter`; {fix}"
         if self.is_separate and method.stays_colocated:
             yield ("placement",), f"'separate' is not supported: {method.stays_colocated}; use `colocated`"
         if self.pool and not self.is_separate:
@@ -356,11 +356,6 @@ def is_true(option: object) -> bool:
     return str(option).lower() in ("true", "1")
 
 
-def repeated_names(models: Iterable[Model]) -> list[str]:
-    counts = Counter(model.name for model in models)
-    return [f"two models are named {name!r}; rename one" for name, count in counts.items() if count > 1]
-
-
 class Fleet(Section):
     """The models that specfleet serves behind one endpoint."""
 
@@ -381,7 +376,8 @@ class Fleet(Section):
     @field_validator("models")
     @classmethod
     def _distinct(cls, models: list[Model]) -> list[Model]:
-        _refuse(((), text) for text in repeated_names(models))
+        repeated = [name for name, count in Counter(model.name for model in models).items() if count > 1]
+        _refuse(((), f"two models are named {name!r}; rename one") for name in repeated)
         return models
 
     def defaulting_to(self, accelerator: str) -> "Fleet":

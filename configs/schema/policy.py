@@ -89,8 +89,8 @@ class Policy(Section):
         try:
             return ZoneInfo(name).key
         except (KeyError, ValueError, OSError):
-            cure = suggestion(name, sorted(available_timezones()), "use a name such as Europe/Paris")
-            raise ValueError(f"{name!r:.60} is not a time zone; {cure}") from None
+            fix = suggestion(name, sorted(available_timezones()), "use a name such as Europe/Paris")
+            raise ValueError(f"{name!r:.60} is not a time zone; {fix}") from None
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable
 
-from configs.schema.fleet import Model, Pool, Speculation
+from configs.schema.fleet import Model, PoolSettings, Speculation
 from configs.schema.methods import METHODS
 from configs.schema.policy import Policy
 
@@ -13,11 +13,11 @@ _OF_THE_CHECKPOINT = ("revision", "code_revision")
 
 
 class PoolModel(Model):
-    """Its `model` is not run, but lends the drafter a shape: a head's target, or else the drafter."""
+    """Its `model` is never run, and only gives the shapes: a head's target, or else the drafter."""
 
 
 def pool_model(model: Model) -> PoolModel | None:
-    """None unless its drafter is separate."""
+    """The model's pool, or None if it has no separate drafter."""
     speculation = model.speculation
     if not (speculation and speculation.is_separate and speculation.drafter):
         return None
@@ -38,7 +38,7 @@ def pool_model(model: Model) -> PoolModel | None:
 
 
 def pool_replicas(model: Model) -> int:
-    """With a policy, its minimum, and at least one."""
+    """How many replicas the pool starts with: `replicas`, or its policy's minimum but at least one."""
     pool = _pool(model)
     return max(pool.autoscale.min_replicas, 1) if pool.autoscale else pool.replicas
 
@@ -47,8 +47,8 @@ def pool_policy(model: Model) -> Policy | None:
     return _pool(model).autoscale
 
 
-def _pool(model: Model) -> Pool:
-    return (model.speculation and model.speculation.pool) or Pool()
+def _pool(model: Model) -> PoolSettings:
+    return (model.speculation and model.speculation.pool) or PoolSettings()
 
 
 def pool_cores(model: Model) -> int:

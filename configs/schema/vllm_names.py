@@ -78,7 +78,7 @@ OPTIONS = _names("""
     uvicorn_log_level video_pruning_method video_pruning_rate watermark watermark_config
     weight_transfer_config worker_cls worker_extension_cls
 """)
-"""Of `vllm serve`, without their `no_` forms."""
+"""The options of `vllm serve`, without their `no_` forms."""
 
 SPECULATIVE_KEYS = _names("""
     attention_backend code_revision disable_eagle_block_drop disable_padded_drafter_batch
@@ -91,7 +91,7 @@ SPECULATIVE_KEYS = _names("""
     synthetic_acceptance_length synthetic_acceptance_rates target_model_config target_parallel_config
     tensor_parallel_size use_heterogeneous_vocab use_local_argmax_reduction
 """)
-"""Of `--speculative-config`."""
+"""The keys of `--speculative-config`."""
 
 REMOVED_OPTIONS = {
     **dict.fromkeys(
@@ -130,7 +130,7 @@ REMOVED_OPTIONS = {
     "override_pooler_config": "`pooler_config`",
     "task": "`runner` or `convert`",
 }
-"""Of earlier versions, each with what has taken its place, if anything has."""
+"""Options of earlier vLLM versions, each with its replacement if it has one."""
 
 REMOVED_SPECULATIVE_KEYS = _names("""
     acceptance_method disable_by_batch_size disable_log_stats disable_logprobs disable_mqa_scorer

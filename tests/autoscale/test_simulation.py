@@ -9,25 +9,27 @@ from hypothesis import strategies as st
 from autoscale.simulation import traces
 from autoscale.simulation.deployment import Deployment, Service
 from autoscale.simulation.engine import Lengths, accepted_length
-from autoscale.simulation.estimated import DEVICES, Drafter, EstimatedEngine, Size
+from autoscale.simulation.estimated import DEVICES, EstimatedDrafter, EstimatedEngine, Size
 from autoscale.simulation.fleet import simulate
 from autoscale.simulation.ideal import ideal_replica_hours
 from autoscale.simulation.latency import GOAL
 from autoscale.simulation.outcome import Outcome
 from autoscale.simulation.planner import Candidate, ranked
 from autoscale.simulation.sizing import sized
-from autoscale.simulation.traces import TICK_S, Trace
+from autoscale.simulation.traces import TICK_S, TrafficTrace
 from autoscale.simulation.tuning import Search
 from configs.schema.policy import resolve_policy
 
 TARGET = Size(weight_bytes=60e9, active_parameters=30e9, layers=60, kv_bytes=100e3)
-DRAFTER = Drafter(TARGET.times(0.04), drafts_block=False, acceptance=0.8, choices=tuple(range(6)))
+DRAFTER = EstimatedDrafter(TARGET.times(0.04), drafts_block=False, acceptance=0.8, choices=tuple(range(6)))
 ENGINE = EstimatedEngine(DEVICES["MI355X"], 2, TARGET, DRAFTER, Lengths(1000, 300), max_batch=256)
 LATENCY = resolve_policy("latency").model_copy(update={"max_replicas": 200})
 
 
 def service(rates, acceptance=None, name="chat", policy=LATENCY, **keys):
-    return Service(name, ENGINE, 2, policy.model_copy(update=keys), Trace(np.array(rates, float), acceptance))
+    return Service(
+        name, ENGINE, 2, policy.model_copy(update=keys), TrafficTrace(np.array(rates, float), acceptance)
+    )
 
 
 @pytest.mark.parametrize("acceptance", [0.1, 0.5, 0.9])

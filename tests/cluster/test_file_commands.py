@@ -10,7 +10,8 @@ from cluster.cli import app
 from cluster.commands.resolve import launches, shell_command
 from cluster.convert.flags import LIST_FLAGS
 from configs.errors import UserError
-from configs.load.loading import load_fleet, recipe_names
+from configs.load.catalogue import recipe_names
+from configs.load.loading import load_fleet
 
 
 def run(*words, stdin=None):

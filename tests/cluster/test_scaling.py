@@ -8,13 +8,14 @@ from typer.testing import CliRunner
 
 from autoscale.simulation.deployment import Service
 from autoscale.simulation.engine import Lengths
-from autoscale.simulation.traces import Trace
+from autoscale.simulation.traces import TrafficTrace
 from cluster.cli import app
 from cluster.simulate import limits
 from cluster.simulate.engines import estimated
-from cluster.simulate.sizes import facts_of, known_context
+from cluster.simulate.sizes import checkpoint_sizes, known_context
 from configs.errors import UserError
-from configs.load.loading import load_fleet, recipe_names
+from configs.load.catalogue import recipe_names
+from configs.load.loading import load_fleet
 from configs.models.checkpoints import Checkpoint
 from configs.models.model_config import ModelConfig
 from configs.schema.policy import resolve_policy
@@ -115,7 +116,7 @@ def test_every_recipe_has_an_engine_without_the_hub(monkeypatch):
 @pytest.mark.parametrize("name", ["Qwen/Qwen3-8B", "Qwen/Qwen3-30B-A3B", "moonshotai/Kimi-K2.5"])
 def test_sizes_read_from_a_config_agree_with_the_known_ones(tmp_path, name):
     (tmp_path / "config.json").write_text(json.dumps(HUB[name]))
-    read, known = (vars(facts_of(Checkpoint(each), 1000).size) for each in (str(tmp_path), name))
+    read, known = (vars(checkpoint_sizes(Checkpoint(each), 1000).size) for each in (str(tmp_path), name))
     assert read == pytest.approx(known, rel=0.15)
 
 
@@ -279,7 +280,7 @@ def test_ray_s_default_policy_keeps_its_delays_on_simulated_time():
     from cluster.simulate.ray_default import under_ray_default
 
     engine = estimated(load_fleet("qwen3-8b").fleet.models[0], Lengths(1000, 300))
-    service = Service("chat", engine, 1, resolve_policy("latency"), Trace(np.full(100, 200.0)))
+    service = Service("chat", engine, 1, resolve_policy("latency"), TrafficTrace(np.full(100, 200.0)))
     ready = under_ray_default(service, {"target_ongoing_requests": 1000, "downscale_delay_s": 300}, 0).ready
     assert ready[30] == ready[0] > ready[31]
 
@@ -325,10 +326,10 @@ def test_ray_s_wrapper_carries_the_policy_s_memory_and_adds_no_delay_of_its_own(
     assert counts == [3, 3, 1, 0]  # Serve itself goes to zero only from one.
 
 
-def test_a_contest_brings_both_policies_to_the_goal():
-    contest = run("simulate qwen3-8b --trace t.csv --against-ray --json")["runs"][0]["against_ray"]
-    ours, theirs = contest["ours"], contest["ray_default"]
+def test_a_comparison_brings_both_policies_to_the_goal():
+    comparison = run("simulate qwen3-8b --trace t.csv --against-ray --json")["runs"][0]["against_ray"]
+    ours, theirs = comparison["ours"], comparison["ray_default"]
     assert min(ours["attainment"], theirs["attainment"]) >= 0.99
-    assert contest["ideal_replica_hours"] < min(ours["replica_hours"], theirs["replica_hours"])
-    assert theirs["replica_hours"] <= contest["ray_default_target_only"]["replica_hours"]
-    assert contest["saving"] == 1 - ours["replica_hours"] / theirs["replica_hours"]
+    assert comparison["ideal_replica_hours"] < min(ours["replica_hours"], theirs["replica_hours"])
+    assert theirs["replica_hours"] <= comparison["ray_default_target_only"]["replica_hours"]
+    assert comparison["saving"] == 1 - ours["replica_hours"] / theirs["replica_hours"]

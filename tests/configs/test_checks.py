@@ -91,7 +91,10 @@ def test_each_method_adapts_k_but_not_across_data_parallel_ranks(tmp_path, metho
 def test_a_method_that_contradicts_the_drafter_is_refused_with_the_right_one(tmp_path, right, wrong):
     problems = check(tmp_path, *PAIRS[right], {"method": wrong}).problems
     assert all("speculation.method" in problem for problem in problems)
-    assert f"write `method: {right}`" in problems[-1]
+    if METHODS[wrong].needs_drafter:
+        assert f"write `method: {right}`" in problems[-1]
+    else:  # The schema refuses this, before the drafter's config is read.
+        assert "leave `method` out to have it read from the drafter" in problems[-1]
 
 
 @pytest.mark.parametrize(
@@ -316,7 +319,7 @@ def test_a_host_that_serves_checks_for_its_own_accelerator(tmp_path):
     assert [len(check_file(file, serving_on=host).problems) for host in ("gpu", "cpu")] == [0, 1]
 
 
-def test_every_problem_is_reported_at_once_whatever_the_schema_refuses(tmp_path):
+def test_the_schemas_mistakes_come_all_at_once_and_then_the_preflights(tmp_path):
     file = write(tmp_path, QWEN, dflash(QWEN, hidden_size=2560))
     file.write_text("""\
 models:
@@ -342,8 +345,27 @@ models:
     speculation: {drafter: ./gone}
   - {name: a, model: ./target}
 """)
-    lines = sorted(int(problem.split(":")[1]) for problem in check_file(file).problems)
-    assert lines == [1, 4, 5, 7, 8, 9, 10, 12, 13, 14, 15, 16, 19, 20, 21]
+    assert problem_lines(file) == [4, 7, 8, 13, 16, 19, 20]
+    file.write_text("""\
+models:
+  - name: a
+    model: ./target
+    accelerator: MI355X
+    tensor-parallel: 3
+    engine:
+      max_model_ln: 9
+    speculation:
+      drafter: ./drafter
+      k: 20
+  - name: c
+    model: ./target
+    speculation: {drafter: ./gone}
+""")
+    assert problem_lines(file) == [5, 7, 9, 10, 13]
+
+
+def problem_lines(file):
+    return sorted({int(problem.split(":")[1]) for problem in check_file(file).problems})
 
 
 def paths(section, above=()):

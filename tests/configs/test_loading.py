@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from configs.errors import UserError
-from configs.load.loading import load_fleet, recipe_names
+from configs.load.catalogue import recipe_names
+from configs.load.loading import load_fleet
 from configs.schema.fleet import Fleet
 
 CLEAN = """\
@@ -50,6 +51,7 @@ def test_the_recipes_load():
     "content",
     [
         *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")),
+        *(CLEAN.encode(encoding) for encoding in ("utf-32-le", "utf-32-be")),
         CLEAN.replace("\n", "\r\n"),
         ("\ufeff" + CLEAN).encode("utf-8-sig"),
         CLEAN.replace(" ", "\xa0"),
@@ -126,6 +128,7 @@ MERGE_BOMB = "a0: &a0 {x: 1}\n" + "".join(
         pytest.param(MERGE_BOMB, "aliases", id="merge bomb"),
         pytest.param(f"a: &a {'x' * 100_000}\nb: [{'*a, ' * 1000}]", "aliases", id="text bomb"),
         (CLEAN.replace("k: 0", "k: !!bool x"), "not valid YAML"),
+        (CLEAN.encode("utf-16")[:-1], "not UTF-16-LE text"),
         (b"PK\x03\x04", "a workbook or an archive"),
         ("a: &a [*a]", "nested more than"),
         pytest.param("[" * 5000, "nested more than", id="deep"),

@@ -12,14 +12,14 @@ from autoscale.simulation.latency import GOAL
 from autoscale.simulation.outcome import Outcome
 from autoscale.simulation.sizing import sized
 from autoscale.simulation.tuning import Search, Settings, Tuned
-from cluster.simulate.figures import Contest
+from cluster.simulate.figures import RayComparison
 from cluster.simulate.ray_default import under_ray_default
 
 DELAYS_S = (0, 10, 30, 60, 120, 180, 300, 600, 1200, 2400, 4800)
 FACTORS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 1.0, 1.5, 2.0)
 
 
-def contest(service: Service, seed: int, on_try: Callable[[], None]) -> Contest:
+def compare_with_ray(service: Service, seed: int, on_try: Callable[[], None]) -> RayComparison:
     def run_ours(settings: Settings) -> Outcome:
         on_try()
         return simulate([replace(service, policy=service.policy.model_copy(update=settings))], seed=seed)[0]
@@ -32,7 +32,7 @@ def contest(service: Service, seed: int, on_try: Callable[[], None]) -> Contest:
     theirs, target_only = _tune_theirs(run_theirs, service)
     comparable = min(ours.attainment, theirs.attainment) >= GOAL and theirs.replica_hours
     saving = 1 - ours.replica_hours / theirs.replica_hours if comparable else None
-    return Contest(ours, theirs, target_only, ideal_replica_hours(service), saving)
+    return RayComparison(ours, theirs, target_only, ideal_replica_hours(service), saving)
 
 
 def _tune_ours(run: Callable[[Settings], Outcome]) -> Tuned:

@@ -6,7 +6,7 @@ from collections import deque
 from autoscale.simulation.traces import TICK_S
 
 
-class Roster:
+class ReplicaSet:
     def __init__(self, ready: int, start_s: float) -> None:
         self.ready = ready
         self.held: list[int] = []

@@ -7,10 +7,10 @@ TIMEOUT_S = 30
 
 def connect(head: str) -> None:
     """For a process that has not called `ray.init`, such as one on a host that has yet to join."""
-    from ray._raylet import GcsClient
+    import ray
     from ray.experimental import internal_kv
 
-    internal_kv._initialize_internal_kv(GcsClient(address=head))
+    internal_kv._initialize_internal_kv(ray._raylet.GcsClient(address=head))
 
 
 def client() -> Any:

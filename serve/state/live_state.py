@@ -50,9 +50,6 @@ async def wake(application: str) -> None:
     await wake_signal(application).try_put(secrets.token_hex(8))
 
 
-knock = wake
-
-
 async def link_secret() -> bytes:
     """The secret between targets and pools. Whoever asks first makes it, and only Ray's users can read it."""
 

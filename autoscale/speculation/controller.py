@@ -21,7 +21,6 @@ from autoscale.speculation.probing import HORIZON_STEPS, Prober
 
 LONGEST_DRAFT = 64
 MARGIN, DEVIATIONS = 0.005, 0.2  # To replace the current plan, another must win by the sum of both.
-TRIM_MARGIN = 0.02  # A trimmed plan is overrated, because some requests only look hard by chance.
 REQUESTS_PER_SKIP = 8  # A larger batch changes more slowly and costs more to review, so it waits longer.
 REQUESTS_PER_SAMPLE = 64  # At a steady K a large batch repeats itself, so a sample of its steps is enough.
 STEADY_STEPS, MOST_SKIPPED = 5, 4
@@ -198,8 +197,6 @@ class Controller:
                 score += MARGIN
             if option.k:
                 score -= waking
-            if option.trimmed:
-                score -= TRIM_MARGIN
             if option.k in self.choices:
                 adjusted[option] = score
         return max(adjusted, key=adjusted.__getitem__)

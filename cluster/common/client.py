@@ -1,6 +1,6 @@
 """A client for a running fleet's own routes: `/speculation` and `/health`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -18,6 +18,8 @@ class FleetClient:
     url: str
     is_own: bool = False
     """This process started the endpoint itself, so its certificate need not name this host."""
+    key: str = field(default="", repr=False)
+    """In place of the environment's API key."""
 
     def report(self) -> FleetReport:
         return self._speculation("GET", None)
@@ -40,7 +42,7 @@ class FleetClient:
 
     def _call(self, method: str, path: str, body: bytes | None) -> bytes:
         try:
-            return request(method, self.url, path, body, verify_tls=not self.is_own)
+            return request(method, self.url, path, body, verify_tls=not self.is_own, key=self.key)
         except ConnectionError as error:
             advice = https_note(self.url) or "start one, or pass --url"
             raise UserError(f"no fleet answers at {self.url} ({error}); {advice}") from None

@@ -23,13 +23,17 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
         return None
 
 
-def request(method: str, url: str, path: str, body: bytes | None = None, verify_tls: bool = True) -> bytes:
+def request(
+    method: str, url: str, path: str, body: bytes | None = None, verify_tls: bool = True, key: str = ""
+) -> bytes:
     """Return the response's body.
 
     Raises `ConnectionError` if nothing answers, so that the caller can say what it expected to find, and
     `UserError` if the server redirects or refuses.
     """
     headers = {"content-type": "application/json", **key_headers()}
+    if key:
+        headers["authorization"] = f"Bearer {key}"
     tls = urllib.request.HTTPSHandler(context=None if verify_tls else ssl._create_unverified_context())
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), tls, _NoRedirects)
     try:

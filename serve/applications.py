@@ -16,10 +16,10 @@ from configs.models.snapshots import portable
 from configs.schema.fleet import QUEUE_LIMIT, Fleet, Model
 from configs.schema.pool import pool_model, pool_name, pool_policy, pool_replicas
 from serve.autoscaling.settings import by_policy, exactly, held_without_policy, on_every_node
-from serve.gateway import GATEWAY_APPLICATION, GATEWAY_DEPLOYMENT, Listener
 from serve.gateway import deployment as gateway
-from serve.gateway.targets import TARGET_DEPLOYMENT, application_name
-from serve.pool.deployment import POOL_DEPLOYMENT, Pool
+from serve.gateway.model_handle import TARGET_DEPLOYMENT, application_name
+from serve.pool.deployment import POOL_DEPLOYMENT, PoolReplica
+from serve.protocol.endpoint import GATEWAY_APPLICATION, GATEWAY_DEPLOYMENT, Listener
 from serve.ray import environment, placement
 from serve.ray.deployments import versioned
 from serve.replica.deployment import Target, live_settings
@@ -92,7 +92,7 @@ def _pool_applications(
             version, policy = _pool_version(name, pool), pool_policy(model)
             count = by_policy(policy, pool, True, version, fixed) if policy else exactly(pool_replicas(model))
             deployment = _engine_deployment(
-                pool, Pool, POOL_DEPLOYMENT, version, graceful_shutdown_timeout_s=5, **count
+                pool, PoolReplica, POOL_DEPLOYMENT, version, graceful_shutdown_timeout_s=5, **count
             )
             applications[name] = versioned(name, deployment, version, version, name)
     return list(applications.values())
@@ -117,7 +117,7 @@ def _gateway_application(models: Sequence[Model], listener: Listener) -> serve.R
         **on_every_node(listener.gateways),
     )
     version = _version(dataclasses.asdict(listener))
-    return versioned(GATEWAY_APPLICATION, deployment, version, [], listener.host, listener.port, listener)
+    return versioned(GATEWAY_APPLICATION, deployment, version, listener)
 
 
 def _target_version(model: Model, on_disk: Model) -> str:

@@ -102,6 +102,11 @@ def plain_vllm(checkpoint, **options):
         yield endpoint_of(server, "plain")
 
 
+def runs_long_tests(request):
+    """Whether this run has any of the module's `long` tests, which need more engines."""
+    return any(item.get_closest_marker("long") for item in request.session.items if item.path == request.path)
+
+
 def eventually(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not (outcome := condition()):

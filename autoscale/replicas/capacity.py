@@ -6,7 +6,7 @@ and the present batch. The second is measured, so an error in the first fades as
 
 from copy import deepcopy
 
-from autoscale.replicas.reports import Report
+from autoscale.replicas.reports import LoadReport
 from autoscale.speculation import Controller, Load
 from configs.schema.policy import Policy
 
@@ -14,7 +14,7 @@ FULLEST = 0.9  # Of the largest batch. Arrivals are uneven, so a fuller one queu
 LEAST_SLOWDOWN = 1.25  # Where even a lone request misses the target, emptier replicas would not help.
 
 
-def capacity_per_s(policy: Policy, report: Report) -> float | None:
+def capacity_per_s(policy: Policy, report: LoadReport) -> float | None:
     """None while the replica has too little work to tell."""
     if not (report.running and report.per_token_s and report.answer_tokens):
         return None
@@ -27,13 +27,13 @@ def capacity_per_s(policy: Policy, report: Report) -> float | None:
     return batch / (alone_s + slope_s * batch) / report.answer_tokens
 
 
-def misses_target(policy: Policy, report: Report) -> bool:
+def misses_target(policy: Policy, report: LoadReport) -> bool:
     """Whether the mean is so near a target that the slower requests are beyond it."""
     return report.per_token_s > _per_token_aim_s(policy) or report.first_token_s > _first_token_aim_s(policy)
 
 
 def alone_per_token_s(controller: Controller, context_tokens: int) -> float:
-    """For `Report`: what an engine's K controller predicts for one request, or 0 if it cannot yet."""
+    """For `LoadReport`: what an engine's K controller predicts for one request, or 0 if it cannot yet."""
     state = controller.explain()
     k = state.best_k if state.pinned is None else state.pinned
     copy = deepcopy(controller)
@@ -43,7 +43,7 @@ def alone_per_token_s(controller: Controller, context_tokens: int) -> float:
     return 1 / tokens_per_s if tokens_per_s else 0.0
 
 
-def _aim_s(policy: Policy, report: Report) -> float:
+def _aim_s(policy: Policy, report: LoadReport) -> float:
     """The time per token at which both targets hold. Short of a queue, first tokens slow down with it."""
     if report.waiting >= 1 or not report.first_token_s:
         return _per_token_aim_s(policy)

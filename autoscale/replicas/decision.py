@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 from autoscale.replicas.capacity import capacity_per_s, misses_target
-from autoscale.replicas.reports import WINDOW_S, PoolUse, Report
+from autoscale.replicas.reports import WINDOW_S, LoadReport, PoolUse
 from autoscale.replicas.schedule import minimum_at
 from autoscale.replicas.trend import Trend, blend, follow
 from configs.schema.policy import Policy
@@ -18,7 +18,7 @@ REACH = 3  # Capacity is extrapolated, so it is trusted only to shrink a fleet b
 POOL_BUSY = 0.7  # Targets wait for their drafts, so a pool must have slack.
 
 
-class Replicas(NamedTuple):
+class ReplicaCounts(NamedTuple):
     asked: int
     """The current target count, including replicas that are still starting."""
     ready: int
@@ -43,7 +43,7 @@ class Decision(NamedTuple):
 
 
 def decide(
-    policy: Policy, memory: Memory, now_s: float, replicas: Replicas, report: Report | None
+    policy: Policy, memory: Memory, now_s: float, replicas: ReplicaCounts, report: LoadReport | None
 ) -> Decision:
     """Decides for a model. `report` is its replicas' mean, or None if the reports are missing or stale."""
     if report is None or not replicas.ready:
@@ -70,7 +70,7 @@ def decide(
 
 
 def decide_pool(
-    policy: Policy, memory: Memory, now_s: float, replicas: Replicas, report: PoolUse | None
+    policy: Policy, memory: Memory, now_s: float, replicas: ReplicaCounts, report: PoolUse | None
 ) -> Decision:
     """Decides for a drafter pool. A saturated pool under-reports its load, so it grows in several steps."""
     if report is None or not replicas.ready:
@@ -86,7 +86,7 @@ def pool_for(busy_replicas: float) -> int:
     return math.ceil(busy_replicas / POOL_BUSY)
 
 
-def _hold(policy: Policy, memory: Memory, now_s: float, replicas: Replicas) -> Decision:
+def _hold(policy: Policy, memory: Memory, now_s: float, replicas: ReplicaCounts) -> Decision:
     """Without metrics, only the bounds or a request with no replica change the count. Delays restart."""
     stranded = not replicas.ready and replicas.queued > 0
     minimum = minimum_at(policy, now_s)

@@ -8,7 +8,7 @@ WINDOW_S = 10.0  # What a report covers, and how often Serve forwards one.
 STALE_S = 45.0
 
 
-class Report(NamedTuple):
+class LoadReport(NamedTuple):
     """A target replica's last `WINDOW_S`. A time or a length that it does not know is 0."""
 
     arrivals_per_s: float
@@ -30,7 +30,7 @@ class PoolUse(NamedTuple):
     """The share of its time that a drafter replica spends drafting."""
 
 
-R = TypeVar("R", Report, PoolUse)
+R = TypeVar("R", LoadReport, PoolUse)
 
 _ZERO_IF_UNKNOWN = {"max_running", "answer_tokens", "per_token_s", "first_token_s", "alone_per_token_s"}
 

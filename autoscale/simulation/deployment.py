@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autoscale.replicas import Replicas, Report
+from autoscale.replicas import LoadReport, ReplicaCounts
 from autoscale.simulation.engine import Pace, SimulatedEngine, finished_per_s, report_of
 from autoscale.simulation.pool import SimulatedPool
 from autoscale.simulation.replica_set import ReplicaSet
@@ -63,12 +63,12 @@ class Deployment:
         self._acceptance = [None] * len(rates) if acceptance is None else acceptance.round(2).tolist()
 
     @property
-    def replicas(self) -> Replicas:
-        return Replicas(
+    def replicas(self) -> ReplicaCounts:
+        return ReplicaCounts(
             self.replica_set.asked, self.replica_set.ready, 0.0 if self.replica_set.ready else self.ongoing
         )
 
-    def report(self) -> Report | None:
+    def report(self) -> LoadReport | None:
         """The mean of what the replicas would say of the last tick."""
         last, now = self.ticks[-1], len(self.ticks) - 1
         if not last.ready:

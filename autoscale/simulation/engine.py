@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from autoscale.replicas import Report
+from autoscale.replicas import LoadReport
 
 
 @dataclass(frozen=True)
@@ -78,9 +78,9 @@ def steady_batch(engine: SimulatedEngine, requests_per_s: float, acceptance: flo
 
 def report_of(
     engine: SimulatedEngine, pace: Pace, arrivals_per_s: float, running: float, waiting: float
-) -> Report:
+) -> LoadReport:
     queue_s = waiting / finished_per_s(engine, pace, running) if waiting else 0.0
-    return Report(
+    return LoadReport(
         arrivals_per_s,
         running,
         waiting,

@@ -5,7 +5,7 @@ from zoneinfo import ZoneInfo
 
 from autoscale.replicas import Claim, Memory, decide, pool_for, share
 from autoscale.simulation.deployment import Deployment, Service
-from autoscale.simulation.outcome import Outcome
+from autoscale.simulation.outcome import SimulationResult
 from autoscale.simulation.sizing import sized
 from autoscale.simulation.traces import TICK_S
 
@@ -36,7 +36,7 @@ def simulate(
     gpus: int | None = None,
     seed: int = 0,
     autoscaler: Callable[[], Autoscaler] = ByPolicy,
-) -> list[Outcome]:
+) -> list[SimulationResult]:
     """`gpus` is the cluster's size, if it has a limit. Models begin with what their load needs."""
     start, zone = services[0].trace.start, ZoneInfo(services[0].policy.timezone)
     began_s = start.replace(tzinfo=start.tzinfo or zone).timestamp()
@@ -58,7 +58,7 @@ def simulate(
                 deployment.resize(count)
             if deployment.pool:
                 deployment.pool.replica_set.resize(counts[deployment.service.name + _POOL])
-    return [Outcome.of(deployment) for deployment, _ in fleet]
+    return [SimulationResult.of(deployment) for deployment, _ in fleet]
 
 
 def _granted(claims: dict[str, Claim], gpus: int | None) -> dict[str, int]:

@@ -12,7 +12,7 @@ NEVER_S = 1e6  # The wait of a request that is still queued when the trace ends.
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SimulationResult:
     """The arrays have an entry for each tick."""
 
     service: Service
@@ -27,7 +27,7 @@ class Outcome:
     """The share of the arrivals that were served within both latency targets."""
 
     @classmethod
-    def of(cls, deployment: Deployment) -> "Outcome":
+    def of(cls, deployment: Deployment) -> "SimulationResult":
         service = deployment.service
         arrived, waiting, batches, ready, refused = np.array(list(zip(*deployment.ticks, strict=True)))
         latencies = Latencies.of(deployment.paces, batches.tolist(), _queue_s(arrived - refused, waiting))

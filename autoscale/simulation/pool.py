@@ -1,6 +1,6 @@
 """A simulated drafter pool: replicas of one GPU, scaled on their own load."""
 
-from autoscale.replicas import Claim, Memory, PoolUse, Replicas, decide_pool
+from autoscale.replicas import Claim, Memory, PoolUse, ReplicaCounts, decide_pool
 from autoscale.simulation.replica_set import ReplicaSet
 from configs.schema.policy import Policy
 
@@ -21,7 +21,7 @@ class SimulatedPool:
     def claim(self, now_s: float) -> Claim:
         asked, ready = self.replica_set.asked, self.replica_set.ready
         use = PoolUse(min(self._demand / ready, 1.0)) if ready else None
-        replicas = Replicas(asked, ready, queued=0 if ready else self._demand)
+        replicas = ReplicaCounts(asked, ready, queued=0 if ready else self._demand)
         wanted, minimum, missing_target, _, self._memory = decide_pool(
             self._policy, self._memory, now_s, replicas, use
         )

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from dataclasses import dataclass
 
-from autoscale.replicas import Memory, Replicas, decide
+from autoscale.replicas import Memory, ReplicaCounts, decide
 from autoscale.simulation.engine import Pace, SimulatedEngine, report_of, steady_batch
 from autoscale.simulation.latency import GOAL, Latencies
 from configs.schema.policy import MAX_REPLICAS, Policy
@@ -31,7 +31,7 @@ def sized(
             return None
         pace = engine.pace(batch, acceptance)
         report = report_of(engine, pace, requests_per_s / count, batch, 0)
-        wanted = decide(unbounded, Memory(), 0, Replicas(count, count), report).replicas
+        wanted = decide(unbounded, Memory(), 0, ReplicaCounts(count, count), report).replicas
         attainment = float(Latencies.of([pace], [batch]).attainment(policy)[0])
         return Sizing(count, batch, pace, attainment) if wanted <= count and attainment >= GOAL else None
 

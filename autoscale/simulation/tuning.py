@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from autoscale.simulation.latency import GOAL
-from autoscale.simulation.outcome import Outcome
+from autoscale.simulation.outcome import SimulationResult
 
 Settings = dict[str, Any]
 
@@ -33,7 +33,7 @@ class Search:
     """
 
     def __init__(
-        self, run: Callable[[Settings], Outcome], knobs: Mapping[str, Sequence[Any]], dial: str
+        self, run: Callable[[Settings], SimulationResult], knobs: Mapping[str, Sequence[Any]], dial: str
     ) -> None:
         self._run, self._knobs, self._dial = run, knobs, dial
         self._tried: dict[tuple[Any, ...], Tuned] = {}
@@ -65,8 +65,10 @@ class Search:
             if len(tried) > 1:
                 crossed |= short != (tried[-2].attainment < GOAL)
                 step = step // 2 if crossed else 2 * step
-            dearer = to_beat and to_beat.attainment >= GOAL and last.replica_hours >= to_beat.replica_hours
-            if not step or (short and dearer):
+            costs_more = (
+                to_beat and to_beat.attainment >= GOAL and last.replica_hours >= to_beat.replica_hours
+            )
+            if not step or (short and costs_more):
                 break
             tried.append(self._try(self._moved(last.settings, self._dial, step if short else -step)))
         return min(tried, key=lambda each: each.rank)

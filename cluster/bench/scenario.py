@@ -10,9 +10,10 @@ from pydantic import Field, ValidationError, model_validator
 
 from cluster.bench.workloads import built_in, load_prompts
 from configs.errors import UserError
+from configs.files.section import Section
+from configs.files.validation import validated
 from configs.files.yaml_file import read_yaml
-from configs.load.loading import validated
-from configs.schema.fleet import Count, Section
+from configs.schema.fleet import Count
 
 BUILT_IN_TRACE = "shifting"
 MAX_CONCURRENCY = 4096

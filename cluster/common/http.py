@@ -13,7 +13,7 @@ import msgspec
 
 from cluster.common.urls import base_url
 from configs.errors import UserError
-from serve.gateway import API_KEY_VARIABLE, environments_secret
+from serve.protocol.endpoint import API_KEY_VARIABLE, api_key_from_env
 
 TIMEOUT_S = 45
 
@@ -50,7 +50,7 @@ def request(
 
 def key_headers() -> dict[str, str]:
     """The header that carries the environment's API key, if there is one."""
-    key = environments_secret()
+    key = api_key_from_env()
     if not key.isprintable():  # HTTP clients would quote it in their errors.
         raise UserError(f"{API_KEY_VARIABLE} must hold the key alone, on one line")
     return {"authorization": f"Bearer {key}"} if key else {}

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from configs.schema.keys import Key, load_keys
-from serve.gateway import environments_keys
+from serve.protocol.endpoint import keys_from_env
 
 
 def read(path: Path | None) -> list[Key]:
-    return [*environments_keys(), *(load_keys(path) if path else ())]
+    return [*keys_from_env(), *(load_keys(path) if path else ())]
 
 
 def publish(keys: Sequence[Key]) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from configs.errors import UserError
 from configs.schema.keys import Key
-from serve.gateway import API_KEY_VARIABLE, Listener
+from serve.protocol.endpoint import API_KEY_VARIABLE, Listener
 
 
 def certificate(cert: Path | None, key: Path | None) -> tuple[str | None, str | None]:

@@ -8,7 +8,7 @@ from cluster.common import host
 from cluster.common.client import DEFAULT_PORT
 from cluster.common.listening import certificate
 from configs.errors import UserError
-from serve.gateway import Listener
+from serve.protocol.endpoint import Listener
 from serve.ray.deployments import constructor_arguments
 
 

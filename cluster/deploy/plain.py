@@ -14,8 +14,8 @@ from configs.errors import UserError
 from configs.models import snapshots
 from configs.schema.fleet import Model
 from configs.schema.pool import pool_name
-from serve.gateway import GATEWAY_APPLICATION, Listener
-from serve.ray.hooks import serve_settings
+from serve.protocol.endpoint import GATEWAY_APPLICATION, Listener
+from serve.ray.controller import serve_settings
 
 
 def print_config(models: Sequence[Model], options: listening.Options, as_json: bool) -> None:

@@ -8,7 +8,7 @@ from typing import Literal
 from cluster.deploy.fit import Need, Room
 from cluster.deploy.running import Deployed
 from configs.errors import UserError
-from serve.gateway import GATEWAY_APPLICATION
+from serve.protocol.endpoint import GATEWAY_APPLICATION
 
 Action = Literal["add", "replace", "adjust", "retry", "keep", "remove"]
 """`replace` loads weights again, `adjust` changes running replicas, and `retry` is for one that failed."""
@@ -24,7 +24,7 @@ class Change:
 
 
 @dataclass
-class Plan:
+class UpdatePlan:
     actions: dict[str, Action]
     """By application."""
     surging: list[str] = field(default_factory=list)
@@ -36,9 +36,9 @@ class Plan:
         return [name for name, action in self.actions.items() if action in actions]
 
 
-def plan_for(changes: Sequence[Change], running: Mapping[str, Deployed], room: Room) -> Plan:
+def plan_for(changes: Sequence[Change], running: Mapping[str, Deployed], room: Room) -> UpdatePlan:
     """Raises the shortfall, if the fleet would not fit."""
-    plan = Plan({change.application: change.action for change in changes})
+    plan = UpdatePlan({change.application: change.action for change in changes})
     leaving = [
         each for name, each in running.items() if name not in plan.actions and name != GATEWAY_APPLICATION
     ]

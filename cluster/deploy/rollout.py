@@ -14,7 +14,7 @@ from cluster.deploy.nodes import Node, live_nodes, outcomes, visiting
 from cluster.deploy.plan import Action
 from cluster.deploy.running import Deployed
 from configs.errors import UserError
-from serve.gateway import GATEWAY_APPLICATION
+from serve.protocol.endpoint import GATEWAY_APPLICATION
 from serve.ray import deployments
 from serve.state import live_state
 

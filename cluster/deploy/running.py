@@ -5,7 +5,7 @@ from typing import Any
 
 from cluster.deploy.fit import Need
 from configs.schema.fleet import RAY_ACCELERATOR_TYPES
-from serve.gateway import GATEWAY_APPLICATION
+from serve.protocol.endpoint import GATEWAY_APPLICATION
 from serve.ray import deployments
 
 _SERVING_STATES = ("RUNNING", "UPDATING", "PENDING_MIGRATION")

@@ -11,8 +11,8 @@ from cluster.deploy import listening, rollout, running, staging, survey
 from cluster.deploy.connection import Raylet
 from cluster.deploy.fit import Room
 from cluster.deploy.nodes import Node, live_nodes, visiting
-from cluster.deploy.plan import Action, Change, Plan, plan_for
-from cluster.deploy.wanted import Engine, engines_of
+from cluster.deploy.plan import Action, Change, UpdatePlan, plan_for
+from cluster.deploy.wanted import WantedEngine, engines_of
 from configs.errors import UserError
 from configs.models import snapshots
 from configs.models.checkpoints import checkpoints_of
@@ -21,8 +21,8 @@ from configs.schema.credentials import scrubbed
 from configs.schema.fleet import K, Model
 from configs.schema.keys import Key
 from serve import applications
-from serve.gateway import GATEWAY_APPLICATION
-from serve.ray import hooks
+from serve.protocol.endpoint import GATEWAY_APPLICATION
+from serve.ray import controller
 from serve.state import live_state, pins, replica_config
 
 _VERBS = {
@@ -140,7 +140,7 @@ class Update:
         for warning in filter(None, (self._raylet.exposure, *warnings)):
             err.print(f"warning: {warning}", style="yellow")
 
-    def _plan(self, facts: Mapping[Node, survey.Facts]) -> Plan:
+    def _plan(self, facts: Mapping[Node, survey.Facts]) -> UpdatePlan:
         changes = list(map(self._change, self._engines))
         deployed = dict(self._running)
         for change in changes:  # Serve does not know a replica's memory.
@@ -153,7 +153,7 @@ class Update:
             plan.downtime.append("the gateways will restart one by one, and their clients must connect again")
         return plan
 
-    def _change(self, engine: Engine) -> Change:
+    def _change(self, engine: WantedEngine) -> Change:
         memory = 0
         if engine.model.on_cpu:
             named = next(each.model for each in engines_of(self._models) if each.name == engine.name)
@@ -165,11 +165,11 @@ class Update:
         action = rollout.action_for(self._targets[name], self._before.get(name))
         return "retry" if action == "keep" and self._running[name].has_failed else action
 
-    def _roll_out(self, plan: Plan) -> None:
+    def _roll_out(self, plan: UpdatePlan) -> None:
         from ray import serve
 
         if not self._running:
-            serve.start(**hooks.serve_settings())
+            serve.start(**controller.serve_settings())
         replica_config.store(applications.replica_models(self._models, self._on_disk))
         for name in self._added:  # Crashes of an earlier model of this name must not disable the drafter.
             live_state.crashes(name).erase()
@@ -179,7 +179,7 @@ class Update:
         except (UserError, KeyboardInterrupt) as error:
             raise UserError(*self._problems(error), self._roll_back(plan, touched)) from None
 
-    def _finish(self, plan: Plan) -> None:
+    def _finish(self, plan: UpdatePlan) -> None:
         """The steps that are never rolled back. After them, the whole fleet serves as the file says."""
         unpinned = pins.follow(self._models, self._added)
         rollout.sync_k([engine.application for engine in self._engines if engine.name in unpinned])
@@ -194,7 +194,7 @@ class Update:
         problems = error.problems if isinstance(error, UserError) else ["interrupted"]
         return [scrubbed(problem, self._models) for problem in problems]
 
-    def _apply(self, plan: Plan, touched: list[str]) -> None:
+    def _apply(self, plan: UpdatePlan, touched: list[str]) -> None:
         if plan.removes_first:
             touched += [GATEWAY_APPLICATION, *plan.to("remove")]
             staying = {engine.name for engine in self._engines if engine.application in self._running}
@@ -216,14 +216,14 @@ class Update:
                 rollout.submit([self._targets[name] for name in names], plan.surging)
                 rollout.wait("Deploying", {name: least[name] for name in names}, self._timeout_s)
 
-    def _expected(self, engine: Engine, plan: Plan) -> int:
+    def _expected(self, engine: WantedEngine, plan: UpdatePlan) -> int:
         """A new version must generate once, even if it may then scale to zero."""
         if engine.scales_to_zero and plan.actions[engine.application] == "adjust":
             return 0
         before = self._running.get(engine.application)
         return min(max(engine.least, before.running if before else 0), engine.most)
 
-    def _roll_back(self, plan: Plan, touched: Sequence[str]) -> str:
+    def _roll_back(self, plan: UpdatePlan, touched: Sequence[str]) -> str:
         added = [name for name in dict.fromkeys(touched) if name not in self._before]
         changed = [name for name in dict.fromkeys(touched) if name in self._before]
         try:

@@ -18,7 +18,7 @@ from cluster.launch.ray_file import FILES, HOME
 from configs.errors import UserError
 from configs.load.loading import load_fleet
 from configs.schema.keys import Key, digest, load_keys
-from serve.gateway import GATEWAY_APPLICATION
+from serve.protocol.endpoint import GATEWAY_APPLICATION
 
 SETUP_LIMIT_S = 3600
 REPLICA_TIMEOUT_S = 3600

@@ -21,7 +21,7 @@ from cluster.launch.host_list import Host, HostList
 from cluster.launch.ray_file import FILES, SOURCE_PARTS, Launch, content, public_address_warning
 from cluster.launch.sent_files import SentFile
 from configs.checks.files import adapter_paths
-from configs.checks.preflight import check_file
+from configs.checks.preflight import preflight
 from configs.errors import UserError
 from configs.files.text_file import decoded, read_text
 from configs.load.loading import load_fleet
@@ -87,9 +87,10 @@ def _read_hosts(source: str) -> HostList:
 
 def _fleet_for_hosts(source: str) -> Fleet:
     """Checked as far as this machine can. It stays unresolved, since the hosts' accelerator may differ."""
-    fleet = load_fleet(source).fleet
+    file = load_fleet(source)
+    fleet = file.fleet
     absent = [folder for folder in _folders(fleet) if not os.access(folder, os.R_OK)]  # Hosts check these.
-    if problems := [text for text in check_file(source).problems if not any(each in text for each in absent)]:
+    if problems := [text for text in preflight(file).problems if not any(each in text for each in absent)]:
         raise UserError(*problems)
     return fleet
 

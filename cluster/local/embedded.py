@@ -17,7 +17,7 @@ from cluster.common.processes import interrupt_on_stop_signals, owning_descendan
 from cluster.common.waiting import polling
 from configs.errors import UserError
 from serve.ray import environment, node
-from serve.ray.hooks import serve_settings
+from serve.ray.controller import serve_settings
 
 FORCED_ENV = {
     **environment.LOOPBACK_ONLY,

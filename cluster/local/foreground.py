@@ -23,7 +23,7 @@ from configs.models.checkpoints import checkpoints_of, fetched
 from configs.schema.credentials import scrubbed
 from configs.schema.fleet import Fleet, Model
 from configs.schema.keys import Key, digest
-from serve.gateway import API_KEY_VARIABLE, GATEWAY_APPLICATION, GATEWAY_DEPLOYMENT, Listener
+from serve.protocol.endpoint import API_KEY_VARIABLE, GATEWAY_APPLICATION, GATEWAY_DEPLOYMENT, Listener
 from serve.ray.deployments import unchecked_handle
 
 WATCH_PERIOD_S = 5

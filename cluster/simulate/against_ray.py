@@ -9,7 +9,7 @@ from autoscale.simulation.deployment import Service
 from autoscale.simulation.fleet import simulate
 from autoscale.simulation.ideal import ideal_replica_hours
 from autoscale.simulation.latency import GOAL
-from autoscale.simulation.outcome import Outcome
+from autoscale.simulation.outcome import SimulationResult
 from autoscale.simulation.sizing import sized
 from autoscale.simulation.tuning import Search, Settings, Tuned
 from cluster.simulate.figures import RayComparison
@@ -20,11 +20,11 @@ FACTORS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 1.0, 1.5, 2.0)
 
 
 def compare_with_ray(service: Service, seed: int, on_try: Callable[[], None]) -> RayComparison:
-    def run_ours(settings: Settings) -> Outcome:
+    def run_ours(settings: Settings) -> SimulationResult:
         on_try()
         return simulate([replace(service, policy=service.policy.model_copy(update=settings))], seed=seed)[0]
 
-    def run_theirs(settings: Settings) -> Outcome:
+    def run_theirs(settings: Settings) -> SimulationResult:
         on_try()
         return under_ray_default(service, settings, seed)
 
@@ -35,7 +35,7 @@ def compare_with_ray(service: Service, seed: int, on_try: Callable[[], None]) ->
     return RayComparison(ours, theirs, target_only, ideal_replica_hours(service), saving)
 
 
-def _tune_ours(run: Callable[[Settings], Outcome]) -> Tuned:
+def _tune_ours(run: Callable[[Settings], SimulationResult]) -> Tuned:
     knobs: dict[str, list[float]] = {
         "load_headroom": [step / 400 for step in range(361)],
         "burst_factor": [1 + step / 10 for step in range(31)],
@@ -46,7 +46,7 @@ def _tune_ours(run: Callable[[Settings], Outcome]) -> Tuned:
     return Search(run, knobs, "load_headroom").best([start])
 
 
-def _tune_theirs(run: Callable[[Settings], Outcome], service: Service) -> tuple[Tuned, Tuned]:
+def _tune_theirs(run: Callable[[Settings], SimulationResult], service: Service) -> tuple[Tuned, Tuned]:
     """With every setting tuned, and with only the target. `gentle` damps the swings of a slow start."""
     low, high = service.policy.min_replicas, service.policy.max_replicas
     peak, batch = _at_peak(service)

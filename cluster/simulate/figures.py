@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from autoscale.simulation.engine import Lengths
 from autoscale.simulation.latency import Latency
-from autoscale.simulation.outcome import Outcome
+from autoscale.simulation.outcome import SimulationResult
 from autoscale.simulation.traces import HOUR_S, TICK_S, Floats
 from autoscale.simulation.tuning import Tuned
 from cluster.bench.figures import Percentiles
@@ -32,7 +32,7 @@ class ModelFigures:
     """Including the pool's."""
 
     @classmethod
-    def of(cls, outcome: Outcome) -> "ModelFigures":
+    def of(cls, outcome: SimulationResult) -> "ModelFigures":
         service, policy = outcome.service, outcome.service.policy
         return cls(
             model=service.name,

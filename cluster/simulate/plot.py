@@ -6,14 +6,14 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from autoscale.simulation.outcome import Outcome
+from autoscale.simulation.outcome import SimulationResult
 from autoscale.simulation.traces import HOUR_S, TICK_S, Floats
 from configs.errors import UserError
 
 PANELS = ("requests/s", "replicas ready\n(dotted: held)", "K", "ms per token", "attainment, %")
 
 
-def plot(runs: Mapping[str, Sequence[Outcome]], path: Path) -> None:
+def plot(runs: Mapping[str, Sequence[SimulationResult]], path: Path) -> None:
     figure = Figure(figsize=(2 + 5 * len(runs), 8), layout="constrained")
     figure.suptitle("Simulated, not measured")
     grid = figure.subplots(len(PANELS), len(runs), sharex="col", squeeze=False)
@@ -36,6 +36,6 @@ def plot(runs: Mapping[str, Sequence[Outcome]], path: Path) -> None:
         raise UserError(f"--plot {path}: {error.strerror}") from None
 
 
-def _series(outcome: Outcome) -> tuple[Floats, ...]:
+def _series(outcome: SimulationResult) -> tuple[Floats, ...]:
     per_token_ms = 1000 * outcome.latencies.per_token.mean_s
     return outcome.service.trace.requests_per_s, outcome.ready, outcome.k, per_token_ms, 100 * outcome.met

@@ -10,14 +10,14 @@ from ray.serve.config import AutoscalingConfig, AutoscalingContext
 from autoscale.replicas import Claim
 from autoscale.simulation.deployment import Deployment, Service
 from autoscale.simulation.fleet import simulate
-from autoscale.simulation.outcome import Outcome
+from autoscale.simulation.outcome import SimulationResult
 from autoscale.simulation.traces import TICK_S
 from serve.ray import default_policy
 
 _AGGREGATES: dict[str, Callable[[Iterable[float]], float]] = {"mean": fmean, "max": max, "min": min}
 
 
-def under_ray_default(service: Service, settings: Mapping[str, Any], seed: int) -> Outcome:
+def under_ray_default(service: Service, settings: Mapping[str, Any], seed: int) -> SimulationResult:
     """`settings` are fields of Ray's `AutoscalingConfig`."""
     bounds = {"min_replicas": service.policy.min_replicas, "max_replicas": service.policy.max_replicas}
     config = AutoscalingConfig(**{**bounds, **settings})

@@ -11,7 +11,7 @@ from autoscale.simulation.deployment import Service
 from autoscale.simulation.engine import Lengths, SimulatedEngine, finished_per_s
 from autoscale.simulation.estimated import EstimatedEngine
 from autoscale.simulation.fleet import simulate
-from autoscale.simulation.outcome import Outcome
+from autoscale.simulation.outcome import SimulationResult
 from autoscale.simulation.traces import BUILT_IN, TrafficTrace
 from cluster.common.console import progress
 from cluster.simulate.calibration import CalibrationCheck, calibrate, measured_answer_tokens
@@ -25,7 +25,7 @@ from configs.files.section import suggestion
 from configs.schema.fleet import Model
 from configs.schema.policy import Policy
 from configs.schema.pool import pool_model, pool_policy, pool_replicas
-from serve.protocol.admission import LEAST_DEFAULT_QUEUE
+from serve.protocol.admission import MIN_DEFAULT_QUEUE
 
 PROMPT_TOKENS, ANSWER_TOKENS, BENCH_ANSWER_TOKENS = 1000, 300, 64
 DEFAULT_LOAD = 0.4  # Without --rate, a trace peaks at this share of what `max_replicas` full batches carry.
@@ -144,7 +144,7 @@ def _pool_policy(model: Model, policy: Policy) -> Policy | None:
 
 def _places(model: Model) -> int:
     batch = batch_limit(model)
-    return batch + (max(2 * batch, LEAST_DEFAULT_QUEUE) if model.max_queue is None else model.max_queue)
+    return batch + (max(2 * batch, MIN_DEFAULT_QUEUE) if model.max_queue is None else model.max_queue)
 
 
 def _pool_busy(model: Model, engine: SimulatedEngine) -> Callable[[float, float], float] | None:
@@ -168,7 +168,7 @@ def _default_rate(engine: SimulatedEngine, policy: Policy) -> float:
     return float(f"{DEFAULT_LOAD * policy.max_replicas * full:.2g}")
 
 
-def _run(options: SimulationOptions, trace: str, outcomes: Sequence[Outcome]) -> Run:
+def _run(options: SimulationOptions, trace: str, outcomes: Sequence[SimulationResult]) -> Run:
     figures = list(map(ModelFigures.of, outcomes))
     if not options.against_ray:
         return Run(trace, figures, None)

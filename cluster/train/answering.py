@@ -6,11 +6,11 @@ from collections.abc import Callable
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from cluster.train.run import Answers, Folder, Progress, Sample, TrainingPlan, replacing, write
+from cluster.train.run import Answers, Folder, Sample, StageProgress, TrainingPlan, replacing, write
 from configs.errors import UserError
 from configs.models.checkpoints import Checkpoint, fetched
 from configs.schema.fleet import Model
-from serve.engine.offline.recording import Question, Recorder
+from serve.engine.offline.recording import Recorder, RecordingRequest
 from serve.engine.options import Options, recording_options
 
 SHORTEST_ANSWER = 8
@@ -18,8 +18,8 @@ SHORTEST_ANSWER = 8
 _CPU_DEFAULTS: Options = {"max_num_seqs": 64, "block_size": 32}
 
 
-def answer(plan: TrainingPlan, folder: Folder, report: Callable[[Progress], None]) -> None:
-    report(Progress("Loading the target"))
+def answer(plan: TrainingPlan, folder: Folder, report: Callable[[StageProgress], None]) -> None:
+    report(StageProgress("Loading the target"))
     recipe, model = plan.recipe, fetched(Model.model_validate(plan.model))
     # The trainer works out the target's own choices from its last layer.
     layers = sorted({*recipe.taps, Checkpoint(model.model).model_config().layers})
@@ -29,7 +29,7 @@ def answer(plan: TrainingPlan, folder: Folder, report: Callable[[Progress], None
             prompts = [_tokenized(recorder, json.loads(line)["messages"]) for line in lines]
         longest = min(recorder.context, recipe.batch_tokens)
         questions = [
-            Question(number, tokens, min(recipe.max_tokens, longest - len(tokens)))
+            RecordingRequest(number, tokens, min(recipe.max_tokens, longest - len(tokens)))
             for number, tokens in enumerate(prompts)
             if len(tokens) + SHORTEST_ANSWER <= longest
         ]
@@ -41,14 +41,14 @@ def answer(plan: TrainingPlan, folder: Folder, report: Callable[[Progress], None
         folder.samples.mkdir(exist_ok=True)
         missing = [question for question in questions if not folder.sample(question.number).exists()]
         done = len(questions) - len(missing)
-        report(Progress("Answering", done, len(questions)))
+        report(StageProgress("Answering", done, len(questions)))
         for recording in recorder.record(missing, recipe.temperature):
             if not recording.states.isfinite().all():
                 raise UserError("the target's hidden states overflow; set `dtype: bfloat16` in its `engine`")
             with replacing(folder.sample(recording.question.number)) as partial:
                 save_file({"token_ids": recording.tokens, "hidden_states": recording.states}, partial)
             done += 1
-            report(Progress("Answering", done, len(questions)))
+            report(StageProgress("Answering", done, len(questions)))
     finally:
         recorder.shutdown()
     samples = [Sample(each.number, len(each.tokens), _length(folder, each.number)) for each in questions]

@@ -12,7 +12,16 @@ from speculators.train.dataloader import _setup_dataloader
 from speculators.train.trainer import Trainer, TrainerConfig
 
 from cluster.train import heads
-from cluster.train.run import Answers, Folder, Progress, TrainingOutcome, TrainingPlan, read, replacing, write
+from cluster.train.run import (
+    Answers,
+    Folder,
+    StageProgress,
+    TrainingOutcome,
+    TrainingPlan,
+    read,
+    replacing,
+    write,
+)
 from cluster.train.samples import Samples
 from configs.errors import UserError
 from configs.models.checkpoints import fetched
@@ -26,8 +35,8 @@ _WORK_PER_SAVE = 30
 _GPU_LOADERS = 4
 
 
-def fit(plan: TrainingPlan, folder: Folder, report: Callable[[Progress], None]) -> None:
-    report(Progress("Building the head"))
+def fit(plan: TrainingPlan, folder: Folder, report: Callable[[StageProgress], None]) -> None:
+    report(StageProgress("Building the head"))
     recipe, model = plan.recipe, fetched(Model.model_validate(plan.model))
     answers = read(folder.answers, Answers)
     answered = [sample for sample in answers.samples if sample.tokens > sample.prompt_tokens]
@@ -93,7 +102,7 @@ class ResumableTrainer(Trainer):
             torch.accelerator.synchronize = lambda: None
         super().setup_model()
 
-    def run(self, report: Callable[[Progress], None]) -> None:
+    def run(self, report: Callable[[StageProgress], None]) -> None:
         steps, began = self.config.max_steps, time.monotonic()
         if self.global_step > steps:
             raise UserError(f"this run has already taken {self.global_step} steps; ask for at least as many")
@@ -108,9 +117,9 @@ class ResumableTrainer(Trainer):
                 self._save()
                 saving_s = time.monotonic() - now
                 due = now + max(_WORK_PER_SAVE * saving_s, min((now - began) / 10, LONGEST_UNSAVED_S))
-            report(Progress("Training", self.global_step, steps, statistics.fmean(self.losses[-10:])))
+            report(StageProgress("Training", self.global_step, steps, statistics.fmean(self.losses[-10:])))
 
-        report(Progress("Training", self.global_step, steps))
+        report(StageProgress("Training", self.global_step, steps))
         while self.global_step < steps:
             self._resume_local_step = self._steps_in_epoch
             self.train_epoch(self.current_epoch, step_callback=after_step)

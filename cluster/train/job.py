@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from cluster.train.run import Folder, Progress, read_if_there, write
+from cluster.train.run import Folder, StageProgress, read_if_there, write
 from cluster.train.stage import ANSWER, FIT
 from configs.errors import UserError
 from configs.schema.fleet import RAY_ACCELERATOR_TYPES, Model
@@ -24,7 +24,9 @@ def run_stages(model: Model, folder: Folder, tick: Callable[[], None]) -> None:
 
     stages = {} if folder.answers.exists() else {ANSWER: model.gpus}
     for stage, gpus in (stages | {FIT: min(1, model.gpus)}).items():
-        write(folder.progress, Progress(f"Waiting for {gpus} free GPU(s)" if gpus else "Waiting for Ray"))
+        write(
+            folder.progress, StageProgress(f"Waiting for {gpus} free GPU(s)" if gpus else "Waiting for Ray")
+        )
         place = {"num_cpus": 0, "num_gpus": gpus, **_on(_nodes_for(model, gpus, folder))}
         task = ray.remote(_run_stage).options(**place, max_retries=RETRIES).remote(stage, model, folder)
         while not ray.wait([task], timeout=POLL_S)[0]:
@@ -79,7 +81,7 @@ def _run_stage(stage: str, model: Model, folder: Folder) -> list[str]:
     """What went wrong, if anything."""
     env = os.environ | engine_environment(model) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     folder.failure.unlink(missing_ok=True)
-    write(folder.progress, Progress("Starting"))
+    write(folder.progress, StageProgress("Starting"))
     with folder.log.open("ab") as log:
         command = [sys.executable, "-m", "cluster.train.stage", stage, str(folder.root)]
         status = subprocess.call(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)

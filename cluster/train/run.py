@@ -55,7 +55,7 @@ class Answers(msgspec.Struct, frozen=True):
     too_long: int
 
 
-class Progress(msgspec.Struct, frozen=True):
+class StageProgress(msgspec.Struct, frozen=True):
     activity: str
     done: int = 0
     total: int | None = None

@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from cluster.common.host import require_pinned_vllm
-from cluster.train.run import Folder, Progress, TrainingPlan, read, write
+from cluster.train.run import Folder, StageProgress, TrainingPlan, read, write
 from configs.errors import UserError
 
 ANSWER, FIT = "answer", "fit"
@@ -29,7 +29,7 @@ def require_speculators() -> None:
 def run(stage: str, folder: Folder) -> None:
     reported, activity = 0.0, ""
 
-    def report(progress: Progress) -> None:
+    def report(progress: StageProgress) -> None:
         nonlocal reported, activity
         now = time.monotonic()
         if (

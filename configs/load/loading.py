@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from configs.files.validation import validated as validated
+from configs.files.validation import validated
 from configs.files.yaml_file import YamlFile
 from configs.load.catalogue import find
-from configs.load.catalogue import recipe_names as recipe_names
 from configs.load.extending import read_extended
 from configs.schema.fleet import Fleet
 

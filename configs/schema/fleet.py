@@ -24,9 +24,7 @@ from pydantic import (
 from pydantic_core import InitErrorDetails, core_schema
 
 from configs.errors import UserError
-from configs.files.section import Section as Section
-from configs.files.section import suggestion as suggestion
-from configs.files.section import underscored
+from configs.files.section import Section, underscored
 from configs.schema.methods import METHODS, NATIVE, WHOLE_MODEL
 from configs.schema.policy import Policy, resolve_policy
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from prometheus_client import CollectorRegistry
 
-from autoscale.replicas import WINDOW_S, Report
+from autoscale.replicas import WINDOW_S, LoadReport
 
 _DECODING_S = "vllm:inter_token_latency_seconds_sum"  # Each request's time between its steps.
 _TOKENS = "vllm:generation_tokens_total"
@@ -36,7 +36,7 @@ class LoadMeter:
         self._answers: tuple[float, float] | None = None
         self._answer_tokens = 0.0
 
-    def read(self, now_s: float, arrivals: int, held: int, alone_per_token_s: float) -> Report:
+    def read(self, now_s: float, arrivals: int, held: int, alone_per_token_s: float) -> LoadReport:
         totals = dict.fromkeys(_NAMES, 0.0) | {"arrivals": arrivals}
         for family in self._registry.collect():
             for sample in family.samples:
@@ -44,7 +44,7 @@ class LoadMeter:
         rates = self._rates.of(now_s, totals)
         self._follow_answers(totals[_ANSWER_TOKENS], totals[_ANSWERS])
         running, decoded = totals[_RUNNING], rates[_TOKENS] - rates[_FIRSTS]
-        return Report(
+        return LoadReport(
             arrivals_per_s=rates["arrivals"],
             running=rates[_DECODING_S] or min(running, held),
             waiting=max(held - running, 0) if running else 0,

@@ -11,10 +11,10 @@ from ray.serve.config import AutoscalingContext
 from autoscale.replicas import (
     Claim,
     Decision,
+    LoadReport,
     Memory,
     PoolUse,
-    Replicas,
-    Report,
+    ReplicaCounts,
     decide,
     decide_pool,
     mean_report,
@@ -26,7 +26,7 @@ from serve.state import live_state
 
 PERIOD_S = 1.0
 WAKE_LASTS_S = 10.0
-R = TypeVar("R", Report, PoolUse)
+R = TypeVar("R", LoadReport, PoolUse)
 
 
 class Terms(BaseModel):
@@ -69,7 +69,7 @@ class Scaler:
         if ready:
             proven = terms.version
         is_awaited = not ready and (proven != terms.version or self._was_woken(name, now_s))
-        decision = self._decision(context, Replicas(asked, ready, queued=1 if is_awaited else 0))
+        decision = self._decision(context, ReplicaCounts(asked, ready, queued=1 if is_awaited else 0))
         self._memory = decision.memory
         claim = Claim(
             terms.policy.priority,
@@ -90,12 +90,12 @@ class Scaler:
             self._published = scaling
         return granted
 
-    def _decision(self, context: AutoscalingContext, replicas: Replicas) -> Decision:
+    def _decision(self, context: AutoscalingContext, replicas: ReplicaCounts) -> Decision:
         policy, now_s, metrics = self._terms.policy, context.current_time, context.raw_metrics or {}
         if self._terms.is_pool:
             use = mean_report(_latest(PoolUse, metrics), replicas.ready, now_s)
             return decide_pool(policy, self._memory, now_s, replicas, use)
-        report = mean_report(_latest(Report, metrics), replicas.ready, now_s)
+        report = mean_report(_latest(LoadReport, metrics), replicas.ready, now_s)
         return decide(policy, self._memory, now_s, replicas, report)
 
     def _was_woken(self, name: str, now_s: float) -> bool:

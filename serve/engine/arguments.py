@@ -10,7 +10,7 @@ from vllm.tool_parsers import ToolParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from configs.errors import UserError
-from configs.schema.fleet import suggestion
+from configs.files.section import suggestion
 from serve.engine.options import command_line
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from serve.engine.patches.install import patch
-from serve.protocol.exchange import current_exchange
+from serve.protocol.asgi import current_request
 
 RECENT_S = 60.0
 
@@ -29,7 +29,7 @@ class RecentTenants:
 
 def salted(request: Any) -> Any:
     """vLLM hashes the salt into a prompt's first block. A client's own salt divides its tenant further."""
-    tenant = current_exchange.get().call.tenant
+    tenant = current_request.get().call.tenant
     return replace(request, cache_salt=f"{tenant}:{request.cache_salt or ''}")
 
 
@@ -43,7 +43,7 @@ def separate_media(renderer: Any) -> None:
 
     async def process_own(prompt: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         if names := prompt.get("multi_modal_uuids"):
-            tenant = current_exchange.get().call.tenant
+            tenant = current_request.get().call.tenant
             own = {kind: [name and f"{tenant}:{name}" for name in each] for kind, each in names.items()}
             prompt = {**prompt, "multi_modal_uuids": own}
         return await process(prompt, *args, **kwargs)

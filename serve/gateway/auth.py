@@ -8,8 +8,8 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from configs.schema.keys import Key, Right, digest
-from serve.gateway import API_KEY_VARIABLE
 from serve.gateway.access_log import current_record
+from serve.protocol.endpoint import API_KEY_VARIABLE
 from serve.protocol.errors import Refusal
 
 _HEADERS = {

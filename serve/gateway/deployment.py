@@ -17,14 +17,15 @@ from ray import serve
 
 from configs.schema.fleet import Model
 from configs.schema.pool import pool_name
-from serve.gateway import GATEWAY_APPLICATION, GATEWAY_DEPLOYMENT, Listener, access_log, environments_keys
+from serve.gateway import access_log
 from serve.gateway.auth import Keyring
 from serve.gateway.failover.host_memory import HostMemory
 from serve.gateway.failover.peers import Peers, Verdicts
+from serve.gateway.model_handle import ModelHandle
 from serve.gateway.prometheus import PrometheusRoutes
 from serve.gateway.routes import Routes
 from serve.gateway.server import Server, listen
-from serve.gateway.targets import ModelHandle
+from serve.protocol.endpoint import GATEWAY_APPLICATION, GATEWAY_DEPLOYMENT, Listener, keys_from_env
 from serve.protocol.reports import GatewayReport
 from serve.ray.replica_logs import logs_folder
 from serve.ray.replica_port import bind_to_node_address
@@ -54,26 +55,20 @@ def live_settings(models: Sequence[Model]) -> dict[str, Any]:
 
 
 class Gateway:
-    async def __init__(  # type: ignore[misc]
-        self, models: Sequence[Model], host: str, port: int, listener: Listener | None = None
-    ) -> None:
+    async def __init__(self, listener: Listener) -> None:  # type: ignore[misc]
         bind_to_node_address()
-        self._listener = listener or Listener(host, port, allow_anonymous=True)
+        self._listener = listener
         self._id = serve.get_replica_context().replica_tag
         self._counts: access_log.RequestCounts = Counter()
-        self._keyring = Keyring(
-            await live_state.keys.get() or environments_keys(), self._listener.may_be_open
-        )
+        self._keyring = Keyring(await live_state.keys.get() or keys_from_env(), self._listener.may_be_open)
         gateways = Replicas(GATEWAY_DEPLOYMENT, GATEWAY_APPLICATION)
         self._peers, self._memory = Peers(gateways, self._id), HostMemory()
-        self._models = {model.name: ModelHandle(model, self._peers) for model in models}
+        self._models: dict[str, ModelHandle] = {}  # Serve calls `reconfigure` with them next.
         self._routes = Routes(self._models, bool(await live_state.has_started.get()))
         prometheus = PrometheusRoutes(self._models, gateways, ray.util.get_node_ip_address(), self._listener)
         _log_requests_to(logs_folder() / f"requests-{self._id}.jsonl")
         self._server = Server(self._routes.app(self._keyring, self._counts, prometheus), self._listener)
         self._serving: asyncio.Task[None] | None = None
-        if models:
-            self._start_listening()
         self._tasks = [
             asyncio.create_task(self._sync_live_state()),
             asyncio.create_task(self._memory.watch()),
@@ -133,7 +128,7 @@ class Gateway:
         recorded = False
         while True:
             await asyncio.sleep(KEYS_PERIOD_S)
-            self._keyring.keys = await live_state.keys.last_known() or environments_keys()
+            self._keyring.keys = await live_state.keys.last_known() or keys_from_env()
             if not recorded and self._routes.has_started():
                 recorded = await live_state.has_started.try_put(True)
 

@@ -15,12 +15,12 @@ from msgspec.structs import replace
 
 from autoscale.routing import Router
 from configs.schema.policy import Policy
-from serve.gateway import RANDOM_ROUTING
 from serve.gateway.access_log import current_record
 from serve.gateway.failover.blame import FailureHistory, HostState, is_to_blame
 from serve.gateway.failover.heartbeat import HeartbeatTimeout
 from serve.gateway.failover.quarantine import QUARANTINE_S, Quarantine, Verdict, fingerprint_of
 from serve.gateway.replica_tracker import ReplicaTracker
+from serve.protocol.endpoint import RANDOM_ROUTING
 from serve.protocol.errors import Refusal, Stalled, Unreachable
 from serve.protocol.frames import Call, Frame, Loss, decode_frame, encode
 from serve.protocol.transcript import Transcript

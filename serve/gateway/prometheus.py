@@ -10,8 +10,8 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from configs.schema.policy import Policy
-from serve.gateway import Listener
-from serve.gateway.targets import ModelHandle
+from serve.gateway.model_handle import ModelHandle
+from serve.protocol.endpoint import Listener
 from serve.protocol.metrics import exposition, gateway_families, joined, model_families, pool_families
 from serve.ray.replicas import Replicas
 from serve.state import live_state

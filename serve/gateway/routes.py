@@ -16,12 +16,12 @@ from starlette.types import ASGIApp
 
 from configs.schema.fleet import parse_k
 from serve.gateway.access_log import AccessLog, RequestCounts, current_record
-from serve.gateway.asked import RequestFields
 from serve.gateway.auth import Keyring, RequireKey, refusal_response
 from serve.gateway.limits import BodyBudget, read_json
+from serve.gateway.model_handle import ModelHandle
 from serve.gateway.prometheus import PrometheusRoutes
 from serve.gateway.relay import Relay
-from serve.gateway.targets import ModelHandle
+from serve.gateway.request_fields import RequestFields
 from serve.protocol.errors import Refusal
 from serve.protocol.frames import Call
 from serve.protocol.reports import FleetReport, ModelReport

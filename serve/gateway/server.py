@@ -9,7 +9,7 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from serve.gateway import Listener
+from serve.protocol.endpoint import Listener
 
 KEEP_ALIVE_S = 90  # Longer than load balancers keep an idle connection, so that they close it first.
 UNREAD_S = 60

@@ -27,7 +27,7 @@ class PoolClient:
         self._counts = LinkState()
 
     @property
-    def welcome(self) -> wire.DrafterInfo | None:
+    def drafter(self) -> wire.DrafterInfo | None:
         """What the pool said of its drafter. None unless the link is open."""
         return self._link.drafter if self._link and self._link.is_open else None
 

@@ -7,46 +7,17 @@ import heapq
 import time
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from autoscale.speculation.marginal import MarginalCosts
 from serve.link.wire import DraftQuery, DraftReply, LinkError
 from serve.pool.request import BlockAllocator, Continuation, PoolRequest
-from serve.protocol.drafts import Guess, Row
+from serve.protocol.drafts import DrafterCapacity, Guess, Pass
 
 MAX_REQUESTS_PER_TARGET = 4096
 MAX_BRANCHES = 7
 IDLE_S = 5.0  # A request with no query for this long can be evicted when the KV cache is full.
 PREFILL_EVERY_PASSES = 8  # Long prompts get a chunk this often, even while targets are always waiting.
 DRAFTING_SHARE = 0.8  # Of a target's wait. The rest is left for the reply to reach it.
-
-
-class Capacity(NamedTuple):
-    """The sizes and limits of the drafter's engine."""
-
-    blocks: int
-    block_size: int
-    reach: int
-    """The longest context, in tokens."""
-    vocabulary: int
-    state_bytes: int
-    """The size of the target's hidden states for one token. 0 unless the drafter is a head."""
-    tokens: int
-    """The most tokens in one pass."""
-    rows: int
-    """The most rows in one pass."""
-    rows_ahead: int
-    """The most rows in one pass that draft ahead."""
-
-
-class Pass(NamedTuple):
-    """The input of one forward pass of the drafter."""
-
-    rows: list[Row]
-    tables: list[list[int]]
-    """Each row's block table."""
-    copies: list[tuple[int, int]]
-    """KV blocks to copy before the pass, as (source, destination)."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +36,7 @@ _Candidate = tuple[PoolRequest, Continuation]  # For a row in the next pass.
 class Batcher:
     def __init__(
         self,
-        capacity: Capacity,
+        capacity: DrafterCapacity,
         run: Callable[[Pass], list[Guess]],
         send_reply: Callable[[Hashable, DraftReply], None],
         clock: Callable[[], float] = time.monotonic,

@@ -21,7 +21,7 @@ POOL_DEPLOYMENT = "pool"
 
 
 @boundary
-class Pool:
+class PoolReplica:
     async def __init__(self, version: str, name: str) -> None:  # type: ignore[misc]
         """`version` names the pool's own model, as made by `configs.schema.pool.pool_model`."""
         bind_to_node_address()

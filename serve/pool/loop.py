@@ -6,15 +6,15 @@ from collections.abc import Callable, Hashable
 
 from serve.link import wire
 from serve.link.server import Peer, PoolServer
-from serve.pool.batcher import Batcher, Capacity, Pass
-from serve.protocol.drafts import Guess
+from serve.pool.batcher import Batcher
+from serve.protocol.drafts import DrafterCapacity, Guess, Pass
 from serve.protocol.reports import PoolLoad
 
 REPORT_PERIOD_S = 0.5
 
 
 def serve_targets(
-    capacity: Capacity,
+    capacity: DrafterCapacity,
     run: Callable[[Pass], list[Guess]],
     host: str,
     pool: str,

@@ -7,7 +7,7 @@ from collections import Counter
 
 from serve.protocol.frames import Call, Capacity
 
-LEAST_DEFAULT_QUEUE = 64
+MIN_DEFAULT_QUEUE = 64
 SMALL_BODY_BYTES = 64 << 10
 BYTES_PER_SLOT = 1 << 20
 MIN_TENANT_BYTES = 64 << 20

@@ -49,3 +49,31 @@ class Guess(NamedTuple):
     tokens: list[int]
     confidences: list[float]
     states: bytes = b""
+
+
+class DrafterCapacity(NamedTuple):
+    """The sizes and limits of the drafter's engine."""
+
+    blocks: int
+    block_size: int
+    reach: int
+    """The longest context, in tokens."""
+    vocabulary: int
+    state_bytes: int
+    """The size of the target's hidden states for one token. 0 unless the drafter is a head."""
+    tokens: int
+    """The most tokens in one pass."""
+    rows: int
+    """The most rows in one pass."""
+    rows_ahead: int
+    """The most rows in one pass that draft ahead."""
+
+
+class Pass(NamedTuple):
+    """The input of one forward pass of the drafter."""
+
+    rows: list[Row]
+    tables: list[list[int]]
+    """Each row's block table."""
+    copies: list[tuple[int, int]]
+    """KV blocks to copy before the pass, as (source, destination)."""

@@ -1,9 +1,7 @@
 """The undocumented environment variables that specfleet sets for Ray's processes."""
 
-from collections.abc import Callable
-
 CONTROLLER = {
-    "RAY_SERVE_USE_PACK_SCHEDULING_STRATEGY": "1",  # The strategy that `hooks` patches.
+    "RAY_SERVE_USE_PACK_SCHEDULING_STRATEGY": "1",  # The strategy that `controller` patches.
     "RAY_SERVE_NODE_COMPACTION_DELAY_S": "1e12",  # Emptying a host that stays on would only reload weights.
 }
 REPLICA = {
@@ -60,6 +58,6 @@ def head_state_in(folder: str) -> dict[str, str]:
     return {"RAY_gcs_storage": "rocksdb", "RAY_gcs_storage_path": folder}
 
 
-def calling_at_start(function: Callable[[], None]) -> dict[str, str]:
+def calling_at_start(function: str) -> dict[str, str]:
     """Has an actor's process call a function first. Ray's public setup hook is only for whole jobs."""
-    return {"__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR": f"{function.__module__}.{function.__name__}"}
+    return {"__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR": function}

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING
 
-from serve.protocol.admission import LEAST_DEFAULT_QUEUE, Occupancy, sequences_at_once
-from serve.protocol.exchange import EngineLost, Exchange
+from serve.protocol.admission import MIN_DEFAULT_QUEUE, Occupancy, sequences_at_once
+from serve.protocol.asgi import AsgiRequest, EngineLost
 from serve.protocol.frames import Admission, Call, Capacity, Frame, decode_call, encode
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class AdmissionControl:
 
     @property
     def capacity(self) -> Capacity:
-        queue = max(2 * self._batch, LEAST_DEFAULT_QUEUE) if self.max_queue is None else self.max_queue
+        queue = max(2 * self._batch, MIN_DEFAULT_QUEUE) if self.max_queue is None else self.max_queue
         return Capacity(self._batch + queue, sequences_at_once(self._batch))
 
     def admit(self, call: Call) -> Admission:
@@ -57,9 +57,9 @@ async def admit_and_run(
     try:
         yield encode(Frame(b"", admission=admission))
         if admission.admitted:
-            exchange = Exchange(call, on_end=lambda: control.release(call))
+            asgi_request = AsgiRequest(call, on_end=lambda: control.release(call))
             started = True
-            async with contextlib.aclosing(exchange.frames(engine.app)) as frames:
+            async with contextlib.aclosing(asgi_request.frames(engine.app)) as frames:
                 async for frame in frames:
                     yield encode(frame)
     except EngineLost:

@@ -21,7 +21,7 @@ from configs.schema.fleet import K, Model
 from serve.autoscaling.meters import LoadMeter
 from serve.engine.options import engine_environment, engine_options
 from serve.pool.deployment import POOL_DEPLOYMENT
-from serve.protocol.exchange import EngineLost, Exchange
+from serve.protocol.asgi import AsgiRequest, EngineLost
 from serve.protocol.frames import Call
 from serve.protocol.metrics import TrafficMeter, exposition, speculation_families
 from serve.protocol.reports import ReplicaReport, SpeculationState
@@ -30,7 +30,7 @@ from serve.ray.replica_logs import keep_log_open
 from serve.ray.replica_port import bind_to_node_address
 from serve.ray.replicas import Replicas
 from serve.replica.admission import AdmissionControl, admit_and_run
-from serve.replica.pool_choice import Choice
+from serve.replica.pool_selector import PoolSelector
 from serve.replica.watchdog import watch_engine
 from serve.state import live_state, replica_config
 from serve.state.crashes import TOO_MANY, Crashes
@@ -170,7 +170,7 @@ class Target:
         body = msgspec.json.encode({"prompt": [0], "max_tokens": 1, "temperature": 0})
         call = Call("POST", "/v1/completions", [(b"content-type", b"application/json")], body)
         try:
-            response = [frame async for frame in Exchange(call).frames(self._engine.app)][-1]
+            response = [frame async for frame in AsgiRequest(call).frames(self._engine.app)][-1]
         except EngineLost:
             raise UserError("the engine started, and died on its first request") from None
         if response.status != 200:
@@ -199,15 +199,15 @@ class Target:
                 logger.exception("could not reach the engine; trying again")
 
     async def _keep_pool_linked(self, pool: str) -> None:
-        replicas, choice = Replicas(POOL_DEPLOYMENT, pool), Choice(random.Random())
+        replicas, selector = Replicas(POOL_DEPLOYMENT, pool), PoolSelector(random.Random())
         secret = await live_state.link_secret()
         while True:
             try:
                 if self._state and self._state.link and self._state.link.problem:
-                    choice.link_failed(time.monotonic())
+                    selector.link_failed(time.monotonic())
                 if self._admission.held and not replicas.available:
                     await live_state.wake(pool)
-                if replica := choice.move(await replicas.ask_all("report"), time.monotonic()):
+                if replica := selector.move(await replicas.ask_all("report"), time.monotonic()):
                     await self._engine.link(replica.load.host, replica.load.port, pool, secret)
                     self._was_linked = True
                     await self.sync()

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from serve.protocol.vitals import Progress, Pulse
+from serve.protocol.liveness import SchedulerStatus, StallDetector
 
 if TYPE_CHECKING:
     from serve.engine.api.server import Engine
@@ -14,18 +14,18 @@ PERIOD_S = 1.0
 
 async def watch_engine(engine: "Engine", frozen_after_s: Callable[[], float]) -> str:
     """Returns the cause once the engine is lost. Kills a frozen engine, so that its requests fail over."""
-    progress, processes = Progress(), engine.processes
-    used_s, asking = processes.cpu_s(), asyncio.ensure_future(engine.pulse())
+    detector, processes = StallDetector(), engine.processes
+    used_s, asking = processes.cpu_s(), asyncio.ensure_future(engine.status())
     while not engine.is_dead:
         await asyncio.sleep(PERIOD_S)
-        pulse: Pulse | None = None
+        status: SchedulerStatus | None = None
         if asking.done():
-            pulse = None if asking.cancelled() or asking.exception() else asking.result()
-            asking = asyncio.ensure_future(engine.pulse())
+            status = None if asking.cancelled() or asking.exception() else asking.result()
+            asking = asyncio.ensure_future(engine.status())
         earlier_s, used_s = used_s, processes.cpu_s()
-        compiling = pulse is None and processes.is_computing_elsewhere()
-        progress.note(PERIOD_S, pulse, PERIOD_S if compiling else used_s - earlier_s)
-        if progress.is_frozen(frozen_after_s()):
+        compiling = status is None and processes.is_computing_elsewhere()
+        detector.note(PERIOD_S, status, PERIOD_S if compiling else used_s - earlier_s)
+        if detector.is_frozen(frozen_after_s()):
             processes.kill_as_frozen()
             return "the engine was frozen"
     return f"the engine has {'crashed' if await engine.loss() == 'crashed' else 'been killed'}"

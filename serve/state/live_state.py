@@ -42,7 +42,7 @@ def scaling(application: str) -> Entry[Scaling]:
 
 def wake_signal(application: str) -> Entry[str]:
     """Keeps changing while something waits for an application that has no replica."""
-    return Entry(f"knock/{application}", msgspec.json.Decoder(str))  # Running gateways write to this key.
+    return Entry(f"wake/{application}", msgspec.json.Decoder(str))
 
 
 async def wake(application: str) -> None:

@@ -38,7 +38,7 @@ def load(version: str) -> Model:
 
 def startup_variables(version: str) -> dict[str, str]:
     """For a replica's runtime environment. They have Ray call `apply_env` as its process starts."""
-    return environment.calling_at_start(apply_env) | {_VERSION_VARIABLE: version}
+    return environment.calling_at_start(f"{__name__}.apply_env") | {_VERSION_VARIABLE: version}
 
 
 def apply_env() -> None:

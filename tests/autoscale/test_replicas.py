@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from autoscale.replicas import (
     Claim,
+    LoadReport,
     Memory,
     PoolUse,
-    Replicas,
-    Report,
+    ReplicaCounts,
     alone_per_token_s,
     capacity_per_s,
     decide,
@@ -37,7 +37,7 @@ def report(rate, slowdown=1.0):
     alone_s, crowding_s = 0.01 * slowdown, 0.001 * slowdown
     slack = 1 - 100 * rate * crowding_s
     running = min(100 * rate * alone_s / slack, 200) if slack > 0 else 200
-    return Report(rate, running, 0, 200, 100, alone_s + crowding_s * running, 0.1, alone_s)
+    return LoadReport(rate, running, 0, 200, 100, alone_s + crowding_s * running, 0.1, alone_s)
 
 
 def counts(rules, load, seconds, start, period_s=10, slowdown=1.0):
@@ -47,7 +47,7 @@ def counts(rules, load, seconds, start, period_s=10, slowdown=1.0):
         now_s = tick * period_s
         rate = load(now_s)
         said = None if rate is None else report(rate / max(count, 1), slowdown)
-        count, *_, memory = decide(rules, memory, now_s, Replicas(count, count), said)
+        count, *_, memory = decide(rules, memory, now_s, ReplicaCounts(count, count), said)
         found[round(now_s, 1)] = count
     return found
 
@@ -80,14 +80,14 @@ def test_a_wrong_or_missing_prediction_for_a_lone_request_costs_a_replica_at_mos
     history = []
     for now_s in range(0, 1800, 10):
         said = report(76 / count)._replace(alone_per_token_s=alone_s)
-        count, *_, memory = decide(rules, memory, now_s, Replicas(count, count), said)
+        count, *_, memory = decide(rules, memory, now_s, ReplicaCounts(count, count), said)
         history.append(count)
     assert set(history[-90:]) <= {10, 11}
 
 
 def test_without_that_prediction_room_for_bursts_does_not_run_away():
     said, rules = report(2)._replace(alone_per_token_s=0), policy(burst_factor=3, scale_up_delay_s=0)
-    assert decide(rules, Memory(), 0, Replicas(4, 4), said).replicas == 4
+    assert decide(rules, Memory(), 0, ReplicaCounts(4, 4), said).replicas == 4
 
 
 @pytest.mark.parametrize("period_s", [0.1, 10])
@@ -154,7 +154,7 @@ def test_reports_count_only_if_most_are_fresh_and_sound():
 
 
 def test_an_idle_replica_halves_the_mean_load_but_not_the_latency():
-    mean = mean_report([(0, report(6)), (0, Report(0, 0, 0, 0, 0, 0, 0))], 2, 0)
+    mean = mean_report([(0, report(6)), (0, LoadReport(0, 0, 0, 0, 0, 0, 0))], 2, 0)
     assert (mean.arrivals_per_s, mean.per_token_s) == (3, report(6).per_token_s)
 
 
@@ -162,21 +162,22 @@ def test_an_idle_model_goes_to_zero_and_a_request_wakes_it():
     rules = policy(min_replicas=0)
     found = counts(rules, lambda s: 1 if s <= 100 else 0, 500, 1)
     assert (found[390], found[410]) == (1, 0)
-    woken = decide(rules, Memory(), 600, Replicas(0, 0, queued=1), None)
+    woken = decide(rules, Memory(), 600, ReplicaCounts(0, 0, queued=1), None)
     assert (woken.replicas, woken.missing_target) == (1, True)
 
 
 def test_a_long_answer_keeps_the_last_replica():
     busy = report(1)._replace(arrivals_per_s=0, running=1)
     assert (
-        decide(policy(min_replicas=0, scale_down_delay_s=0), Memory(), 0, Replicas(1, 1), busy).replicas == 1
+        decide(policy(min_replicas=0, scale_down_delay_s=0), Memory(), 0, ReplicaCounts(1, 1), busy).replicas
+        == 1
     )
 
 
 @pytest.mark.parametrize(("busy", "wanted"), [(0.95, 6), (0.65, 4), (0.3, 2), (None, 4)])
 def test_a_pool_follows_its_own_load(busy, wanted):
     rules, said = policy(scale_up_delay_s=0, scale_down_delay_s=0), busy and PoolUse(busy)
-    assert decide_pool(rules, Memory(), 0, Replicas(4, 4), said).replicas == wanted
+    assert decide_pool(rules, Memory(), 0, ReplicaCounts(4, 4), said).replicas == wanted
 
 
 @pytest.mark.parametrize(
@@ -197,7 +198,7 @@ def test_a_friday_night_s_minimum_follows_the_local_clock(moment, minimum):
         datetime.fromisoformat(moment).timestamp(),
     )
     assert minimum_at(rules, now_s) == minimum
-    assert decide(rules, Memory(), now_s, Replicas(1, 1), None).replicas == minimum
+    assert decide(rules, Memory(), now_s, ReplicaCounts(1, 1), None).replicas == minimum
 
 
 def test_the_controller_predicts_a_lone_request_and_is_left_as_it_was():
@@ -213,7 +214,9 @@ def test_the_controller_predicts_a_lone_request_and_is_left_as_it_was():
 
 
 amounts = st.one_of(st.just(0.0), st.floats(1e-6, 1e6))
-moments = st.tuples(st.floats(-100, 1e5), st.integers(0, 60), st.none() | st.builds(Report, *[amounts] * 8))
+moments = st.tuples(
+    st.floats(-100, 1e5), st.integers(0, 60), st.none() | st.builds(LoadReport, *[amounts] * 8)
+)
 
 
 @seeded
@@ -223,7 +226,7 @@ def test_any_reports_at_any_times_give_a_count_within_the_bounds(history, low, h
     for elapsed_s, ready, said in history:
         now_s += elapsed_s
         count, *_, memory = decide(
-            rules, pickle.loads(pickle.dumps(memory)), now_s, Replicas(count, ready), said
+            rules, pickle.loads(pickle.dumps(memory)), now_s, ReplicaCounts(count, ready), said
         )
         assert low <= count <= high
         assert len(memory.peaks) <= high + 2

@@ -13,7 +13,7 @@ from autoscale.simulation.estimated import DEVICES, EstimatedDrafter, EstimatedE
 from autoscale.simulation.fleet import simulate
 from autoscale.simulation.ideal import ideal_replica_hours
 from autoscale.simulation.latency import GOAL
-from autoscale.simulation.outcome import Outcome
+from autoscale.simulation.outcome import SimulationResult
 from autoscale.simulation.planner import Candidate, ranked
 from autoscale.simulation.sizing import sized
 from autoscale.simulation.traces import TICK_S, TrafficTrace
@@ -49,7 +49,7 @@ def test_whatever_the_load_and_the_count_the_figures_are_sound(history):
         assert -1e-9 <= deployment.ongoing <= before + deployment.ticks[-1].arrived + 1e-9
         deployment.resize(count)
         assert deployment.replicas.asked == count
-    outcome = Outcome.of(deployment)
+    outcome = SimulationResult.of(deployment)
     assert 0 <= outcome.attainment <= 1
     assert (outcome.held >= outcome.ready).all()
 

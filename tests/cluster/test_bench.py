@@ -6,8 +6,8 @@ import pytest
 
 from cluster.bench.comparison.rivals import Rival, table
 from cluster.bench.comparison.suite import check_contests, load_suite
+from cluster.bench.components.hostile import hostile_requests
 from cluster.bench.figures import Figures, LatencyTarget
-from cluster.bench.hostile import hostile_requests
 from cluster.bench.scenario import scenarios_for
 from cluster.bench.traffic import Answer, PhaseRun
 from cluster.bench.workloads import load_prompts, workload_names

@@ -289,13 +289,13 @@ def test_ray_s_wrapper_carries_the_policy_s_memory_and_adds_no_delay_of_its_own(
     from ray.serve.autoscaling_policy import _apply_autoscaling_config
     from ray.serve.config import AutoscalingConfig, AutoscalingContext
 
-    from autoscale.replicas import Memory, Replicas, Report, decide
+    from autoscale.replicas import LoadReport, Memory, ReplicaCounts, decide
 
     @_apply_autoscaling_config
     def custom(context):
         memory = context.policy_state.get("memory", Memory())
-        replicas = Replicas(context.target_num_replicas, context.current_num_replicas)
-        idle = Report(0, 0, 0, 0, 0, 0, 0)
+        replicas = ReplicaCounts(context.target_num_replicas, context.current_num_replicas)
+        idle = LoadReport(0, 0, 0, 0, 0, 0, 0)
         decision = decide(resolve_policy("cost"), memory, context.current_time, replicas, idle)
         return decision.replicas, {"memory": decision.memory}
 

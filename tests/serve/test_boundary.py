@@ -12,7 +12,7 @@ from cluster.common.failures import last_error
 from configs.schema import vllm_names
 from configs.schema.credentials import PRIVATE_OPTIONS
 from configs.schema.fleet import Model
-from serve.pool.deployment import Pool
+from serve.pool.deployment import PoolReplica
 from serve.protocol.reports import ReplicaReport, Traffic
 from serve.ray import boundary as boundaries
 from serve.ray.boundary import ReplicaError, boundary
@@ -115,7 +115,7 @@ def test_a_stream_that_is_closed_early_cleans_up_at_once_and_a_cancelled_call_st
     asyncio.run(run())
 
 
-@pytest.mark.parametrize("replica", [Target, Pool])
+@pytest.mark.parametrize("replica", [Target, PoolReplica])
 def test_everything_that_ray_can_call_on_a_replica_is_guarded(replica):
     methods = dict(inspect.getmembers(replica, inspect.isfunction))
     called = [method for name, method in methods.items() if name == "__init__" or not name.startswith("_")]

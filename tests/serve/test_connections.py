@@ -15,9 +15,10 @@ from hypothesis import strategies as st
 
 from cluster.common.listening import certificate
 from configs.schema.fleet import Model
-from serve.gateway import Listener, limits, relay, server
+from serve.gateway import limits, relay, server
 from serve.gateway.auth import Keyring
 from serve.gateway.routes import Routes
+from serve.protocol.endpoint import Listener
 from serve.protocol.frames import Frame
 
 POST = (

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from tests.chances import pearson_p
-from tests.endpoint import ONE_THREAD, plain_vllm, serving
+from tests.endpoint import ONE_THREAD, plain_vllm, runs_long_tests, serving
 from tests.heads import build_heads, own_choices, speculation
 from tests.models import TINY_CONTEXT, TINY_DRAFTER_CONTEXT
 from tests.parity import (
@@ -53,9 +53,7 @@ def fleet(tiny, heads, request):
         common = {"name": name, "model": str(tiny / "target"), "accelerator": "cpu", "engine": ENGINE}
         models.append(common | setup | {"speculation": {"max_k": MAX_K, **source}})
     models.append({"name": "eagle3", "accelerator": "cpu", "engine": ENGINE} | speculation(heads, "eagle3"))
-    wants_all = any(
-        item.get_closest_marker("long") for item in request.session.items if item.path == request.path
-    )
+    wants_all = runs_long_tests(request)
     models = [each | {"env": ONE_THREAD | each.get("env", {})} for each in models]
     with serving(*(each for each in models if wants_all or each["name"] in ALWAYS)) as endpoint:
         yield endpoint

@@ -8,10 +8,11 @@ from starlette.testclient import TestClient
 
 from configs.schema.fleet import Model
 from configs.schema.keys import Key, digest
-from serve.gateway import environments_keys, limits
+from serve.gateway import limits
 from serve.gateway.auth import Keyring
 from serve.gateway.limits import MAX_BODY_BYTES
 from serve.gateway.routes import MODEL_ROUTES, Routes
+from serve.protocol.endpoint import keys_from_env
 from serve.protocol.errors import Refusal
 from serve.protocol.frames import Frame
 
@@ -153,6 +154,6 @@ def test_a_key_may_have_only_so_many_bytes_in_hand_and_gets_them_back(monkeypatc
 def test_vllms_variable_is_the_key_unless_ours_is_set(monkeypatch):
     monkeypatch.delenv("SPECFLEET_API_KEY", raising=False)
     monkeypatch.setenv("VLLM_API_KEY", "theirs")
-    assert [key.sha256 for key in environments_keys()] == [digest(b"theirs")]
+    assert [key.sha256 for key in keys_from_env()] == [digest(b"theirs")]
     monkeypatch.setenv("SPECFLEET_API_KEY", "ours")
-    assert [key.sha256 for key in environments_keys()] == [digest(b"ours")]
+    assert [key.sha256 for key in keys_from_env()] == [digest(b"ours")]

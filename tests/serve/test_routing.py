@@ -6,7 +6,7 @@ from collections import Counter
 import msgspec
 
 from autoscale.routing import RETURNING_SLACK, Router
-from serve.gateway.asked import RequestFields
+from serve.gateway.request_fields import RequestFields
 from tests.parity import text
 
 IDLE = dict.fromkeys("abcd", 0)

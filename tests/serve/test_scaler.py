@@ -4,14 +4,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from autoscale.replicas import PoolUse, Report
+from autoscale.replicas import LoadReport, PoolUse
 from configs.schema.policy import Policy
 from serve.autoscaling import board
 from serve.autoscaling.scaler import Scaler, Terms
 from serve.state import live_state
 from tests.serve.ray import fake_store
 
-SWAMPED = Report(50, 8, 40, 8, 100, 0.2, 5, 0.01)
+SWAMPED = LoadReport(50, 8, 40, 8, 100, 0.2, 5, 0.01)
 
 
 @pytest.fixture(autouse=True)
@@ -67,7 +67,7 @@ def test_a_pool_follows_its_own_load(busy, count):
 
 
 def test_an_idle_model_sleeps_until_a_gateway_wakes_it():
-    chat = Deployment("chat", 1, Report(0, 0, 0, 8, 0, 0, 0, 0), min_replicas=0)
+    chat = Deployment("chat", 1, LoadReport(0, 0, 0, 8, 0, 0, 0, 0), min_replicas=0)
     assert run(chat) == [0]
     live_state.wake_signal("model").write("for another")
     assert run(chat, seconds=[1700]) == [0]

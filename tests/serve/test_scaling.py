@@ -1,6 +1,8 @@
 """A policy on real Ray with real engines: from one replica to two, to none, and back."""
 
 import itertools
+import json
+import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,26 +10,32 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.endpoint import ONE_THREAD, eventually, serving
-from tests.models import SMALL
 
-pytestmark = [pytest.mark.engine, pytest.mark.long, pytest.mark.timeout(2400)]
+pytestmark = [pytest.mark.engine, pytest.mark.timeout(2400)]
 
 COMPLETIONS = "/v1/completions"
 START_S, STREAM_S = 600, 90
+CONTEXT = 1 << 17  # So that a stream outlasts STREAM_S on any machine.
 POLICY = {"version": 1, "min_replicas": 0, "max_replicas": 2, "first_token_ms": 5000, "per_token_ms": 5000}
 POLICY |= {"scale_up_delay_s": 5, "scale_down_delay_s": 30, "replica_start_s": 30}
 MODEL = {
     "name": "chat",
-    "model": SMALL,
-    "engine": {"max_num_seqs": 4, "max_model_len": 4096, "kv_cache_memory_bytes": "512M"},
+    "engine": {"max_num_seqs": 4, "dtype": "float32", "kv_cache_memory_bytes": "512M"},
     "env": ONE_THREAD,
     "speculation": {"method": "ngram", "k": 0},
     "autoscale": POLICY,
 }
 
 
-def test_load_adds_a_replica_which_drains_before_it_goes_and_a_request_wakes_the_model():
-    with serving(MODEL) as fleet, ThreadPoolExecutor(16) as pool:
+@pytest.fixture
+def model(tiny, tmp_path):
+    config = shutil.copytree(tiny / "target", tmp_path / "target") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": CONTEXT}))
+    return MODEL | {"model": str(config.parent)}
+
+
+def test_load_adds_a_replica_which_drains_before_it_goes_and_a_request_wakes_the_model(model):
+    with serving(model) as fleet, ThreadPoolExecutor(16) as pool:
         granted, busy, streaming = [], threading.Event(), threading.Event()
 
         def replicas():
@@ -41,7 +49,7 @@ def test_load_adds_a_replica_which_drains_before_it_goes_and_a_request_wakes_the
                 fleet.ask(COMPLETIONS, prompt="Once", max_tokens=40, ignore_eos=True)
 
         def stream():
-            with fleet.stream(COMPLETIONS, prompt="Once", max_tokens=4000, ignore_eos=True) as chunks:
+            with fleet.stream(COMPLETIONS, prompt="Once", max_tokens=CONTEXT - 8, ignore_eos=True) as chunks:
                 assert all(
                     "error" not in each for each in itertools.takewhile(lambda _: streaming.is_set(), chunks)
                 )

@@ -10,9 +10,10 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from cluster.bench.comparison.rivals import TABLE, Rival
 from cluster.bench.scenario import Phase, Scenario, check_prompts, load_trace, located
 from configs.errors import UserError
+from configs.files.section import Section
+from configs.files.validation import validated
 from configs.files.yaml_file import read_yaml
-from configs.load.loading import validated
-from configs.schema.fleet import Count, K, Model, Section, parse_k
+from configs.schema.fleet import Count, K, Model, parse_k
 
 BUILT_IN_SUITE, POOL_SUITE = "standard", "pool"
 

@@ -11,7 +11,7 @@ from cluster.bench.figures import Spread
 from cluster.bench.scenario import Phase
 from cluster.bench.traffic import Endpoint, ask, session
 from cluster.bench.workloads import Conversation, load_prompts
-from serve.gateway import RANDOM_ROUTING
+from serve.protocol.endpoint import RANDOM_ROUTING
 
 DOCUMENT_CHARACTERS = 4000
 QUESTIONS = ("Summarise these notes.", "Which is the hardest?", "Why is that?", "And the easiest?")

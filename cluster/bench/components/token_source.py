@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 
 from starlette.types import Receive, Scope, Send
 
-from serve.protocol.exchange import answer, current_exchange
+from serve.protocol.asgi import current_request, run_unqueued
 from serve.protocol.frames import Tokens
 from serve.ray.replica_port import bind_to_node_address
 
@@ -27,13 +27,13 @@ class TokenSource:
         bind_to_node_address()
 
     async def respond(self, call: bytes) -> AsyncIterator[bytes]:
-        async for frame in answer(_stream, call):
+        async for frame in run_unqueued(_stream, call):
             yield frame
 
 
 async def _stream(_scope: Scope, receive: Receive, send: Send) -> None:
-    request, exchange = json.loads((await receive())["body"]), current_exchange.get()
-    exchange.admit()
+    request, asgi_request = json.loads((await receive())["body"]), current_request.get()
+    asgi_request.admit()
     await send(
         {"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]}
     )
@@ -42,6 +42,6 @@ async def _stream(_scope: Scope, receive: Receive, send: Send) -> None:
     for step in range(first_step, first_step + request["max_tokens"]):
         if (wait_s := step * period_s - time.monotonic()) > 0:
             await asyncio.sleep(wait_s)
-        exchange.record(Tokens(0, 0, [step]))
+        asgi_request.record(Tokens(0, 0, [step]))
         await send({"type": "http.response.body", "body": _CHUNK % (step * period_s), "more_body": True})
     await send({"type": "http.response.body"})

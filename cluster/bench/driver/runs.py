@@ -12,15 +12,15 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from cluster.bench.comparison.pairs import Comparison, ContestResult, compare
 from cluster.bench.comparison.suite import Contest, check_contests
+from cluster.bench.components.controller_time import measure_controller
 from cluster.bench.components.gateway import measure_gateway
+from cluster.bench.components.link_time import measure_link
+from cluster.bench.components.neighbours import TwoKeys, measure_neighbours
 from cluster.bench.components.overload import measure_overload
 from cluster.bench.components.routing import measure_routing
-from cluster.bench.controller_time import measure_controller
 from cluster.bench.driver import plots, tables
 from cluster.bench.driver.subject import BenchSubject
 from cluster.bench.figures import LatencyTarget
-from cluster.bench.link_time import measure_link
-from cluster.bench.neighbours import TwoKeys, measure_neighbours
 from cluster.bench.scenario import Phase, Scenario
 from cluster.bench.servers import ServerProcess, fleet_server
 from cluster.bench.single import measure

@@ -7,13 +7,13 @@ from rich.table import Table
 from rich.text import Text
 
 from cluster.bench.comparison.pairs import Comparison
+from cluster.bench.components.controller_time import ControllerTime
 from cluster.bench.components.gateway import GatewayLoad
+from cluster.bench.components.link_time import LinkTime
+from cluster.bench.components.neighbours import Neighbours
 from cluster.bench.components.overload import Overload
 from cluster.bench.components.routing import Routing
-from cluster.bench.controller_time import ControllerTime
 from cluster.bench.figures import Percentiles
-from cluster.bench.link_time import LinkTime
-from cluster.bench.neighbours import Neighbours
 from cluster.bench.single import Measurement
 from cluster.common.console import out
 from configs.models.memory import GIB

@@ -11,7 +11,7 @@ from cluster.deploy.fit import Room
 from cluster.deploy.nodes import Node, live_nodes
 from cluster.launch import records
 from configs.errors import UserError
-from serve.gateway import GATEWAY_APPLICATION
+from serve.protocol.endpoint import GATEWAY_APPLICATION
 from serve.ray import gcs
 
 POLL_S = 1

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from rich import progress as bars
 
 from cluster.common.console import err
-from cluster.train.run import Folder, Progress, read
+from cluster.train.run import Folder, StageProgress, read
 
 _LINE_PERIOD_S = 30
 
@@ -18,12 +18,12 @@ def following(folder: Folder) -> Iterator[Callable[[], None]]:
     columns = bars.TextColumn("{task.description}", markup=False), bars.BarColumn(), bars.TimeElapsedColumn()
     with bars.Progress(*columns, console=err, disable=not err.is_terminal, refresh_per_second=1) as bar:
         task = bar.add_task("")
-        first, began, printed = Progress(""), 0.0, 0.0
+        first, began, printed = StageProgress(""), 0.0, 0.0
 
         def tick() -> None:
             nonlocal first, began, printed
             try:
-                state, now = read(folder.progress, Progress), time.monotonic()
+                state, now = read(folder.progress, StageProgress), time.monotonic()
             except OSError:  # It is not there yet, or a network file system is replacing it.
                 return
             if state.activity != first.activity:
@@ -38,7 +38,7 @@ def following(folder: Folder) -> Iterator[Callable[[], None]]:
         yield tick
 
 
-def _line(state: Progress, gained: int, seconds: float) -> str:
+def _line(state: StageProgress, gained: int, seconds: float) -> str:
     if state.total is None:
         return f"{state.activity} ..."
     parts = [f"{state.activity}: {state.done:,} of {state.total:,}"]

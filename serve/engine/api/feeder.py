@@ -12,8 +12,8 @@ from serve.engine.grammars.guard import DEAD_END, TOO_SLOW
 from serve.engine.patches.install import patch
 from serve.engine.tenants import RecentTenants
 from serve.protocol.admission import sequences_at_once
+from serve.protocol.asgi import AsgiRequest
 from serve.protocol.errors import Refusal
-from serve.protocol.exchange import Exchange
 
 MAX_LOGPROBS = 1 << 20
 """The most that one answer may hold. Each takes a few hundred bytes until it is sent."""
@@ -30,7 +30,7 @@ class Feeder:
         self._shared = min(self._alone, max(FEWEST_AT_ONCE, batch // SHARED_PART))
         self.unfinished = processor.request_states
         self.in_engine: dict[str, Sequences] = {}
-        self._by_exchange: dict[Exchange, Sequences] = {}
+        self._by_asgi_request: dict[AsgiRequest, Sequences] = {}
         process = processor.process_outputs
 
         def process_and_follow(outputs: list[EngineCoreOutput], *args: Any, **kwargs: Any) -> Any:
@@ -46,18 +46,18 @@ class Feeder:
         """Every sequence makes each step longer, so beside other tenants a request runs only a few."""
         return running < self._shared or (running < self._alone and not self.tenants.has_neighbour(tenant))
 
-    def sequences_of(self, exchange: Exchange) -> "Sequences":
-        if exchange not in self._by_exchange:
-            self._by_exchange[exchange] = Sequences(self, exchange)
-            exchange.when_ended(lambda: self._by_exchange.pop(exchange).close())
-        return self._by_exchange[exchange]
+    def sequences_of(self, asgi_request: AsgiRequest) -> "Sequences":
+        if asgi_request not in self._by_asgi_request:
+            self._by_asgi_request[asgi_request] = Sequences(self, asgi_request)
+            asgi_request.when_ended(lambda: self._by_asgi_request.pop(asgi_request).close())
+        return self._by_asgi_request[asgi_request]
 
 
 class Sequences:
     """One request's sequences: each choice of each of its prompts."""
 
-    def __init__(self, feeder: Feeder, exchange: Exchange) -> None:
-        self._feeder, self._exchange = feeder, exchange
+    def __init__(self, feeder: Feeder, asgi_request: AsgiRequest) -> None:
+        self._feeder, self._asgi_request = feeder, asgi_request
         self._prompts = self._added_prompts = self._logprobs = 0
         self._adding = asyncio.Lock()
         self._running: set[str] = set()
@@ -93,14 +93,14 @@ class Sequences:
             self._waiting.append(request)
 
     def follow(self, output: EngineCoreOutput) -> None:
-        self._feeder.tenants.note(self._exchange.call.tenant)
+        self._feeder.tenants.note(self._asgi_request.call.tenant)
         if output.finish_reason == FinishReason.ERROR and output.stop_reason in (DEAD_END, TOO_SLOW):
-            self._exchange.fail(Refusal(400, output.stop_reason, "structured_outputs"))
+            self._asgi_request.fail(Refusal(400, output.stop_reason, "structured_outputs"))
         if self._awaits_first_token:
             self._awaits_first_token = False
             self._admit_if_ready()
-        self._exchange.generating()
-        if output.new_logprobs is not None and not self._exchange.is_streaming:
+        self._asgi_request.generating()
+        if output.new_logprobs is not None and not self._asgi_request.is_streaming:
             self._count_logprobs(output.new_logprobs.logprobs.size)
         if output.request_id not in self._feeder.unfinished:
             self._running.remove(output.request_id)
@@ -116,11 +116,11 @@ class Sequences:
             del self._feeder.in_engine[self._running.pop()]
 
     def _has_room(self) -> bool:
-        return self._feeder.has_room(self._exchange.call.tenant, len(self._running))
+        return self._feeder.has_room(self._asgi_request.call.tenant, len(self._running))
 
     def _admit_if_ready(self) -> None:
         if self._added_prompts == self._prompts and not self._awaits_first_token:
-            self._exchange.admit()
+            self._asgi_request.admit()
 
     def _mark_running(self, request: EngineCoreRequest) -> None:
         self._running.add(request.request_id)
@@ -134,4 +134,4 @@ class Sequences:
         self._logprobs += count
         if self._logprobs > MAX_LOGPROBS:
             limit = f"the limit of {MAX_LOGPROBS:,} log probabilities"
-            self._exchange.fail(Refusal(400, f"the answer passes {limit}; ask for fewer", "logprobs"))
+            self._asgi_request.fail(Refusal(400, f"the answer passes {limit}; ask for fewer", "logprobs"))

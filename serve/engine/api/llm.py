@@ -1,4 +1,4 @@
-"""vLLM's `AsyncLLM`, extended to report a request's admission, token ids and end to its exchange."""
+"""vLLM's `AsyncLLM`, extended to report a request's admission, token ids and end to its `AsgiRequest`."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ from serve.engine.grammars.sandbox import GrammarSandbox
 from serve.engine.patches.install import patch
 from serve.engine.patches.request_errors import refusal_for
 from serve.engine.tenants import salted
-from serve.protocol.exchange import Exchange, current_exchange
+from serve.protocol.asgi import AsgiRequest, current_request
 from serve.protocol.frames import Tokens
 
 _replay: contextvars.ContextVar[Replay | None] = contextvars.ContextVar("replay", default=None)
@@ -48,29 +48,31 @@ class FleetLLM(AsyncLLM):
         patch(self.input_processor, "structured_outputs_config", None)  # Turns off vLLM's own validation.
 
     async def add_request(self, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
-        exchange = current_exchange.get()
-        exchange.prepared.set()
+        asgi_request = current_request.get()
+        asgi_request.prepared.set()
         try:
-            async with self._feeder.sequences_of(exchange).adding_prompt():
+            async with self._feeder.sequences_of(asgi_request).adding_prompt():
                 if grammar := getattr(params, "structured_outputs", None):
-                    params.structured_outputs = await self._sandbox.validated(grammar, exchange.call.tenant)
+                    params.structured_outputs = await self._sandbox.validated(
+                        grammar, asgi_request.call.tenant
+                    )
                 outputs = await super().add_request(request_id, prompt, params, *args, **kwargs)
         except Exception as error:
             if not self.errored:
-                exchange.fail(refusal_for(error))
+                asgi_request.fail(refusal_for(error))
             raise
         return _replay.get() or outputs
 
     def generate(self, *args: Any, **kwargs: Any) -> AsyncGenerator[RequestOutput, None]:
         """vLLM calls it for all of a request's prompts before it reads any, so they can be counted here."""
-        exchange = current_exchange.get()
-        prompt = self._feeder.sequences_of(exchange).expect_prompt()
-        return self._recorded(exchange, prompt, super().generate(*args, **kwargs))
+        asgi_request = current_request.get()
+        prompt = self._feeder.sequences_of(asgi_request).expect_prompt()
+        return self._recorded(asgi_request, prompt, super().generate(*args, **kwargs))
 
     async def _recorded(
-        self, exchange: Exchange, prompt: int, outputs: AsyncGenerator[RequestOutput, None]
+        self, asgi_request: AsgiRequest, prompt: int, outputs: AsyncGenerator[RequestOutput, None]
     ) -> AsyncGenerator[RequestOutput, None]:
-        record = exchange.earlier_tokens.get(prompt)
+        record = asgi_request.earlier_tokens.get(prompt)
         _replay.set(replay := Replay(record) if record else None)
         first = not replay
         try:
@@ -81,29 +83,29 @@ class FleetLLM(AsyncLLM):
                     if replay and replay.is_replaying:
                         await asyncio.sleep(0)  # A long replay must not hold up other streams.
                     else:
-                        _record(exchange, prompt, output, first)
+                        _record(asgi_request, prompt, output, first)
                     first = False
                     yield output
         except Exception:
             if self.errored:
-                exchange.lose()
+                asgi_request.lose()
             raise
 
     async def _submit(self, request: EngineCoreRequest) -> None:
         replay = _replay.get()
         if continued := replay.continued(request, self.output_processor) if replay else request:
-            await self._feeder.sequences_of(current_exchange.get()).submit(salted(continued))
+            await self._feeder.sequences_of(current_request.get()).submit(salted(continued))
 
 
-def _record(exchange: Exchange, prompt: int, output: RequestOutput, first: bool) -> None:
+def _record(asgi_request: AsgiRequest, prompt: int, output: RequestOutput, first: bool) -> None:
     for choice in output.outputs:
         if choice.finish_reason == "abort":  # No client asked for that: the engine was told to stop.
-            exchange.lose()
+            asgi_request.lose()
         logprobs = choice.logprobs and [
             [(token, each.logprob, each.rank, each.decoded_token) for token, each in place.items()]
             for place in choice.logprobs
         ]
-        exchange.record(
+        asgi_request.record(
             Tokens(
                 prompt,
                 choice.index,

@@ -19,7 +19,7 @@ from vllm.platforms import current_platform
 from serve.engine.patches.install import patch
 from serve.engine.tenants import RecentTenants
 from serve.protocol.admission import SMALL_BODY_BYTES
-from serve.protocol.exchange import current_exchange
+from serve.protocol.asgi import current_request
 from serve.protocol.turns import Turns
 
 T = TypeVar("T")
@@ -44,19 +44,19 @@ class LargeRequestsTakeTurns:
         patch(renderer._executor, "submit", submit)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answer = self._answer_in_turn if _is_large(current_exchange.get().call.body) else self._app
+        answer = self._answer_in_turn if _is_large(current_request.get().call.body) else self._app
         await answer(scope, receive, send)
 
     async def _answer_in_turn(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = current_exchange.get()
-        async with self._turns.of(tenant := exchange.call.tenant):
-            if exchange.client_left.is_set():
+        asgi_request = current_request.get()
+        async with self._turns.of(tenant := asgi_request.call.tenant):
+            if asgi_request.client_left.is_set():
                 return
             _thread.set(thread := ThreadPoolExecutor(1, "large-request", os.nice, (NICENESS,)))
             began_s, loop_began_s = time.process_time(), time.thread_time()
             answering = asyncio.ensure_future(self._app(scope, receive, send))
-            answering.add_done_callback(lambda _: exchange.prepared.set())
-            await exchange.prepared.wait()
+            answering.add_done_callback(lambda _: asgi_request.prepared.set())
+            await asgi_request.prepared.wait()
             # Its last piece of work may still run, even if its client has left.
             await asyncio.to_thread(thread.shutdown, cancel_futures=True)
             if (loop_s := time.thread_time() - loop_began_s) > UNNOTICED_S:
@@ -79,4 +79,4 @@ async def off_the_loop_if_large(work: Callable[[], T]) -> T:
 
 def _own_thread() -> ThreadPoolExecutor | None:
     thread = _thread.get()
-    return thread if thread and not current_exchange.get().prepared.is_set() else None
+    return thread if thread and not current_request.get().prepared.is_set() else None

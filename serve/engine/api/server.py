@@ -28,10 +28,10 @@ from serve.engine.patches.request_validation import patch_validation
 from serve.engine.patches.text_limit import patch_tokenizers
 from serve.engine.scheduling.engine_core import UTILITY
 from serve.engine.tenants import separate_media
-from serve.gateway import VLLM_KEY_VARIABLE
+from serve.protocol.endpoint import VLLM_KEY_VARIABLE
 from serve.protocol.frames import Loss
+from serve.protocol.liveness import SchedulerStatus
 from serve.protocol.reports import SpeculationState
-from serve.protocol.vitals import Pulse
 
 
 @dataclass(frozen=True)
@@ -92,8 +92,8 @@ class Engine:
     async def loss(self) -> Loss:
         return await self.processes.loss(announced=self.is_dead)
 
-    async def pulse(self) -> Pulse:
-        return Pulse(*await self._ask_scheduler("pulse"))
+    async def status(self) -> SchedulerStatus:
+        return SchedulerStatus(*await self._ask_scheduler("status"))
 
     async def alone_per_token_s(self) -> float:
         return float(await self._ask_scheduler("planner.alone_per_token_s"))

@@ -39,7 +39,7 @@ class RecordingScheduler(Scheduler):
 
 
 @dataclass(frozen=True)
-class Question:
+class RecordingRequest:
     number: int
     tokens: Sequence[int]
     max_tokens: int
@@ -47,7 +47,7 @@ class Question:
 
 @dataclass(frozen=True)
 class Recording:
-    question: Question
+    question: RecordingRequest
     tokens: torch.Tensor
     """The prompt and the answer, less the last token, which the target never read."""
     states: torch.Tensor
@@ -77,10 +77,10 @@ class Recorder:
         _, (prompt,) = self._engine.renderer.render_chat([messages], self._chat, unlimited)
         return list(prompt["prompt_token_ids"])
 
-    def record(self, questions: Iterable[Question], temperature: float) -> Iterator[Recording]:
+    def record(self, questions: Iterable[RecordingRequest], temperature: float) -> Iterator[Recording]:
         """Yields the recordings in the order that they finish."""
         engine, waiting = self._engine, iter(questions)
-        asked: dict[str, tuple[Question, str]] = {}
+        asked: dict[str, tuple[RecordingRequest, str]] = {}
         config, scheduler = engine.model_config, engine.engine_core.engine_core.scheduler
         while True:
             for question in itertools.islice(waiting, scheduler.max_num_running_reqs - len(asked)):

@@ -20,7 +20,8 @@ from vllm.renderers import renderer_from_config
 from vllm.tool_parsers import ToolParserManager
 from vllm.usage.usage_lib import UsageContext
 
-from configs.schema.fleet import RAY_ACCELERATOR_TYPES, suggestion
+from configs.files.section import suggestion
+from configs.schema.fleet import RAY_ACCELERATOR_TYPES
 from serve.engine.arguments import import_parser_plugins, parse_options
 from serve.engine.offline.validation_process import Stage, ValidationRequest, ValidationResult
 from serve.engine.pool import stub_target

@@ -19,8 +19,8 @@ from vllm.exceptions import VLLMError
 
 from serve.engine.patches import text_limit
 from serve.engine.patches.install import patch
+from serve.protocol.asgi import current_request, log_failure
 from serve.protocol.errors import Refusal
-from serve.protocol.exchange import current_exchange, log_failure
 
 _REQUEST_READERS = re.compile(
     r"vllm\.(entrypoints\..*protocol|entrypoints\.(anthropic\.serving|openai\.responses\.utils)"
@@ -36,8 +36,8 @@ def patch_error_handlers(app: Starlette) -> None:
         app.add_exception_handler(kind, _respond)
     patch(app, "middleware_stack", None)  # vLLM has built it already, with the old handlers.
     if messages := app.state.anthropic_serving_messages:  # Its routes catch everything themselves.
-        patch(messages, "create_messages", _failing_exchange(messages.create_messages))
-        patch(messages, "count_tokens", _failing_exchange(messages.count_tokens))
+        patch(messages, "create_messages", _failing_request(messages.create_messages))
+        patch(messages, "count_tokens", _failing_request(messages.count_tokens))
     for handler in logging.getLogger("vllm").handlers:
         handler.addFilter(_without_users_text)
 
@@ -63,13 +63,13 @@ def _raised_in(error: Exception) -> str:
     return next((each for each in known if each not in _WRAPPERS), "")
 
 
-def _failing_exchange(handle: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
+def _failing_request(handle: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
     @functools.wraps(handle)
     async def handle_or_fail(*args: Any) -> Any:
         try:
             return await handle(*args)
         except Exception as error:
-            current_exchange.get().fail(refusal_for(error))
+            current_request.get().fail(refusal_for(error))
             raise
 
     return handle_or_fail

@@ -12,8 +12,8 @@ from fastapi.dependencies import utils
 from pydantic_core import SchemaValidator, core_schema
 
 from serve.engine.patches.install import patch
+from serve.protocol.asgi import current_request
 from serve.protocol.errors import Refusal
-from serve.protocol.exchange import current_exchange
 
 _COLLECTIONS = ("list", "tuple", "set", "frozenset", "dict")
 _SCALARS = ("any", "bool", "float", "int", "str")
@@ -69,6 +69,6 @@ def _rewritten(schema: Any) -> Any:
 
 def _between_items(item: object) -> object:
     """Python switches threads only while it runs bytecode, such as this."""
-    if current_exchange.get().client_left.is_set():
+    if current_request.get().client_left.is_set():
         raise Refusal(400, "the client has left")
     return item

@@ -13,8 +13,7 @@ from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
 from serve.engine.arguments import parse_options
 from serve.engine.pool import stub_target
 from serve.engine.workers.draft_loop import run_pass
-from serve.pool.batcher import Capacity, Pass
-from serve.protocol.drafts import Guess, Row
+from serve.protocol.drafts import DrafterCapacity, Guess, Pass, Row
 
 CANDIDATES = 4
 CPU_ROWS_AHEAD = 6  # On a CPU each further row slows the whole pass; on a GPU it is nearly free.
@@ -27,7 +26,7 @@ class PoolEngine:
         set_process_title(title)
         config = AsyncEngineArgs.from_cli_args(parse_options(options)).create_engine_config()
         self._core = EngineCore(config, Executor.get_class(config), log_stats=False)
-        self.capacity = Capacity(*self._call("pool_capacity"))
+        self.capacity = DrafterCapacity(*self._call("pool_capacity"))
         for tokens in 1, 2, 1:  # First passes compile, and a target should not wait for that.
             self.run(Pass([Row(0, [0] * tokens, bytes(tokens * self.capacity.state_bytes))], [[1]], [(1, 1)]))
 
@@ -47,7 +46,7 @@ class PoolCalls:
 
     model_runner: Any
 
-    def pool_capacity(self) -> Capacity:
+    def pool_capacity(self) -> DrafterCapacity:
         runner = self.model_runner
         proposer, limits = runner.drafter, runner.scheduler_config
         rows, state_bytes = min(limits.max_num_seqs, proposer.max_num_tokens), 0
@@ -55,7 +54,7 @@ class PoolCalls:
             combiner = getattr(proposer.model.model, "fc", None)
             width = proposer.hidden_size if combiner is None else combiner.input_size
             state_bytes = width * proposer.dtype.itemsize
-        return Capacity(
+        return DrafterCapacity(
             blocks=runner.kv_cache_config.num_blocks * runner.cache_config.block_size // self._block_size(),
             block_size=self._block_size(),
             reach=min(runner.model_config.max_model_len, proposer.draft_model_config.max_model_len),

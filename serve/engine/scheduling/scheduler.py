@@ -18,7 +18,7 @@ from serve.engine.scheduling.engine_core import connect_engine_core
 from serve.engine.scheduling.equal_drafts import EqualDrafts
 from serve.engine.scheduling.planner import Planner
 from serve.engine.sources.base import SourceContext
-from serve.protocol.vitals import Pulse
+from serve.protocol.liveness import SchedulerStatus
 
 
 class FleetScheduler(Scheduler):
@@ -62,8 +62,8 @@ class FleetScheduler(Scheduler):
             self.planner.stop_clock_if_idle()
         return outputs
 
-    def pulse(self) -> Pulse:
-        return Pulse(self._scheduled_tokens, self.has_unfinished_requests())
+    def status(self) -> SchedulerStatus:
+        return SchedulerStatus(self._scheduled_tokens, self.has_unfinished_requests())
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         if self.planner:

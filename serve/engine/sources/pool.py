@@ -71,8 +71,8 @@ class PoolSource(AfterStepSource):
         return msgspec.structs.replace(state, link=link, k=0, reason=reason, estimated_gain=None)
 
     def _is_within_reach(self, tokens: int) -> bool:
-        welcome = self._pool.welcome
-        return welcome is not None and tokens < welcome.reach
+        drafter = self._pool.drafter
+        return drafter is not None and tokens < drafter.reach
 
 
 class PoolModelSource(PoolSource):

@@ -29,8 +29,8 @@ class PoolHeadSource(PoolSource):
         self, step: SchedulerOutput, batch: Sequence[Scheduled], given: Instructions
     ) -> Instructions:
         state_rows, self._states_from = {}, {}
-        if self._pool.is_ready and (welcome := self._pool.welcome):
-            room = JOB_BYTES // (welcome.state_bytes + TOKEN_BYTES)
+        if self._pool.is_ready and (drafter := self._pool.drafter):
+            room = JOB_BYTES // (drafter.state_bytes + TOKEN_BYTES)
             for each in sorted(self._followed(batch), key=lambda each: each.span.end - each.latest_start):
                 # Of a prefill that outgrows the frame, the end is what matters to the head.
                 if rows := min(each.span.end - each.latest_start, room):
@@ -43,15 +43,15 @@ class PoolHeadSource(PoolSource):
         return super().observe(step, result)
 
     def jobs(self, lengths: Mapping[str, int]) -> list[Job]:
-        jobs, welcome = [], self._pool.welcome
+        jobs, drafter = [], self._pool.drafter
         for name, states in self._states.items():
             request, first = self.scheduler.requests.get(name), self._states_from[name]
-            if request is None or welcome is None or not self._is_within_reach(request.num_tokens):
+            if request is None or drafter is None or not self._is_within_reach(request.num_tokens):
                 continue
             end = request.num_computed_tokens  # Rejected drafts are no longer counted.
             if tokens := request.all_token_ids[first + 1 : end + 1]:
                 start = self._pool.sent.get(name, 0) if self._sent_until.get(name) == first else 0
-                kept = states[: len(tokens) * welcome.state_bytes]
+                kept = states[: len(tokens) * drafter.state_bytes]
                 jobs.append(Job(name, start, tokens, lengths.get(name, 0), kept))
                 self._sent_until[name] = first + len(tokens)
         return jobs

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator
 from typing import Self
 
+from serve.protocol.asgi import HEARTBEAT_S
 from serve.protocol.errors import Stalled, Unreachable
-from serve.protocol.exchange import HEARTBEAT_S
 
 MISSED_HEARTBEATS = 5
 

@@ -22,9 +22,9 @@ def main(source):
     from cluster.deploy import rollout, running
     from cluster.deploy.wanted import engines_of
     from configs.load.loading import load_fleet
-    from serve.ray import hooks, placement
+    from serve.ray import controller, placement
 
-    serve.start(**hooks.serve_settings())
+    serve.start(**controller.serve_settings())
     engines = engines_of(load_fleet(source).fleet.models)
     targets = []
     for engine in engines:

@@ -15,7 +15,7 @@ from configs.errors import UserError
 from configs.schema.fleet import Model
 from configs.schema.pool import pool_model
 from serve.applications import fleet_applications, replica_models
-from serve.gateway import Listener
+from serve.protocol.endpoint import Listener
 from serve.state import replica_config
 
 LISTENER = Listener("127.0.0.1", 8000)

@@ -11,7 +11,8 @@ from transformers import PreTrainedTokenizerFast
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.parser import ParserManager
 
-from configs.load.loading import load_fleet, recipe_names
+from configs.load.catalogue import recipe_names
+from configs.load.loading import load_fleet
 from serve.engine.patches.parsers import patch_parsers, token_by_token
 
 PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}}

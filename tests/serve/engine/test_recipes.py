@@ -14,7 +14,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from cluster.commands.resolve import launches
 from cluster.convert.flags import SHORT_FLAGS
-from configs.load.loading import recipe_names
+from configs.load.catalogue import recipe_names
 from serve.engine import arguments
 
 SPECULATIVE_FIELDS = {field.name: field.type for field in dataclasses.fields(SpeculativeConfig)}

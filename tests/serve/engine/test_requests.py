@@ -21,10 +21,10 @@ from serve.engine.api import sampler_limits
 from serve.engine.patches import request_errors
 from serve.engine.patches.request_validation import patch_validation, stopping_early
 from serve.engine.tenants import separate_media
+from serve.protocol.asgi import AsgiRequest, current_request
 from serve.protocol.errors import Refusal
-from serve.protocol.exchange import Exchange, current_exchange
 from serve.protocol.frames import Call
-from serve.protocol.vitals import Progress
+from serve.protocol.liveness import StallDetector
 
 FUNCTION = {"name": "f", "parameters": {"type": "object", "properties": {"a": {"default": [1]}}}}
 SOUND = {
@@ -58,19 +58,21 @@ SOUND = {
 
 
 @pytest.fixture
-def exchange():
-    token = current_exchange.set(exchange := Exchange(Call("POST", "/v1/completions", [], b"", tenant="a")))
-    yield exchange
-    current_exchange.reset(token)
+def asgi_request():
+    token = current_request.set(
+        asgi_request := AsgiRequest(Call("POST", "/v1/completions", [], b"", tenant="a"))
+    )
+    yield asgi_request
+    current_request.reset(token)
 
 
 @pytest.mark.parametrize("kind", SOUND)
-def test_a_sound_request_is_read_as_vllm_reads_it(exchange, kind):
+def test_a_sound_request_is_read_as_vllm_reads_it(asgi_request, kind):
     ours = stopping_early(kind.__pydantic_core_schema__).validate_python(copy.deepcopy(SOUND[kind]))
     assert ours == kind.model_validate(copy.deepcopy(SOUND[kind]))
 
 
-def test_errors_do_not_grow_with_the_number_of_bad_items_as_they_do_in_vllm(exchange):
+def test_errors_do_not_grow_with_the_number_of_bad_items_as_they_do_in_vllm(asgi_request):
     def errors(validate, count):
         with pytest.raises(ValidationError) as caught:
             validate({"input": [{}] * count})
@@ -96,14 +98,14 @@ def test_fastapi_validates_a_body_through_our_patch(monkeypatch):
 
     async def answer():
         call = Call("POST", "/v1/responses", [(b"content-type", b"application/json")], b'{"input": "a"}')
-        return [frame async for frame in Exchange(call).frames(app)]
+        return [frame async for frame in AsgiRequest(call).frames(app)]
 
     (frame,) = asyncio.run(answer())
     assert (frame.status, frame.body, len(validated)) == (200, b'"a"', 1)
 
 
-def test_validation_ends_when_the_client_has_left(exchange):
-    exchange.client_left.set()
+def test_validation_ends_when_the_client_has_left(asgi_request):
+    asgi_request.client_left.set()
     with pytest.raises(Refusal, match="left"):
         stopping_early(ResponsesRequest.__pydantic_core_schema__).validate_python(SOUND[ResponsesRequest])
 
@@ -111,8 +113,8 @@ def test_validation_ends_when_the_client_has_left(exchange):
 @pytest.mark.parametrize(
     ("failing", "status"),
     [
-        pytest.param(lambda: Progress().note(1, {"canary"}, 0), 500, id="our AttributeError"),
-        pytest.param(lambda: Progress().is_frozen("canary"), 500, id="our TypeError"),
+        pytest.param(lambda: StallDetector().note(1, {"canary"}, 0), 500, id="our AttributeError"),
+        pytest.param(lambda: StallDetector().is_frozen("canary"), 500, id="our TypeError"),
         pytest.param(lambda: {}["can" + "ary"], 500, id="anyone's KeyError"),
         pytest.param(lambda: SamplingParams(temperature=-1), 400, id="vLLM's refusal"),
         pytest.param(
@@ -131,7 +133,7 @@ def test_only_the_clients_mistake_is_a_400_and_all_else_is_a_logged_500(caplog, 
         failing()
 
     async def answer():
-        return [frame async for frame in Exchange(Call("POST", "/v1/completions", [], b"")).frames(app)]
+        return [frame async for frame in AsgiRequest(Call("POST", "/v1/completions", [], b"")).frames(app)]
 
     with caplog.at_level(logging.ERROR):
         (frame,) = asyncio.run(answer())
@@ -140,7 +142,7 @@ def test_only_the_clients_mistake_is_a_400_and_all_else_is_a_logged_500(caplog, 
     assert not any("canary" in record.getMessage().partition("\n")[0] for record in caplog.records)
 
 
-def test_an_images_uuid_names_nothing_of_another_tenants(exchange):
+def test_an_images_uuid_names_nothing_of_another_tenants(asgi_request):
     async def process(prompt, arrival):
         return prompt
 

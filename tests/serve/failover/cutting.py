@@ -16,11 +16,11 @@ from configs.models.resolution import resolved
 from configs.schema.fleet import Model
 from configs.schema.keys import Key, digest
 from serve.engine.options import engine_environment, engine_options
-from serve.gateway import Listener
 from serve.gateway.auth import Keyring
 from serve.gateway.dispatch import Dispatcher
 from serve.gateway.routes import Routes
 from serve.gateway.server import Server, listen
+from serve.protocol.endpoint import Listener
 from serve.protocol.errors import Unreachable
 from serve.protocol.frames import decode_call, decode_frame
 from serve.protocol.transcript import unpack_transcript

@@ -104,7 +104,6 @@ def deploy(fleet, folder, model):
 
 
 def test_no_route_but_health_ignores_the_keys_and_each_key_has_only_its_rights(fleet):
-    """Field case 23."""
     routes = [("POST", path) for path in (*MODEL_ROUTES, "/sleep")] + [("PUT", "/speculation")]
     routes += [("GET", path) for path in ("/v1/models", "/speculation", "/metrics", "/metrics/targets")]
 
@@ -136,7 +135,6 @@ def test_a_key_is_rotated_without_a_restart_and_counted_by_name(fleet, folder):
 
 
 def test_every_panel_and_rule_has_data_also_at_k_0(fleet):
-    """Field case 22."""
     with watching(fleet.server.url, key_of("scraper")["x-api-key"]) as prometheus:
         for k in (3, 0):
             with k_held(fleet, k):
@@ -238,8 +236,8 @@ def test_sigterm_lets_streams_finish_and_no_log_holds_a_secret_or_a_prompt(fleet
     assert fleet.server.process.wait(120) == 0
     shown.append(fleet.server.log.read_text())
     logs = Path(re.search(r"Logs are in (\S+)\. ", shown[-1])[1])
-    (journal,) = logs.glob("serve/requests-*.jsonl")
-    visits = {visit["id"]: visit for visit in map(json.loads, journal.read_text().splitlines())}
+    (access_log,) = logs.glob("serve/requests-*.jsonl")
+    visits = {visit["id"]: visit for visit in map(json.loads, access_log.read_text().splitlines())}
     assert (visits["from-the-client"]["key"], visits["from-the-client"]["status"]) == ("ops", 200)
     shown += [f"{path}: {path.read_text(errors='replace')}" for path in logs.rglob("*") if path.is_file()]
     assert [

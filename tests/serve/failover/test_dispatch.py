@@ -13,8 +13,8 @@ from serve.gateway.dispatch import Dispatcher
 from serve.gateway.failover import heartbeat
 from serve.protocol.errors import Refusal, Unreachable
 from serve.protocol.frames import Call, Frame, Tokens, decode_call, encode
+from serve.protocol.liveness import SchedulerStatus, StallDetector
 from serve.protocol.transcript import ReplayFilter, ReplayMismatch, unpack_transcript
-from serve.protocol.vitals import Progress, Pulse
 from serve.replica.admission import AdmissionControl
 
 TOKENS = 6
@@ -285,20 +285,22 @@ def test_a_replay_that_differs_from_what_was_sent_is_noticed():
 
 
 @pytest.mark.parametrize(
-    ("pulse_at", "cpu_s", "frozen_at"),
+    ("status_at", "cpu_s", "frozen_at"),
     [
         pytest.param(lambda second: None, 0, 30, id="stopped"),
-        pytest.param(lambda second: Pulse(0, True), 0, 30, id="answers, and schedules nothing"),
+        pytest.param(lambda second: SchedulerStatus(0, True), 0, 30, id="answers, and schedules nothing"),
         pytest.param(lambda second: None, 1, 300, id="spins"),
-        pytest.param(lambda second: None if second % 200 else Pulse(second, True), 1, None, id="slow steps"),
-        pytest.param(lambda second: Pulse(0, False), 0, None, id="idle"),
+        pytest.param(
+            lambda second: None if second % 200 else SchedulerStatus(second, True), 1, None, id="slow steps"
+        ),
+        pytest.param(lambda second: SchedulerStatus(0, False), 0, None, id="idle"),
     ],
 )
-def test_only_an_engine_without_progress_is_frozen(pulse_at, cpu_s, frozen_at):
-    progress = Progress()
+def test_only_an_engine_without_progress_is_frozen(status_at, cpu_s, frozen_at):
+    detector = StallDetector()
 
     def is_frozen(second):
-        progress.note(1, pulse_at(second), cpu_s)
-        return progress.is_frozen(30)
+        detector.note(1, status_at(second), cpu_s)
+        return detector.is_frozen(30)
 
     assert next(filter(is_frozen, range(1, 1000)), None) == frozen_at

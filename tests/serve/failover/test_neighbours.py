@@ -13,7 +13,7 @@ import httpx
 import psutil
 import pytest
 
-from cluster.bench.hostile import CHAT, COMPLETIONS, MESSAGES, RESPONSES, hostile_requests
+from cluster.bench.components.hostile import CHAT, COMPLETIONS, MESSAGES, RESPONSES, hostile_requests
 from tests.endpoint import Endpoint, eventually
 from tests.models import TINY_CONTEXT
 from tests.parity import text

@@ -2,11 +2,10 @@
 
 import zlib
 
-from serve.pool.batcher import Capacity
-from serve.protocol.drafts import Guess
+from serve.protocol.drafts import DrafterCapacity, Guess
 
 VOCABULARY = 50
-CAPACITY = Capacity(200, 4, 400, VOCABULARY, state_bytes=0, tokens=24, rows=16, rows_ahead=16)
+CAPACITY = DrafterCapacity(200, 4, 400, VOCABULARY, state_bytes=0, tokens=24, rows=16, rows_ahead=16)
 
 
 def guess_after(context):

@@ -10,7 +10,7 @@ from serve.link.wire import DraftQuery, LinkError
 from serve.pool.batcher import IDLE_S, MAX_REQUESTS_PER_TARGET, Batcher
 from serve.protocol.drafts import Job
 from serve.protocol.reports import PoolLoad, PoolReport
-from serve.replica.pool_choice import Choice
+from serve.replica.pool_selector import PoolSelector
 from tests.serve.pool.simulated import CAPACITY, VOCABULARY, Drafter, continuation, guess_after
 
 FREE = MarginalCosts.free()
@@ -174,7 +174,7 @@ def test_a_target_that_has_lost_count_is_refused(jobs, cause):
 
 @pytest.mark.parametrize(("unreachable", "spread"), [("", [4, 4, 4]), ("c", [6, 6, 0])])
 def test_targets_spread_over_the_replicas_that_they_can_reach(unreachable, spread):
-    choices = [Choice(random.Random(seed)) for seed in range(12)]
+    choices = [PoolSelector(random.Random(seed)) for seed in range(12)]
 
     def counts():
         return [sum(each.current == name != unreachable for each in choices) for name in "abc"]
@@ -192,7 +192,7 @@ def test_targets_spread_over_the_replicas_that_they_can_reach(unreachable, sprea
 
 
 def test_a_target_returns_to_the_only_replica_although_its_link_failed():
-    choice, only = Choice(random.Random(0)), [PoolReport("a", PoolLoad("", 0, 0, 0, 0, 0, 0, 0))]
+    choice, only = PoolSelector(random.Random(0)), [PoolReport("a", PoolLoad("", 0, 0, 0, 0, 0, 0, 0))]
     assert [choice.move(seen, 0) for seen in ([], only, [], only)] == [None, only[0], None, None]
     choice.link_failed(1)
     assert choice.move(only, 2) == only[0]

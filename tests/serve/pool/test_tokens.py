@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from serve.pool.process import PROCESS_NAME
-from tests.endpoint import eventually, plain_vllm, serving
+from tests.endpoint import eventually, plain_vllm, runs_long_tests, serving
 from tests.models import TINY_DRAFTER_CONTEXT
 from tests.parity import (
     COMPLETIONS,
@@ -23,7 +23,7 @@ from tests.parity import (
 )
 from tests.v2_on_cpu.environment import V2_ENV
 
-pytestmark = [pytest.mark.engine, pytest.mark.long]
+pytestmark = pytest.mark.engine
 
 SETUPS = {"v1": {}, "tp2": {"tensor_parallel": 2}, "v2": {"env": V2_ENV}}
 POOL = {"engine": {"kv_cache_memory_bytes": "16M", "block_size": 32}}
@@ -37,7 +37,9 @@ def plain(tiny):
 
 
 @pytest.fixture(scope="module")
-def fleet(tiny):
+def fleet(tiny, request):
+    """Unless `long` tests run, it has one target."""
+    names = SETUPS if runs_long_tests(request) else ["v1"]
     speculation = {"drafter": str(tiny / "drafter"), "max_k": MAX_K, "placement": "separate", "pool": POOL}
     common = {
         "model": str(tiny / "target"),
@@ -45,9 +47,13 @@ def fleet(tiny):
         "engine": ENGINE,
         "speculation": speculation,
     }
-    with serving(*(common | setup | {"name": name} for name, setup in SETUPS.items())) as endpoint:
-        eventually(lambda: all(endpoint.named(name).link()["connected"] for name in SETUPS))
+    with serving(*(common | SETUPS[name] | {"name": name} for name in names)) as endpoint:
+        eventually(lambda: all(endpoint.named(name).link()["connected"] for name in names))
         yield endpoint
+
+
+def long(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
 
 
 def the_pool(fleet):
@@ -61,6 +67,7 @@ def accepts_drafts(ours):
     return counts["accepted_tokens"][0] > 0
 
 
+@pytest.mark.long
 def test_the_targets_share_one_pool_on_loopback(fleet):
     eventually(lambda: [replica["load"]["targets"] for replica in fleet.pool()] == [len(SETUPS)])
     assert {fleet.named(name).pool()[0]["replica"] for name in SETUPS} == {fleet.pool()[0]["replica"]}
@@ -71,7 +78,7 @@ def test_the_targets_share_one_pool_on_loopback(fleet):
     }
 
 
-@pytest.mark.parametrize("name", SETUPS)
+@pytest.mark.parametrize("name", ["v1", long("tp2"), long("v2")])
 @pytest.mark.parametrize("k", [3, "adaptive", "jumping"])
 def test_greedy_output_is_plain_vllms(fleet, plain, name, k):
     ours = fleet.named(name)
@@ -82,11 +89,14 @@ def test_greedy_output_is_plain_vllms(fleet, plain, name, k):
         assert 0 < counts["accepted_tokens"][2] < counts["drafted_tokens"][2]
 
 
+@pytest.mark.long
 def test_sampled_output_keeps_the_targets_distribution(fleet, tiny):
     assert_the_targets_distribution(fleet.named("v1"), tiny, 2400)
 
 
-@pytest.mark.parametrize(("name", "k"), [("v1", "jumping"), ("v1", "adaptive"), ("tp2", 3), ("v2", 3)])
+@pytest.mark.parametrize(
+    ("name", "k"), [("v1", "jumping"), long("v1", "adaptive"), long("tp2", 3), long("v2", 3)]
+)
 def test_every_option_in_one_crowded_batch_and_the_pool_frees_them_all(fleet, plain, name, k):
     """Some of the clients disconnect in mid-stream."""
     assert_every_option_in_a_crowd(fleet.named(name), plain, 1, k)
@@ -103,6 +113,7 @@ def test_a_text_that_outgrows_the_drafter_goes_on_without_it(fleet, plain):
     assert ours.link()["connected"]
 
 
+@pytest.mark.long
 def test_the_pool_drafts_ahead_and_its_work_is_in_the_metrics(fleet):
     """V2 is slow enough here for the pool to be ready every time that it has guessed the outcome."""
     ours = fleet.named("v2")
@@ -115,6 +126,7 @@ def test_the_pool_drafts_ahead_and_its_work_is_in_the_metrics(fleet):
     assert ours.metric("specfleet_pool_preparing_seconds_total") > 0
 
 
+@pytest.mark.long
 def test_no_request_fails_while_the_pool_is_frozen_killed_and_restarted(fleet, plain):
     both = [fleet.named("v1"), fleet.named("tp2")]
     request = {"prompt": text(4, 20), "max_tokens": 120, **GREEDY}

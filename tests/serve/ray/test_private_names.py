@@ -64,7 +64,7 @@ CALLED = {
 # Attributes, flags and other words that have no signature, by the file that defines them.
 MENTIONED = {
     "_common/constants.py": ["__internal_head__"],
-    "_private/ray_constants.py": [*environment.calling_at_start(ray.init)],
+    "_private/ray_constants.py": [*environment.calling_at_start("ray.init")],
     "_private/services.py": ["--gcs-address=", "--node_ip_address=", "--node_id=", "--log_dir="],
     "_private/worker.py": ['"_node_ip_address"', '"_temp_dir"', "_global_node ="],
     "dashboard/modules/usage_stats/usage_stats_head.py": ["~/ray_bootstrap_config.yaml"],

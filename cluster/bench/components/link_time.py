@@ -14,14 +14,15 @@ from cluster.bench.figures import Spread
 from configs.errors import UserError
 from serve.link.client import PoolClient
 from serve.link.connection import Address
-from serve.pool.batcher import Capacity, Pass
 from serve.pool.loop import serve_targets
-from serve.protocol.drafts import Guess, Job
+from serve.protocol.drafts import DrafterCapacity, Guess, Job, Pass
 from serve.protocol.reports import PoolLoad
 
 REQUESTS, K, VOCABULARY, STEPS = 32, 7, 150_000, 300
 VERIFY_S = 0.01
-CAPACITY = Capacity(100_000, 16, 8192, VOCABULARY, state_bytes=0, tokens=2048, rows=512, rows_ahead=REQUESTS)
+CAPACITY = DrafterCapacity(
+    100_000, 16, 8192, VOCABULARY, state_bytes=0, tokens=2048, rows=512, rows_ahead=REQUESTS
+)
 
 
 @dataclass(frozen=True)

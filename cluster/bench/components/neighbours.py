@@ -11,8 +11,8 @@ import aiohttp
 import msgspec
 import psutil
 
+from cluster.bench.components.hostile import Hostile, hostile_requests
 from cluster.bench.figures import Spread
-from cluster.bench.hostile import Hostile, hostile_requests
 from cluster.bench.scenario import Phase
 from cluster.bench.traffic import Endpoint, ask, session
 from cluster.bench.workloads import load_prompts

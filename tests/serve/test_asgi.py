@@ -1,8 +1,8 @@
 import asyncio
 import json
 
+from serve.protocol.asgi import AsgiRequest, current_request
 from serve.protocol.errors import Refusal
-from serve.protocol.exchange import Exchange, current_exchange
 from serve.protocol.frames import Call, Tokens
 
 CALL = Call("POST", "/v1/completions", [], b"{}")
@@ -15,18 +15,18 @@ def chunk(body, more=True):
 
 def frames_of(app):
     async def collect():
-        return [frame async for frame in Exchange(CALL).frames(app)]
+        return [frame async for frame in AsgiRequest(CALL).frames(app)]
 
     return asyncio.run(collect())
 
 
 def test_chunks_that_wait_leave_together_with_their_tokens():
     async def app(scope, receive, send):
-        current_exchange.get().admit()
+        current_request.get().admit()
         await send(START)
         for step in ([1, 2], [3]):
             for token in step:
-                current_exchange.get().record(Tokens(0, 0, [token]))
+                current_request.get().record(Tokens(0, 0, [token]))
                 await send(chunk(b"%d" % token))
             await asyncio.sleep(0.01)
         await send(chunk(b"done", more=False))
@@ -42,7 +42,7 @@ def test_a_stream_that_the_engine_refuses_gets_the_refusals_status():
         await send(START)
         await send(chunk(b"created"))
         await asyncio.sleep(0.01)
-        current_exchange.get().fail(Refusal(400, "no min_p"))
+        current_request.get().fail(Refusal(400, "no min_p"))
         await send(chunk(b"", more=False))
 
     (frame,) = frames_of(app)
@@ -51,7 +51,7 @@ def test_a_stream_that_the_engine_refuses_gets_the_refusals_status():
 
 def test_a_failure_mid_stream_ends_it_with_an_error_event():
     async def app(scope, receive, send):
-        current_exchange.get().admit()
+        current_request.get().admit()
         await send(START)
         await asyncio.sleep(0.01)
         raise RuntimeError

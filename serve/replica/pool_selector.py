@@ -8,7 +8,7 @@ from serve.protocol.reports import PoolReport
 AVOID_S = 600.0
 
 
-class Choice:
+class PoolSelector:
     def __init__(self, rng: random.Random) -> None:
         self.current: str | None = None
         self._random = rng

@@ -8,12 +8,11 @@ from serve.ray.placement import host_for
 
 def serve_settings() -> dict[str, Any]:
     """For `serve.start`, or a Serve config. The gateways listen themselves, so Serve needs no proxy."""
-    env = environment.CONTROLLER | environment.calling_at_start(install)
+    env = environment.CONTROLLER | environment.calling_at_start("serve.hooks.install")
     return {"proxy_location": "Disabled", "controller_options": {"runtime_env": {"env_vars": env}}}
 
 
-def install() -> None:
-    """Ray calls this when the controller's process starts."""
+def patch_controller() -> None:
     from ray.serve._private.deployment_scheduler import DeploymentScheduler
     from ray.serve._private.deployment_state import DeploymentReplica, DeploymentState
 

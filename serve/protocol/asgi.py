@@ -19,14 +19,14 @@ logger = logging.getLogger(__name__)
 
 HEARTBEAT_S = 5.0
 
-current_exchange: contextvars.ContextVar["Exchange"] = contextvars.ContextVar("exchange")
+current_request: contextvars.ContextVar["AsgiRequest"] = contextvars.ContextVar("request")
 _running: set[asyncio.Task[None]] = set()  # The event loop holds tasks only weakly.
 
 
-async def answer(app: ASGIApp, call: bytes) -> AsyncGenerator[bytes, None]:
+async def run_unqueued(app: ASGIApp, call: bytes) -> AsyncGenerator[bytes, None]:
     """For a simulated replica, which admits every call. Closing it early disconnects the client."""
     yield encode(Frame(b"", admission=Admission(True, 0, Capacity(sys.maxsize, sys.maxsize))))
-    async with contextlib.aclosing(Exchange(decode_call(call)).frames(app)) as frames:
+    async with contextlib.aclosing(AsgiRequest(decode_call(call)).frames(app)) as frames:
         async for frame in frames:
             yield encode(frame)
 
@@ -34,14 +34,14 @@ async def answer(app: ASGIApp, call: bytes) -> AsyncGenerator[bytes, None]:
 def log_failure(error: BaseException) -> None:
     """Logs the traceback without the error's message, which may quote the prompt."""
     place = "".join(traceback.format_tb(error.__traceback__))
-    logger.error("%s failed with %s at\n%s", current_exchange.get().call.path, type(error).__name__, place)
+    logger.error("%s failed with %s at\n%s", current_request.get().call.path, type(error).__name__, place)
 
 
 class EngineLost(Exception):
     """The engine died before the request had finished."""
 
 
-class Exchange:
+class AsgiRequest:
     """One request in the application. All that was written since the last frame goes into the next.
 
     vLLM opens a stream with status 200 before its engine has looked at the request. So nothing is sent
@@ -110,7 +110,7 @@ class Exchange:
 
     async def frames(self, app: ASGIApp) -> AsyncGenerator[Frame, None]:
         context = contextvars.copy_context()
-        context.run(current_exchange.set, self)
+        context.run(current_request.set, self)
         task = self._task = asyncio.create_task(self._run(app), context=context)
         _running.add(task)
         task.add_done_callback(_running.discard)

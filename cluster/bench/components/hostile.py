@@ -7,8 +7,8 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from serve.gateway.asked import MAX_BAD_WORDS_BYTES, MAX_N, MAX_SEQUENCES
 from serve.gateway.limits import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_MEMBERS, MAX_VALUES
+from serve.gateway.request_fields import MAX_BAD_WORDS_BYTES, MAX_N, MAX_SEQUENCES
 from serve.protocol.admission import max_text_bytes
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"

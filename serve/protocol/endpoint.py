@@ -1,0 +1,45 @@
+"""How the fleet is reached: the gateways' address and names, and the API key in the environment."""
+
+import ipaddress
+import os
+from dataclasses import dataclass
+
+from configs.schema.keys import Key, digest
+
+API_KEY_VARIABLE = "SPECFLEET_API_KEY"
+VLLM_KEY_VARIABLE = "VLLM_API_KEY"
+GATEWAY_APPLICATION = "gateway"
+GATEWAY_DEPLOYMENT = "Gateway"
+RANDOM_ROUTING = (b"x-specfleet-routing", b"random")
+"""A benchmark sends this header to get a random replica instead of prefix-aware routing."""
+
+
+@dataclass(frozen=True)
+class Listener:
+    """How the gateways listen, on every node."""
+
+    host: str
+    port: int
+    gateways: int = 1
+    tls_cert: str | None = None
+    tls_key: str | None = None
+    allow_anonymous: bool = False
+
+    @property
+    def scheme(self) -> str:
+        return "https" if self.tls_cert else "http"
+
+    @property
+    def may_be_open(self) -> bool:
+        """Whether requests need no key as long as the fleet has none."""
+        return self.allow_anonymous or ipaddress.ip_address(self.host).is_loopback
+
+
+def api_key_from_env() -> str:
+    """The API key, or "". vLLM's variable counts too, so a service that moves here from vLLM stays closed."""
+    return os.environ.get(API_KEY_VARIABLE, "").strip() or os.environ.get(VLLM_KEY_VARIABLE, "").strip()
+
+
+def keys_from_env() -> list[Key]:
+    secret = api_key_from_env()
+    return [Key("default", digest(os.fsencode(secret)))] if secret else []

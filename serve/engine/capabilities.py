@@ -21,13 +21,13 @@ class Capabilities:
     """All drafts in a step must have one length. See `attention_limits`."""
     longest_decode: float
     """With equal drafts, a row of more tokens is taken for a prefill."""
-    lookup: bool
-    """The scheduler can supply a request's draft from its text."""
+    replacements: bool
+    """Another source, such as prompt lookup, may replace the drafter's tokens."""
     catch_up: bool
     """The drafter can skip steps, and read their tokens later."""
     draft_loop: bool
     """Our own loop can run the drafter, after the step."""
-    block: bool
+    drafts_block: bool
     """Drafting takes as long at every K above 0."""
     cuts: bool
     """A confidence head may shorten drafts in the worker."""
@@ -42,29 +42,30 @@ class Capabilities:
         is_asynchronous = bool(config.scheduler_config.async_scheduling)
         # V1 does not order its rows by length, so its worker corrects the host's contexts instead.
         equal_drafts = limits.equal_drafts and is_asynchronous and v2
-        lookup = v2 or not is_asynchronous  # Asynchronous V1 holds a request's latest tokens in no one place.
-        catch_up = lookup and _can_catch_up(config, caches)
+        knows_text = v2 or not is_asynchronous  # Asynchronous V1 has the latest tokens in no one place.
+        catch_up = knows_text and _can_catch_up(config, caches)
         return cls(
             drafts_on_device=v2,
             drafts_after_output=v2 and config.device_config.device_type != "cpu",
             equal_drafts=equal_drafts,
             longest_decode=limits.longest_decode,
-            lookup=lookup,
+            # A sampled draft is verified by the drafter's probabilities, which a replacement lacks.
+            replacements=knows_text and drafter.draft_sample_method == "greedy",
             catch_up=catch_up,
             draft_loop=catch_up and not v2 and _suits_our_loop(config),
             # V2 always runs all of several MTP layers.
-            block=bool(drafter.parallel_drafting or (v2 and drafter.use_multi_module_mtp())),
+            drafts_block=bool(drafter.parallel_drafting or (v2 and drafter.use_multi_module_mtp())),
             cuts=can_cut(config) and not equal_drafts,
             drafter_cache=not drafter.use_gemma4_mtp(),
             reach=_reach(config),
         )
 
 
-def is_pool(config: VllmConfig) -> bool:
+def is_pool_engine(config: VllmConfig) -> bool:
     return STUB_ARCHITECTURE in config.model_config.architectures
 
 
-def is_pooled(config: VllmConfig) -> bool:
+def drafts_in_pool(config: VllmConfig) -> bool:
     """Whether its drafts come from a pool."""
     return POOLED in config.additional_config
 

@@ -1,6 +1,6 @@
 """What the scheduler tells the workers about a step, beyond what vLLM does, and what they answer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -36,6 +36,8 @@ class Instructions:
     drafter_runs: bool = False
     catch_up: Sequence[Span] = ()
     """What the drafter has slept through, and must read first."""
+    host_drafts: Collection[str] = ()
+    """These requests' draft tokens are the scheduler's. V2 otherwise reads only how many there are."""
     lookups: Sequence[Lookup] = ()
     after_output: bool = False
     """The scheduler fetches the drafts itself, once the step's tokens have been handed over."""

@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from serve.engine.capabilities import is_pool
+from serve.engine.capabilities import is_pool_engine
 from serve.engine.cpu import drafter, layers, matmul, sampling
 from serve.engine.workers.worker import FleetWorker
 
@@ -16,7 +16,7 @@ class CpuWorker(FleetWorker, CPUWorker):
             super().load_model(*args, **kwargs)
             return
         # This is an optimisation and not a fix, so `bench`'s baseline, on vLLM's scheduler, does not get it.
-        is_ours = self.scheduler_config.scheduler_cls is not None or is_pool(self.vllm_config)
+        is_ours = self.scheduler_config.scheduler_cls is not None or is_pool_engine(self.vllm_config)
         if is_ours and self.speculative_config and self.speculative_config.uses_draft_model():
             drafter.tune_on_loading(self._proposer, self.parallel_config.world_size)
         with matmul.patched_16_bit_matmul():

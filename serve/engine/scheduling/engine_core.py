@@ -1,4 +1,4 @@
-"""Has vLLM's engine core call the scheduler at its start, after each step, and for the replica."""
+"""Patches `EngineCore` to start the planner, call it after each step and pass on the replica's calls."""
 
 from operator import attrgetter
 

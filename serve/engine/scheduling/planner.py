@@ -7,7 +7,7 @@ in `after_scheduling`, and one that runs after it in `after_step`. The next step
 import time
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -18,7 +18,14 @@ from autoscale.speculation import Controller, Knowledge, Load, Step
 from configs.schema.fleet import K
 from serve.engine.instructions import Instructions, Span, cuts_in, instruct
 from serve.engine.scheduling.stats import DraftStats
-from serve.engine.sources.base import Drafts, Scheduled, SourceContext, may_speculate
+from serve.engine.sources.base import (
+    PLACEHOLDER,
+    Drafts,
+    Scheduled,
+    SourceContext,
+    may_replace_draft,
+    may_speculate,
+)
 from serve.engine.sources.choice import sources_for
 from serve.protocol.reports import SpeculationState
 
@@ -29,7 +36,8 @@ class _InFlight:
     load: Load
     drafts: Drafts
     """Those made within the step."""
-    looked_up: frozenset[str]
+    replaced: frozenset[str]
+    """The requests whose drafts in this step are not the drafter's."""
 
 
 class Planner:
@@ -40,6 +48,7 @@ class Planner:
         self.controller = Controller(range(self._scheduler.num_spec_tokens + 1), traits=self.drafter.traits)
         self._stats = DraftStats(self._scheduler.num_spec_tokens)
         self._lengths: dict[str, int] = {}  # How many of the drafter's tokens each request verifies next.
+        self._replaced: dict[str, list[int]] = {}  # The drafts that are not the drafter's.
         self._in_flight: deque[_InFlight] = deque()
         self._last: _InFlight | None = None
         self._untimed: Drafts | None = None  # Drafting that followed a step's output counts with the next.
@@ -54,6 +63,11 @@ class Planner:
             request.spec_token_ids = request.spec_token_ids[: self._lengths.get(request.request_id, 0)]
         for source in self._sources:
             source.before_scheduling()
+        self._replaced = {}
+        for source in self._sources:
+            for name, tokens in source.replacements().items():
+                if tokens and may_replace_draft(request := self._scheduler.requests[name]):
+                    request.spec_token_ids = self._replaced[name] = tokens[: self._scheduler.num_spec_tokens]
 
     def after_scheduling(self, scheduled: SchedulerOutput) -> None:
         """vLLM has chosen the batch. Tell the workers what to do in its step."""
@@ -64,13 +78,10 @@ class Planner:
             source.after_scheduling(batch)
         drafts = Drafts() if self.drafter.drafts_after_step else self._draft(batch, load)
 
-        instructions = Instructions()
-        for source in self._sources:
-            instructions = source.instruct(scheduled, batch, instructions)
-        instruct(scheduled, instructions)
+        replaced = frozenset(self._replaced.keys() & scheduled.scheduled_spec_decode_tokens.keys())
+        instruct(scheduled, self._instructions(scheduled, batch, replaced))
         scheduled.num_spec_tokens_to_schedule = max(drafts.lengths.values(), default=0)
-        looked_up = frozenset(each.request for each in instructions.lookups)
-        self._in_flight.append(_InFlight(batch, load, drafts, looked_up))
+        self._in_flight.append(_InFlight(batch, load, drafts, replaced))
 
     def observe(self, scheduled: SchedulerOutput, result: ModelRunnerOutput) -> None:
         """Tell the controller what the step accepted, and how long it took."""
@@ -81,9 +92,9 @@ class Planner:
 
         if cuts := cuts_in(result):  # vLLM's own metrics then leave them out too.
             scheduled.num_invalid_spec_tokens = (scheduled.num_invalid_spec_tokens or {}) | cuts
-        # vLLM also counts as invalid the drafts that it never saw because the worker looked them up.
+        # vLLM also counts as invalid the drafts that replaced the drafter's, since it never saw them.
         invalid = scheduled.num_invalid_spec_tokens or {}
-        unverified = {request: n for request, n in invalid.items() if request not in flight.looked_up}
+        unverified = {request: n for request, n in invalid.items() if request not in flight.replaced}
         requests, verified, accepted = [], [], []
         for request in (each.id for each in flight.batch if not each.prefill_tokens):
             row = result.req_id_to_index.get(request)
@@ -99,7 +110,7 @@ class Planner:
             tuple(accepted),
             seconds,
             tuple(requests),
-            looked_up=flight.looked_up,
+            looked_up=flight.replaced,
             caught_up_tokens=timed.read_tokens,
         )
         for source in self._sources:
@@ -159,6 +170,19 @@ class Planner:
         if load.decoding and drafts.k is not None:
             self._stats.steps_by_k[drafts.k] += 1
         return drafts
+
+    def _instructions(
+        self, scheduled: SchedulerOutput, batch: Sequence[Scheduled], replaced: frozenset[str]
+    ) -> Instructions:
+        given = Instructions(
+            host_drafts=[name for name in replaced if self._replaced[name][0] != PLACEHOLDER]
+        )
+        for source in self._sources:
+            given = source.instruct(scheduled, batch, given)
+        if given.threshold and replaced:  # The head's confidences say nothing of another source's tokens.
+            requests = given.threshold.requests - replaced
+            return replace(given, threshold=given.threshold._replace(requests=requests) if requests else None)
+        return given
 
     def _batch(self, scheduled: SchedulerOutput) -> list[Scheduled]:
         new = {each.req_id for each in scheduled.scheduled_new_reqs}

@@ -1,4 +1,4 @@
-"""What the drafters share that run once a step's tokens have left for the clients: our own loop, and a pool.
+"""The base class of drafters that run after a step's tokens have been sent: our drafting loop, and a pool.
 
 Their drafts reach the scheduler as tokens, with the drafter's confidence in each. That needs synchronous
 scheduling.
@@ -63,7 +63,7 @@ class AfterStepSource(DraftSource, ABC):
     def instruct(
         self, step: SchedulerOutput, batch: Sequence[Scheduled], given: Instructions
     ) -> Instructions:
-        return replace(given, after_output=True)
+        return replace(given, after_output=True, host_drafts=list(step.scheduled_spec_decode_tokens))
 
     def observe(self, step: Step, result: ModelRunnerOutput) -> Step:
         """Score each draft against the text, with the tokens that were cut from it."""

@@ -1,6 +1,6 @@
 """What a source of drafts is. To add one, subclass `DraftSource` in a new file, and list it in `choice`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,12 +8,14 @@ from vllm.sampling_params import SamplingType
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import ModelRunnerOutput
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 
 from autoscale.speculation import DrafterTraits, Load, Plan, Step
 from serve.engine.capabilities import Capabilities
 from serve.engine.instructions import Instructions, Span
 from serve.protocol.reports import SpeculationState
+
+PLACEHOLDER = -1  # vLLM's own, for a draft token that only the device knows.
 
 
 @dataclass(frozen=True)
@@ -61,15 +63,23 @@ class DraftSource:
     """
 
     traits = DrafterTraits()
-    """Only the drafter's reach the controller."""
+    """The controller gets only the drafter's traits."""
     drafts_after_step = False
-    """For the drafter: whether `offer` and `draft` come after the step's output, or before the step runs."""
+    """For the drafter: True if `offer` and `draft` come after the step's output, not before the step."""
 
     def __init__(self, context: SourceContext) -> None:
         self.scheduler, self.executor, self.allowed = context.scheduler, context.executor, context.allowed
 
     def before_scheduling(self) -> None:
-        """The last chance to set the running requests' `spec_token_ids`."""
+        """vLLM is about to choose a batch."""
+
+    def replacements(self) -> Mapping[str, list[int]]:
+        """By request, tokens to verify in the coming step in place of the drafter's.
+
+        Under asynchronous scheduling, a request's text on the host lacks the step that is in flight. A source
+        that needs the newest tokens returns `PLACEHOLDER`s, and instructs the worker to fill them in.
+        """
+        return {}
 
     def after_scheduling(self, batch: Sequence[Scheduled]) -> None:
         """The target is about to run this batch."""
@@ -102,6 +112,12 @@ class DraftSource:
 def may_speculate(request: Request) -> bool:
     """Verifying a draft uses up random numbers, so a seeded request's text would change with K."""
     return bool(request.sampling_params.sampling_type != SamplingType.RANDOM_SEED)
+
+
+def may_replace_draft(request: Request) -> bool:
+    """A grammar has checked the drafter's tokens, and would not see a replacement."""
+    is_decoding = request.status == RequestStatus.RUNNING and not request.is_prefill_chunk
+    return is_decoding and not request.use_structured_output and may_speculate(request)
 
 
 def room_for_drafts(request: Request) -> int:

@@ -1,6 +1,6 @@
 """Which sources an engine gets."""
 
-from serve.engine.capabilities import is_pooled, pooled_head
+from serve.engine.capabilities import drafts_in_pool, pooled_head
 from serve.engine.sources.base import DraftSource, SourceContext
 from serve.engine.sources.draft_loop import DraftLoopSource
 from serve.engine.sources.in_step import InStepSource
@@ -13,12 +13,12 @@ from serve.engine.sources.pool_head import PoolHeadSource
 def sources_for(context: SourceContext) -> list[DraftSource]:
     """The drafter, and then the sources that may replace its drafts."""
     drafter = _drafter(context)(context)
-    return [drafter, LookupSource(context)] if context.allowed.lookup else [drafter]
+    return [drafter, LookupSource(context)] if context.allowed.replacements else [drafter]
 
 
 def _drafter(context: SourceContext) -> type[DraftSource]:
     config = context.scheduler.vllm_config
-    if is_pooled(config):
+    if drafts_in_pool(config):
         return PoolHeadSource if pooled_head(config) else PoolModelSource
     if config.speculative_config.method == "ngram":
         return NgramSource

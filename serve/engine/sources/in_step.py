@@ -18,7 +18,9 @@ class InStepSource(DraftSource):
     def __init__(self, context: SourceContext) -> None:
         super().__init__(context)
         allowed = context.allowed
-        self.traits = DrafterTraits(max_passes=1 if allowed.block else None, cuts_in_worker=allowed.cuts)
+        self.traits = DrafterTraits(
+            max_passes=1 if allowed.drafts_block else None, cuts_in_worker=allowed.cuts
+        )
         self._sleep = DrafterSleep(self.scheduler) if allowed.catch_up else None
         self._runs = False
         self._catch_up: Sequence[Span] = ()
@@ -41,7 +43,7 @@ class InStepSource(DraftSource):
         if self._sleep:
             self._wake(self._sleep, batch, drafts)
         drafts.k = max(drafts.lengths.values(), default=0)
-        drafts.passes = min(drafts.k, 1) if self.allowed.block else drafts.k
+        drafts.passes = min(drafts.k, 1) if self.allowed.drafts_block else drafts.k
         # A head must see every position to keep its cache whole, so it runs at K=0 too.
         may_rest = self._sleep or not self.allowed.drafter_cache
         self._runs = drafts.k > 0 if may_rest else self._is_within_reach(batch)

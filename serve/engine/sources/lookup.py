@@ -1,22 +1,22 @@
 """Prompt lookup: a request whose text repeats earlier text gets the earlier continuation as its draft."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
-from vllm.v1.request import RequestStatus
 
 from autoscale.speculation import Load, Plan, Step
 from autoscale.speculation.marginal import MarginalCosts
 from autoscale.speculation.repeats import Repeat, Repeats
 from serve.engine.instructions import Instructions, Lookup
 from serve.engine.sources.base import (
+    PLACEHOLDER,
     Drafts,
     DraftSource,
     Scheduled,
     SourceContext,
-    may_speculate,
+    may_replace_draft,
     room_for_drafts,
 )
 from serve.protocol.reports import SpeculationState
@@ -31,26 +31,24 @@ class LookupSource(DraftSource):
         self._offered: Sequence[str] = ()
         self._length_by_match: Sequence[int] = ()
         self._preferred: set[str] = set()  # The requests for which the plan wanted nothing of the drafter.
-        self._lookups: list[Lookup] = []
+        self._replaced: list[str] = []
 
-    def before_scheduling(self) -> None:
+    def replacements(self) -> Mapping[str, list[int]]:
         """Where drafts must be equal, the drafter has drafted for all, and a repeat takes over its length."""
         self._read_new_text()
-        self._lookups = []
+        found = {}
         for name, repeat in self._repeating.items():
             request, length = self.scheduler.requests[name], self._length(name)
             drafted = len(request.spec_token_ids)
-            if not length or request.status != RequestStatus.RUNNING:
+            if not length or (drafted and name not in self._preferred):
                 continue
-            if drafted and name not in self._preferred:
-                continue
-            if (length := min(drafted or length, room_for_drafts(request))) <= 0:
-                continue
-            if self.allowed.drafts_on_device:  # The host may be a step behind, so the worker copies them.
-                request.spec_token_ids = [-1] * length
+            length = drafted or min(length, room_for_drafts(request))
+            if self.allowed.drafts_on_device:
+                found[name] = [PLACEHOLDER] * length
             else:
-                request.spec_token_ids = repeat.continuation(request.all_token_ids, length)
-            self._lookups.append(Lookup(name, repeat.distance))
+                found[name] = repeat.continuation(request.all_token_ids, length)
+        self._replaced = [name for name, tokens in found.items() if tokens]
+        return found
 
     def offer(self, batch: Sequence[Scheduled], load: Load) -> Load:
         if not self._is_on:
@@ -77,14 +75,9 @@ class LookupSource(DraftSource):
     def instruct(
         self, step: SchedulerOutput, batch: Sequence[Scheduled], given: Instructions
     ) -> Instructions:
-        lookups = [each for each in self._lookups if each.request in step.scheduled_spec_decode_tokens]
-        if not lookups:
-            return given
-        threshold = given.threshold
-        if threshold:  # A lookup has no confidences to be cut by.
-            requests = threshold.requests.difference(each.request for each in lookups)
-            threshold = threshold._replace(requests=requests) if requests else None
-        return replace(given, lookups=lookups, threshold=threshold)
+        scheduled = (name for name in self._replaced if name in step.scheduled_spec_decode_tokens)
+        lookups = [Lookup(name, self._repeating[name].distance) for name in scheduled]
+        return replace(given, lookups=lookups) if lookups else given
 
     def observe(self, step: Step, result: ModelRunnerOutput) -> Step:
         self._has_new_text = True
@@ -104,13 +97,8 @@ class LookupSource(DraftSource):
         if not (self._is_on and self._has_new_text):
             return
         self._has_new_text = False
-        # A grammar has checked the drafter's tokens, and would not see a lookup's.
-        texts = [
-            (request.request_id, request.all_token_ids)
-            for request in self.scheduler.running
-            if not request.is_prefill_chunk and not request.use_structured_output and may_speculate(request)
-        ]
-        self._repeating = self._repeats.follow(texts)
+        eligible = filter(may_replace_draft, self.scheduler.running)
+        self._repeating = self._repeats.follow([(each.request_id, each.all_token_ids) for each in eligible])
 
     def _match(self, request: str) -> int:
         return self._repeating[request].match if request in self._repeating else 0

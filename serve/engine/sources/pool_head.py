@@ -61,7 +61,10 @@ class PoolHeadSource(PoolSource):
         self._sent_until.pop(request, None)
 
     def _followed(self, batch: Sequence[Scheduled]) -> list[Scheduled]:
-        """At an adaptive K=0, a few requests still are. A probe would misjudge a head that had no context."""
+        """The requests whose hidden states go to the pool.
+
+        At an adaptive K=0 a few still do, since a probe would misjudge a head that had no context.
+        """
         batch = [each for each in batch if may_speculate(each.request)]
         if self._settled.k or self._mode != "adaptive":
             return batch if self._settled.k else []

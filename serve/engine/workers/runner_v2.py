@@ -27,8 +27,9 @@ class V2Adapter(RunnerAdapter):
     def begin_step(self, step: Any) -> Any:
         super().begin_step(step)
         instructions = self._instructions
-        if instructions and instructions.after_output and step.scheduled_spec_decode_tokens:
-            self._take_drafts(step.scheduled_spec_decode_tokens)
+        if instructions and instructions.host_drafts:
+            drafts = step.scheduled_spec_decode_tokens
+            self._take_drafts({request: drafts[request] for request in instructions.host_drafts})
         if instructions and instructions.lookups:
             self._copy_lookups(instructions.lookups)
         threshold = instructions and instructions.threshold

@@ -11,7 +11,7 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from autoscale.speculation.marginal import MarginalCosts
 from serve.engine.attention_limits import AttentionLimits
-from serve.engine.capabilities import is_pool, pooled_head, recorded_layers
+from serve.engine.capabilities import is_pool_engine, pooled_head, recorded_layers
 from serve.engine.workers.hidden_states import layers_read_by
 from serve.engine.workers.runner import RunnerAdapter, expose_no_layers
 from serve.engine.workers.runner_v1 import V1Adapter, patch_input_batch
@@ -26,7 +26,7 @@ class FleetWorker(Worker):
         _exit_with_parent()
         patch_input_batch()
         config = self.vllm_config
-        if is_pool(config):
+        if is_pool_engine(config):
             expose_no_layers(self.model_runner)
         super().load_model(*args, **kwargs)
         head = pooled_head(config)

@@ -31,6 +31,7 @@ from serve.engine import attention_limits
 from serve.engine.attention_limits import NO_LIMITS, AttentionLimits
 from serve.engine.instructions import instructions_in
 from serve.engine.options import engine_options
+from serve.engine.sources.base import DraftSource, SourceContext
 from serve.engine.sources.draft_loop import DraftLoopSource
 from tests.heads import BLOCK, SAMPLED_PROMPT, THRESHOLD, A, B, speculation
 
@@ -123,6 +124,32 @@ def with_lookup(driven):
         return driven.generate((7, 12), 18, ["adaptive"], lookup=True)
     finally:
         del driven.scheduler.planner.controller.plan
+
+
+class Oracle(DraftSource):
+    """A whole source of drafts, which knows each answer in advance."""
+
+    def __init__(self, context, texts):
+        super().__init__(context)
+        self.texts = {tuple(text["prompt"]): text["output"] for text in texts}
+
+    def replacements(self):
+        return {
+            each.request_id: self.texts[tuple(each.prompt_token_ids)][done : done + BLOCK]
+            for each in self.scheduler.running
+            if each.num_output_placeholders <= 1  # With drafts in flight, the position is not known.
+            for done in [each.num_output_tokens + each.num_output_placeholders]
+        }
+
+
+def with_a_new_source(driven):
+    planner = driven.scheduler.planner
+    context = SourceContext(driven.scheduler, None, planner.drafter.allowed)
+    planner._sources.append(Oracle(context, driven.generate((7, 12), 18, [0])["texts"]))
+    try:
+        return driven.generate((7, 12), 18, [2])
+    finally:
+        planner._sources.pop()
 
 
 def with_odd_rows(driven, limits):
@@ -254,7 +281,8 @@ def report(root, name):
             "equal_drafts": allowed.equal_drafts,
             "odd": as_if_mla(driven) if driven.asynchronous and "eagle" in name else None,
             "jumping": driven.generate((9, 30, 70), 16, KS),
-            "lookup": with_lookup(driven) if allowed.lookup else None,
+            "lookup": with_lookup(driven) if allowed.replacements else None,
+            "new source": with_a_new_source(driven) if name == "eagle3" else None,
             "adaptive": driven.generate((70,), 5, ["adaptive"]),
         }
         if getattr(driven.drafter, "use_confidence_head", False):

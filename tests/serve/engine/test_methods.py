@@ -118,6 +118,16 @@ def test_lookups_beside_the_drafter_leave_the_output_the_targets_own(report, hea
 
 
 @pytest.mark.engine
+@pytest.mark.parametrize("runner", ["V1", "V2"])
+def test_a_new_source_needs_only_its_own_class(report, heads, runner):
+    run = report("eagle3", runner)["new source"]
+    assert_the_targets_own(heads, "eagle3", run)
+    replaced = [draft for draft in run["drafts"] if draft["looked_up"]]
+    assert max(draft["verified"] for draft in replaced) == BLOCK
+    assert all(draft["accepted"] == draft["verified"] for draft in replaced)
+
+
+@pytest.mark.engine
 def test_dsparks_confidence_in_a_draft_decides_how_much_of_it_is_verified(report, heads):
     run = report("dspark", "V2")["threshold"]
     assert_the_targets_own(heads, "dspark", run)

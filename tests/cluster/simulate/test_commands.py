@@ -19,7 +19,7 @@ from configs.load.loading import load_fleet
 from configs.models.checkpoints import Checkpoint
 from configs.models.model_config import ModelConfig
 from configs.schema.policy import resolve_policy
-from tests.cluster.test_calibration import measured, saved
+from tests.cluster.simulate.test_calibration import measured, saved
 from tests.configs.published import HUB
 
 TWO_MODELS = "models: [{name: chat, extends: qwen3-8b}, {name: batch, extends: qwen3.6-27b}]"

@@ -28,6 +28,8 @@ from serve.state import replica_config
 MAX_ONGOING_REQUESTS = 4 * QUEUE_LIMIT  # A replica bounds its own queue, so Serve holds nothing back.
 DRAIN_S = 600
 
+# The grammar sandbox is a fork of its replica, and uses no gRPC. gRPC's handlers would hang its own forks.
+_NO_GRPC_AFTER_FORK = {"GRPC_ENABLE_FORK_SUPPORT": "0"}
 _QUIET = {"enable_access_log": False}
 # The settings that running replicas can change, and that are therefore left out of a version.
 _LIVE: dict[str, Any] = {
@@ -139,7 +141,7 @@ def _engine_deployment(
 ) -> serve.Deployment:
     startup = replica_config.startup_variables(version) if version else {}
     masking = environment.GPU_MASKING if model.gpus else {}
-    env = environment.REPLICA | startup | masking
+    env = environment.REPLICA | _NO_GRPC_AFTER_FORK | startup | masking
     resources = placement.actor_options(model) | {"runtime_env": {"env_vars": env}}
     defaults = {
         "max_ongoing_requests": MAX_ONGOING_REQUESTS,

@@ -132,7 +132,7 @@ groups:
       - alert: SpecfleetSpeculationLosing
         expr: |
           avg by (model) (
-            specfleet_estimated_gain
+            (specfleet_estimated_gain or specfleet_predicted_gain)
             and on (model, replica) specfleet_k > 0
             and on (model, replica) rate(vllm:generation_tokens_total[2m]) > 0
           ) < 0.95

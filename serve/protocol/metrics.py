@@ -62,12 +62,19 @@ def joined(pages: Iterable[tuple[Mapping[str, str], bytes]]) -> list[Metric]:
     return list(families.values())
 
 
+def _predicted_gain(state: SpeculationState) -> float | None:
+    """A pinned K never times K=0, so only this can show that it loses."""
+    rates = state.tokens_per_s
+    return rates[state.k] / rates[0] if state.k in rates and rates.get(0) else None
+
+
 def speculation_families(state: SpeculationState) -> Iterator[Metric]:
     gauges = {
         "k": (state.k, "Draft tokens per step, as settled on or pinned."),
         "k_pinned": (state.mode != "adaptive", "1 while K is pinned."),
         "accepted_length": (state.accepted_length, "Tokens that a request gains in a step, lately."),
         "estimated_gain": (state.estimated_gain, "Recent throughput over that at K=0, once it is known."),
+        "predicted_gain": (_predicted_gain(state), "The same, as the cost model predicts it."),
         "drafter_useless": (state.drafter_useless, "1 while almost no draft is accepted."),
     }
     for name, (value, meaning) in gauges.items():

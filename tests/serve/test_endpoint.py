@@ -83,7 +83,8 @@ def test_adaptive_k_settles_above_zero_for_one_easy_stream(fleet):
     fleet.ask(COMPLETIONS, **COUNTING, max_tokens=150)
     state = fleet.speculation()
     assert state["k"] > 0
-    assert state["estimated_gain"] > 1
+    assert state["tokens_per_s"][str(state["k"])] > state["tokens_per_s"]["0"]
+    assert state["estimated_gain"] is None or state["estimated_gain"] > 1  # K=0 may not have been timed yet.
     assert state["accepted_length"] > 2
 
 
@@ -311,7 +312,7 @@ def test_metrics_go_by_model_and_replica(ours):
     samples = [sample for sample in ours.samples() if sample.labels.get("replica") == replica["replica"]]
     assert {sample.name for sample in samples} >= {
         "specfleet_accepted_length",
-        "specfleet_estimated_gain",
+        "specfleet_predicted_gain",
         "vllm:time_to_first_token_seconds_bucket",
         "vllm:request_time_per_output_token_seconds_bucket",
         "vllm:num_requests_waiting",

@@ -23,10 +23,11 @@ rows:
       right:
         "{{model}} requests a replica": avg by (model) (vllm:num_requests_running{model=~"$model"})
     - title: Gain
-      about: The controller's estimate of throughput over that at K=0. Below 1, speculation loses.
+      about: Throughput over that at K=0. Below 1, speculation loses. Until K=0 is timed, there is only a prediction.
       queries:
         "{{model}} mean": avg by (model) (specfleet_estimated_gain{model=~"$model"})
         "{{model}} worst replica": min by (model) (specfleet_estimated_gain{model=~"$model"})
+        "{{model}} predicted": avg by (model) (specfleet_predicted_gain{model=~"$model"})
       limits:
         break-even: vector(1)
   - - title: Acceptance by position

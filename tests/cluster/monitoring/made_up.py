@@ -123,7 +123,7 @@ def _replica(now):
     for name, value in {
         "k": now.k,
         "k_pinned": now.pinned,
-        "estimated_gain": now.gain,
+        "predicted_gain" if now.pinned else "estimated_gain": now.gain,
         "drafter_useless": now.useless,
         "pool_connected": now.linked,
         "pool_deadline_misses_total": now.late,

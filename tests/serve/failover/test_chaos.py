@@ -136,9 +136,9 @@ def test_a_key_is_rotated_without_a_restart_and_counted_by_name(fleet, folder):
 
 def test_every_panel_and_rule_has_data_also_at_k_0(fleet):
     with watching(fleet.server.url, key_of("scraper")["x-api-key"]) as prometheus:
-        for k in (3, 0):
+        for k, unknown in ((3, ["specfleet_estimated_gain"]), (0, [])):  # The gain needs steps at K=0.
             with k_held(fleet, k):
-                assert_panels_and_rules(prometheus, lambda: fleet.ask(COMPLETIONS, **SHORT))
+                assert_panels_and_rules(prometheus, lambda: fleet.ask(COMPLETIONS, **SHORT), unknown)
     fleet.set_k(3)
 
 

@@ -122,6 +122,7 @@ def test_greedy_chat_is_plain_vllms(ours, plain, k):
         assert essence(ours.ask(CHAT, **request)) == essence(plain.ask(CHAT, **request))
 
 
+@pytest.mark.long
 def test_k_jumps_mid_stream_and_acceptance_returns(ours, plain):
     request = {**COUNTING, "max_tokens": 185}
     jumps, text, tokens = [(16, 3), (32, 0), (145, 7)], "", 0

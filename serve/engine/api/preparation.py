@@ -2,7 +2,7 @@
 
 vLLM validates on the event loop, which every stream needs, and has one thread to tokenise for all. Here a
 large request waits for its tenant's turn, and does both in a thread of its own. Where the model runs on the
-same cores, a tenant with neighbours then rests, so that its large requests take an eighth of a core.
+same cores, a tenant with neighbours then rests, which leaves most of their time to the model.
 """
 
 import asyncio
@@ -27,7 +27,7 @@ T = TypeVar("T")
 FEW_CONTAINERS = 256
 UNNOTICED_S = 0.05  # Of CPU time.
 NICENESS = 5  # Any nicer, and the thread would keep the interpreter's lock from the event loop for long.
-REST_PER_WORK = 7
+REST_PER_WORK, LONGEST_REST_S = 7, 10.0
 
 _thread: contextvars.ContextVar[ThreadPoolExecutor | None] = contextvars.ContextVar("thread", default=None)
 
@@ -63,7 +63,7 @@ class LargeRequestsTakeTurns:
                 await asyncio.sleep(loop_s)  # Some of the work stays on the loop, so the streams get a turn.
             work_s = time.process_time() - began_s
             if work_s > UNNOTICED_S and current_platform.is_cpu() and self._tenants.has_neighbour(tenant):
-                self._turns.rest(tenant, REST_PER_WORK * work_s)
+                self._turns.rest(tenant, min(REST_PER_WORK * work_s, LONGEST_REST_S))
         await answering
 
 

@@ -25,6 +25,7 @@ pytestmark = pytest.mark.engine
 SHORT = COMPLETIONS, {"prompt": "once upon", "max_tokens": 8, "temperature": 0, "stream": True}
 SHORT[1]["stream_options"] = {"include_usage": True}
 HUGE_REGEX = {"regex": "(.{0,9}a?b)" * 200_000}
+ALWAYS = {(RESPONSES, "empty objects"), (RESPONSES, "32 MiB of objects"), (CHAT, "a bad last message")}
 
 
 @pytest.fixture(scope="module")
@@ -55,9 +56,16 @@ def watched_by(neighbour):
     assert max(sizes) - before < 1 << 30
 
 
-@pytest.mark.parametrize(
-    "hostile", hostile_requests(TINY_CONTEXT), ids=lambda each: f"{each.path} {each.name}"
-)
+def case(hostile):
+    """Requests that take seconds to validate are sent to one route, and to the others only in a long run."""
+    is_slow = any(word in hostile.name for word in ("message", "objects", "such prompts", "2,048"))
+    is_long = is_slow and (hostile.path, hostile.name) not in ALWAYS
+    return pytest.param(
+        hostile, id=f"{hostile.path} {hostile.name}", marks=pytest.mark.long if is_long else ()
+    )
+
+
+@pytest.mark.parametrize("hostile", [case(each) for each in hostile_requests(TINY_CONTEXT)])
 def test_a_costly_request_gets_its_answer_and_leaves_a_neighbour_whole(engine, neighbour, hostile):
     with watched_by(neighbour):
         answer = engine.http.post(hostile.path, content=hostile.body(engine.model))

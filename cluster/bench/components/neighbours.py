@@ -14,6 +14,7 @@ import psutil
 from cluster.bench.components.hostile import Hostile, hostile_requests
 from cluster.bench.figures import Spread
 from cluster.bench.scenario import Phase
+from cluster.bench.servers import ServerProcess
 from cluster.bench.traffic import Endpoint, ask, session
 from cluster.bench.workloads import load_prompts
 from configs.errors import UserError
@@ -33,6 +34,8 @@ class Disturbance:
     """The neighbour's."""
     growth_bytes: int
     """The host's highest use of memory, over its use before the first costly request."""
+    replica_growth_bytes: int
+    """The same for the replica and its engine alone."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,26 @@ class TwoKeys:
         return keys
 
 
-async def measure_neighbours(endpoint: Endpoint, keys: TwoKeys, phase: Phase, repeats: int) -> Neighbours:
+class Memory:
+    def __init__(self, server: ServerProcess) -> None:
+        engine = next(each for each in server.processes() if each.name().startswith("VLLM::EngineCor"))
+        self._replica = [engine.parent(), engine, *engine.children()]
+        self._before = self._bytes()
+
+    def growth(self) -> tuple[int, int]:
+        host, replica = self._bytes()
+        return host - self._before[0], replica - self._before[1]
+
+    def _bytes(self) -> tuple[int, int]:
+        """The whole host's but for ours, and the replica's."""
+        host = psutil.virtual_memory()
+        others = host.total - host.available - psutil.Process().memory_info().rss
+        return others, sum(process.memory_info().rss for process in self._replica)
+
+
+async def measure_neighbours(
+    endpoint: Endpoint, keys: TwoKeys, phase: Phase, repeats: int, server: ServerProcess
+) -> Neighbours:
     """Each costly request is sent again and again, until `repeats` streams have run beside it."""
     hostile, neighbour = (
         replace(endpoint, headers={"authorization": f"Bearer {key}"})
@@ -66,7 +88,7 @@ async def measure_neighbours(endpoint: Endpoint, keys: TwoKeys, phase: Phase, re
         async def stream_s() -> float:
             return (await ask(http, neighbour, phase, prompt)).total_s
 
-        async def beside(request: Hostile, before_bytes: int) -> Disturbance:
+        async def beside(request: Hostile, memory: Memory) -> Disturbance:
             body = request.body(endpoint.model)
             statuses: set[int] = set()
             times: list[float] = []
@@ -81,36 +103,30 @@ async def measure_neighbours(endpoint: Endpoint, keys: TwoKeys, phase: Phase, re
 
             sending = asyncio.create_task(keep_sending())
             name = f"{request.path}: {request.name}"
-            growth_bytes = await _within_caps(name, asyncio.gather(sending, keep_streaming()), before_bytes)
-            return Disturbance(name, sorted(statuses), Spread.of(times), growth_bytes)
+            growth = await _within_caps(name, asyncio.gather(sending, keep_streaming()), memory)
+            return Disturbance(name, sorted(statuses), Spread.of(times), *growth)
 
         for _ in range(repeats):  # Warms the engine and its cache.
             await stream_s()
         requests = hostile_requests(await _max_model_len(http, neighbour))
-        alone, disturbances, before_bytes = [], [], _others_bytes()
+        alone, disturbances, memory = [], [], Memory(server)
         for request in requests:
             alone.append(await stream_s())
-            disturbances.append(await beside(request, before_bytes))
+            disturbances.append(await beside(request, memory))
     return Neighbours(Spread.of(alone), disturbances)
 
 
-async def _within_caps(name: str, work: asyncio.Future[Any], before_bytes: int) -> int:
-    """Waits for the work, and returns the most that memory grew."""
-    loop, growth_bytes = asyncio.get_running_loop(), 0
+async def _within_caps(name: str, work: asyncio.Future[Any], memory: Memory) -> tuple[int, int]:
+    """Waits for the work, and returns the most that the host's memory grew, and the replica's."""
+    loop, host_bytes, replica_bytes = asyncio.get_running_loop(), 0, 0
     deadline = loop.time() + TIME_CAP_S
     while not (await asyncio.wait([work], timeout=SAMPLE_PERIOD_S))[0]:
-        growth_bytes = max(growth_bytes, _others_bytes() - before_bytes)
-        if growth_bytes > MEMORY_CAP_BYTES or loop.time() > deadline:
+        host_bytes, replica_bytes = map(max, (host_bytes, replica_bytes), memory.growth())
+        if host_bytes > MEMORY_CAP_BYTES or loop.time() > deadline:
             work.cancel()
             raise UserError(f"{name} passed the cap of {MEMORY_CAP_BYTES >> 30} GiB or {TIME_CAP_S} s")
     work.result()
-    return growth_bytes
-
-
-def _others_bytes() -> int:
-    """The whole host's, but for ours. Adding up the fleet's processes would take a core from them."""
-    memory = psutil.virtual_memory()
-    return int(memory.total - memory.available - psutil.Process().memory_info().rss)
+    return host_bytes, replica_bytes
 
 
 async def _status(http: aiohttp.ClientSession, endpoint: Endpoint, path: str, body: bytes) -> int:

@@ -101,7 +101,9 @@ def neighbours(subject: BenchSubject, phase: Phase, repeats: int, output: Output
     with tempfile.TemporaryDirectory() as folder, owning_descendants():
         keys = TwoKeys.written_to(file := Path(folder, "keys.yaml"))
         with fleet_server(Fleet(models=[model]), "--keys", str(file)) as server:
-            result = asyncio.run(measure_neighbours(Endpoint(server.url, model.name), keys, phase, repeats))
+            result = asyncio.run(
+                measure_neighbours(Endpoint(server.url, model.name), keys, phase, repeats, server)
+            )
     output.show("neighbours", result, lambda: tables.show_neighbours(result))
 
 

@@ -74,6 +74,7 @@ def show_neighbours(result: Neighbours) -> None:
             f"{each.stream_s:.2f}",
             f"{each.stream_s.high / usual_s:.1f}",
             f"{each.growth_bytes / GIB:.2f}",
+            f"{each.replica_growth_bytes / GIB:.2f}",
         )
         for each in result.disturbances
     )
@@ -83,9 +84,10 @@ def show_neighbours(result: Neighbours) -> None:
             "status",
             "a short stream, s\nmedian (range)",
             "slowest,\nto usual",
-            "growth,\nGiB",
+            "host grows,\nGiB",
+            "replica,\nGiB",
         ),
-        (("nothing", "", f"{result.alone_s:.2f}", "", ""), *rows),
+        (("nothing", "", f"{result.alone_s:.2f}", "", "", ""), *rows),
     )
 
 

@@ -6,11 +6,13 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 from serve.engine.capabilities import is_pool_engine
 from serve.engine.cpu import drafter, layers, matmul, sampling
+from serve.engine.cpu.spinning import Spinning
 from serve.engine.workers.worker import FleetWorker
 
 
 class CpuWorker(FleetWorker, CPUWorker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
+        self._spinning = Spinning()
         sampling.patch_rejection_sampler()
         if not self.model_config.enforce_eager:  # The compiler cannot trace what follows.
             super().load_model(*args, **kwargs)
@@ -33,6 +35,12 @@ class CpuWorker(FleetWorker, CPUWorker):
     @property
     def _proposer(self) -> Any:
         return self.model_runner.speculator if self.use_v2_model_runner else self.model_runner.drafter
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        if not scheduler_output.num_scheduled_tokens:
+            return super().execute_model(scheduler_output)
+        with self._spinning.watching_a_step():
+            return super().execute_model(scheduler_output)
 
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
         if self.use_v2_model_runner:

@@ -16,7 +16,7 @@ UNWANTED = torchaudio torchcodec torchvision triton
 # $(call pins,a|b,LOCK) prints those packages' entries, and $(call pins,a|b,LOCK,!) all the others.
 pins = awk '/^[a-z]/ { named = /^($(1))==/ } $(3)named' $(2)
 
-.PHONY: install install-train serve test test-all test-large test-small test-models lint lock
+.PHONY: install install-train serve test test-all test-large test-small test-models rehearse lint lock
 
 ifdef PACKAGE
 install: $(VENV)/.locked
@@ -45,6 +45,9 @@ test-small: test-models
 
 test-models: $(VENV)/.editable $(VENV)/.dev $(VENV)/.train
 	"$(BIN)/python" -m tests.models
+
+rehearse: $(VENV)/.editable
+	@"$(BIN)/python" -m tests.rehearsal $(RECIPES)
 
 lint: $(VENV)/.editable $(VENV)/.dev
 	"$(BIN)/ruff" check .

@@ -9,6 +9,7 @@ pytest.register_assert_rewrite("tests.endpoint", "tests.parity")
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, (str(Path(__file__).with_name("quick_start")), os.environ.get("PYTHONPATH")))
 )
+os.environ.setdefault("SPECFLEET_PROFILE_SECONDS", "0")  # It would add 20 s to the start of each fleet.
 
 
 @pytest.fixture(scope="session")

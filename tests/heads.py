@@ -11,7 +11,6 @@ from tests.models import TINY_CONTEXT
 A, B, MASK = 64, 65, 254
 BLOCK = 4
 SAMPLED_PROMPT = [10, 20, 30]
-THRESHOLD = 0.4  # DSpark's random confidences fall on both sides of it.
 WIDTH, VOCABULARY, RANK = 128, 256, 16
 SHAPE = {
     "vocab_size": VOCABULARY,
@@ -26,6 +25,7 @@ SHAPE = {
     "bos_token_id": None,
     "eos_token_id": 255,
 }
+CANDIDATE_HEADS = {"dflash2": "selector", "lilicorr": "correlator"}  # Both are `method: dflash`, on V2.
 # Each method's target and drafter. vLLM lets a path that holds a method's name overrule `method`.
 FOLDERS = {
     "mtp": ("mimo", None),
@@ -138,6 +138,10 @@ def _blocks():
     taps = {"mask_token_id": MASK, "target_layer_ids": [0, 2]}
     yield "dflash", config | {"block_size": BLOCK + 1, "dflash_config": taps}, weights
 
+    for name, architecture, options, own in _candidate_heads():
+        more = {"architectures": [architecture], "block_size": BLOCK + 1, "dflash_config": taps | options}
+        yield name, config | more, weights | own
+
     config = config | taps | {"architectures": ["Qwen3DSparkModel"], "block_size": BLOCK, "markov_rank": RANK}
     heads = {
         "markov_head.markov_w1.weight": _random(VOCABULARY, RANK),
@@ -146,6 +150,43 @@ def _blocks():
         "confidence_head.proj.bias": 1 + 0 * _random(1),
     }
     yield "dspark", config | {"enable_confidence_head": True}, weights | heads
+
+
+def _candidate_heads():
+    """What DFlash2 and LiLiCorr add to DFlash. Each chooses among a few candidates for every position."""
+    taps, group = 2, 16
+    weights = {
+        f"candidate_selector.{side}_codebook": _random(VOCABULARY, RANK)
+        for side in ("predecessor", "successor")
+    }
+    weights["candidate_selector.hidden_projection.weight"] = _random(RANK, WIDTH)
+    for name in (f"layers.{layer}.{part}_conv" for layer in range(2) for part in ("attention", "mlp")):
+        weights[f"{name}.base_kernel"] = 0.5 + _random(2, taps, WIDTH)
+        weights[f"{name}.kernel_projection.weight"] = 0.1 * _random(2 * taps * WIDTH // group, WIDTH)
+    options = {"conv_kernel_size": taps, "conv_group_size": group, "selector_rank": RANK, "selector_top_k": 2}
+    yield "selector", "DFlash2DraftModel", options, weights
+
+    linear = {
+        "pass_hidden_proj": (WIDTH, WIDTH),
+        "context_proj": (WIDTH, WIDTH),
+        "factor_input_proj": (WIDTH, 3 * WIDTH),
+    }
+    linear |= {"feature_mlp.up_proj": (WIDTH, 5), "feature_mlp.down_proj": (WIDTH, WIDTH)}
+    linear |= dict.fromkeys(("out_head", "in_head", "anchor_out_head"), (RANK, WIDTH))
+    shapes = {f"{name}.weight": shape for name, shape in linear.items()}
+    shapes |= {f"{name}.bias": shape[:1] for name, shape in linear.items()}
+    shapes |= {"feature_norm.weight": (5,), "feature_norm.bias": (5,), "same_slot_bias": (4,)}
+    shapes |= {"slot_embedding": (1, 1, BLOCK, 1, WIDTH), "rank_embedding": (1, 1, 1, 2, WIDTH)}
+    shapes["relative_slot_bias"] = (4, 2 * BLOCK + 1)
+    weights = {name: _random(*shape) for name, shape in shapes.items()} | _norms("output_norm", "anchor_norm")
+    options = {"hidden_size": 0, "candidate_topk": 2, "num_heads": 4, "mlp_ratio": 1, "num_layers": 0}
+    options |= {"factor_dim": RANK, "vector_eps": 1e-6, "logit_scale": 1.0}
+    yield (
+        "correlator",
+        "LiLiCorrDraftModel",
+        {f"lilicorr_{name}": value for name, value in options.items()},
+        {f"lilicorr.{name}": weight for name, weight in weights.items()},
+    )
 
 
 def _mimo():

@@ -5,15 +5,17 @@ forecasts each K from those, chooses one, and may probe another. `plan` hands ou
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from autoscale.speculation import cutoffs
 from autoscale.speculation.acceptance import TEST_DRAFTS
-from autoscale.speculation.cost import StepCost, Work
+from autoscale.speculation.arrivals import Arrivals
+from autoscale.speculation.cost import StepCost, Timing, Work
 from autoscale.speculation.forecast import Forecast, Option, forecast_options
 from autoscale.speculation.gain import GainMeter
+from autoscale.speculation.graphs import Graphs
 from autoscale.speculation.history import MAX_PENDING_STEPS, DraftHistory
 from autoscale.speculation.marginal import MarginalCosts
 from autoscale.speculation.messages import DrafterTraits, Explanation, Knowledge, Load, Plan, Reason, Step
@@ -33,7 +35,11 @@ class Controller:
     """Learns acceptance and step cost from `observe`, and answers `plan`. It has no clock and does no I/O."""
 
     def __init__(
-        self, choices: Iterable[int] = (0, 1, 2, 3, 5, 7), seed: int = 0, traits: DrafterTraits | None = None
+        self,
+        choices: Iterable[int] = (0, 1, 2, 3, 5, 7),
+        seed: int = 0,
+        traits: DrafterTraits | None = None,
+        graphs: Graphs | None = None,
     ) -> None:
         self.choices = tuple(sorted(set(choices)))
         if not self.choices or self.choices[0] < 0 or self.choices[-1] > LONGEST_DRAFT:
@@ -46,8 +52,9 @@ class Controller:
 
         self._history = DraftHistory(self._max_k)
         self._acceptance = self._history.by_position
-        self._cost = StepCost(self._max_k, self._max_passes)
+        self._cost = StepCost(self._max_k, self._max_passes, graphs)
         self._gain = GainMeter()
+        self._arrivals = Arrivals()
         self._prober = Prober(seed)
         self._steady_passes = self._steady_steps = 0
         self._test_steps = TEST_DRAFTS  # Ends the test for a useless drafter even if no draft arrives.
@@ -59,7 +66,8 @@ class Controller:
         self._probe: list[Option] = []  # One entry for each step that is left of it.
         self._lookup = _NO_LOOKUP
         self._costs: MarginalCosts | None = None
-        self._threshold = self._wait_s = 0.0
+        self._wait_s = 0.0
+        self._keeps_equal = False
 
     def plan(self, load: Load) -> Plan:
         self._last = self._plan(load) if load.draftable else _IDLE
@@ -69,18 +77,12 @@ class Controller:
         return self.plan(load).k
 
     def observe(self, step: Step) -> None:
-        work = Work(
-            requests=len(step.verified),
-            passes=min(step.drafted, self._max_passes),
-            longest=min(max(set(step.verified), default=0), self._max_k),
-            draft_tokens=sum(step.verified),
-            context_tokens=step.load.context_tokens,
-            prefill_tokens=step.load.prefill_tokens,
-            caught_up_tokens=step.caught_up_tokens,
-        )
+        work = self._work(step)
+        accepted = sum(step.accepted)
+        self._arrivals.record_step(work.requests + accepted, work.prefill_tokens)
         is_timed = 0 < step.seconds < math.inf
         if is_timed and self._cost.ready:
-            self._gain.record(work, sum(step.accepted), step.seconds)
+            self._gain.record(work, accepted, step.seconds)
         if not step.verified:
             return
         if not self._is_sampled(step):
@@ -93,8 +95,26 @@ class Controller:
         else:
             self._history.record_verified(step)
 
+    def calibrate(self, steps: Sequence[Step]) -> None:
+        """Learn what steps cost from a profile. Its texts are made up, so its acceptance is ignored."""
+        timings = []
+        for step in (step for step in steps if step.verified and 0 < step.seconds < math.inf):
+            work = self._work(step)
+            self._gain.count_if_plain(work)
+            timings.append(Timing(work, step.seconds))
+            if 0 < step.drafting_seconds < step.seconds:
+                timings.append(Timing(work.without_drafting(), step.seconds - step.drafting_seconds))
+        if timings:
+            self._cost.calibrate(timings)
+            self._steps_to_review = 0
+
+    def step_s(self, batch: int, k: int) -> float:
+        """The predicted time of a decoding step with no context."""
+        return float(self._cost.predict([Work(batch, k, k, batch * k, 0)])[0][0])
+
     def forget(self, request_id: str) -> None:
         self._history.by_request.forget(request_id)
+        self._arrivals.record_end()
 
     def pin(self, k: int | None) -> None:
         """Hold K at a value, or free it with None. Learning goes on."""
@@ -133,11 +153,23 @@ class Controller:
         )
 
     def adopt(self, knowledge: Knowledge) -> None:
-        """Start from what another replica has learned. Knowledge that does not fit is ignored."""
+        """Start from what another replica has learned, unless it does not fit or was measured here."""
         if tuple(knowledge.choices) == self.choices:
             self._acceptance.state.adopt(knowledge.acceptance)
-            self._cost.state.adopt(knowledge.cost)
+            if not self._cost.ready:
+                self._cost.state.adopt(knowledge.cost)
             self._steps_to_review = 0
+
+    def _work(self, step: Step) -> Work:
+        return Work(
+            requests=len(step.verified),
+            passes=min(step.drafted, self._max_passes),
+            longest=min(max(set(step.verified), default=0), self._max_k),
+            draft_tokens=sum(step.verified),
+            context_tokens=step.load.context_tokens,
+            prefill_tokens=step.load.prefill_tokens,
+            caught_up_tokens=step.caught_up_tokens,
+        )
 
     def _plan(self, load: Load) -> Plan:
         if self._forecast is None or self._steps_to_review <= 0 or _has_moved(self._forecast.load, load):
@@ -153,18 +185,21 @@ class Controller:
 
         lengths = self._forecast.lengths(option, load)
         lookup = self._lookup if load.matches and self._pinned is None else _NO_LOOKUP
+        if self._keeps_equal and option.k != self._best.k:
+            lookup = _NO_LOOKUP  # Its lengths are another K's.
         if option.k and any(lookup.beats_drafter) and not self._acceptance.undecided:
             lengths = lookup.left_to_drafter(lengths, load.matches)
         k = option.k if option.k in lengths else max(lengths)
+        is_equal = self._keeps_equal and not option.trimmed
 
         # A pinned K and a probe are never cut, so that they show what that K does.
         if reason is not Reason.BEST or not option.k:
-            return Plan(k, lengths, reason, lookup.lengths, wait_s=self._wait_s)
+            return Plan(k, lengths, reason, lookup.lengths, None, self._wait_s, is_equal)
         if not k:
             return Plan(0, lengths, Reason.LOOKUP, lookup.lengths)
         if self._costs:  # The costs end each draft, so raise K to the maximum. Trimmed requests stay so.
             k, lengths = self._max_k, tuple(bytes(lengths).replace(bytes([k]), bytes([self._max_k])))
-        return Plan(k, lengths, reason, lookup.lengths, self._costs, self._threshold, self._wait_s)
+        return Plan(k, lengths, reason, lookup.lengths, self._costs, self._wait_s, self._keeps_equal)
 
     def _review(self, load: Load) -> Forecast:
         """Forecast every option, choose the best, and decide whether to probe another first."""
@@ -174,7 +209,7 @@ class Controller:
         may_trim = self._max_k and not load.equal_drafts
         relative = by_request.relative(load.requests) if load.requests and may_trim else None
         ks = sorted({0, self._pinned or 0, *self.choices})
-        forecast = forecast_options(load, ks, self._acceptance, relative, self._cost)
+        forecast = forecast_options(load, ks, self._acceptance, relative, self._cost, self._arrivals)
 
         asleep = Work(max(load.decoding, 1), 0, 0, 0, load.context_tokens)
         wake_s = self._cost.catch_up_s(asleep, load.backlog_tokens)
@@ -203,14 +238,14 @@ class Controller:
 
     def _set_cutoffs(self, forecast: Forecast) -> None:
         best, cost, traits = self._best, self._cost, self._traits
+        self._keeps_equal = cutoffs.keeps_equal(forecast, best, cost)
         if forecast.load.matches and self._max_k:
-            self._lookup = cutoffs.lookup_cutoffs(forecast, best, self._max_k, cost)
-        if traits.scores_tokens:
+            self._lookup = cutoffs.lookup_cutoffs(forecast, best, self._max_k, cost, self._keeps_equal)
+        self._costs = None
+        if traits.scores_tokens and not self._keeps_equal:
             self._costs = cutoffs.marginal_costs(
                 forecast, best, self._max_k, cost, self._history.by_confidence
             )
-        if traits.cuts_in_worker:
-            self._threshold = cutoffs.cut_threshold(forecast, best, cost)
         if traits.is_remote:
             shortest = Option(next(filter(None, self.choices), 0))
             option = Option(self._pinned) if self._pinned else best if best.k else shortest
@@ -226,7 +261,9 @@ class Controller:
             needed = self._gain.read(self._cost).needs_timing
             return [Option(0)] * self._prober.time_k_0(forecast, best, needed)
         ks = self.choices
-        if self._traits.scores_tokens:  # Its lengths come from the costs, so it is only turned on or off.
+        if (
+            self._traits.scores_tokens and not self._keeps_equal
+        ):  # Its lengths come from the costs, so it is only turned on or off.
             ks = ks[:1] if best.k else ks[:2]
         noise = self._cost.noise
         probe = self._prober.pick(forecast, best, ks, noise, wake_s, acceptance.undecided, acceptance.useless)
@@ -255,7 +292,7 @@ class Controller:
             return "At this load, drafts are not expected to save more time than they cost."
         trimmed = ", with shorter drafts for hard requests," if best.trimmed else ""
         sentence = f"K={best.k}{trimmed} is expected to be the fastest at this load."
-        if self._traits.scores_tokens:
+        if self._costs:
             return f"{sentence} Each draft is longer or shorter than that, by the drafter's confidence."
         return sentence
 

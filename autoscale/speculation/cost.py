@@ -2,6 +2,9 @@
 
     log seconds = pace + log(1 + sum of weight * amount of work) + corrections
 
+Outside full graphs the host may take longer to launch a step than the device to run it, and then its time
+counts instead. That time is nearly fixed, so it is learned as one number for each kind of `Launch`.
+
 The sum lets what is learned at one batch size and K predict all others. The corrections, by token count, by K
 and for unequal lengths, capture what is not linear, such as padding to a graph's size. The pace is the log
 time of an empty step, and follows a machine whose speed drifts.
@@ -17,6 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from autoscale.speculation.graphs import Graphs, Launch
 from autoscale.speculation.kalman import Floats, KalmanState
 
 
@@ -32,10 +36,17 @@ class Work(NamedTuple):
     prefill_tokens: int = 0
     caught_up_tokens: int = 0
 
-    def amounts(self, knee: float = math.inf) -> tuple[float, ...]:
+    @property
+    def is_equal(self) -> bool:
+        return self.draft_tokens == self.requests * self.longest
+
+    def without_drafting(self) -> "Work":
+        return self._replace(passes=0, caught_up_tokens=0)
+
+    def amounts(self, knee: float = math.inf, padding: int = 0) -> tuple[float, ...]:
         """In the order of `PRIOR_WEIGHTS`. Beyond `knee` tokens, a step is compute-bound."""
         requests, passes, longest, drafts, context, prefill, caught_up = self
-        tokens = requests + drafts
+        tokens = requests + drafts + padding
         return (
             prefill,
             tokens,
@@ -51,13 +62,23 @@ class Work(NamedTuple):
         )
 
 
+class Timing(NamedTuple):
+    work: Work
+    seconds: float
+
+
 # The prior cost of each kind of work, as a share of an empty step's. Real engines differ widely from it.
 PRIOR_WEIGHTS = (0.02, 0.03, 0.003, 1e-5, 0.12, 0.003, 0.06, 0.04, 0.003, 0.12, 0.008)
 WEIGHT_SPREAD = 1.3  # Like every spread here, a standard deviation of a logarithm.
 SMOOTH_SPREAD, STAIR_SPREAD = 0.15, 0.05  # By token count: smooth, and from knot to knot.
 DRAFTING_SPREAD = 0.08  # Shared by every K above 0.
 TREND_SPREAD, K_SPREAD = 0.025, 0.03  # From one K to the next, and for each alone.
-UNEQUAL_SPREAD = 0.15  # A batch of unequal lengths may fall off the engine's captured graphs.
+UNEQUAL_SPREAD = 0.15  # A batch of unequal lengths may get slower kernels.
+SHARPNESS = 8  # Of the smooth maximum of the host's time and the device's.
+PROFILE_NOISE, PROFILE_ROUNDS = 0.08, 30
+PROFILE_VARIANCE = (
+    0.02  # The share of the prior's variance that a profile leaves, since its texts are made up.
+)
 KNOTS, KNOTS_PER_DOUBLING = 27, 2
 WEIGHT_MEMORY_STEPS, CORRECTION_MEMORY_STEPS = 200_000, 6000
 CHANGE_AGE_STEPS = 2000  # When costs change suddenly, the estimates are aged by this much.
@@ -69,14 +90,16 @@ REQUESTS_PER_SKIP, MOST_SKIPPED = 64, 4  # A large batch's times vary less than 
 # Where each number is in the state. Corrections by passes, then by longest draft, come last.
 PACE, PREFILL, TOKENS, PASSES, ROWS, CAUGHT_UP, BEYOND_KNEE = 0, 1, 2, 5, 6, 9, 11
 WEIGHTS = slice(PREFILL, PREFILL + len(PRIOR_WEIGHTS))
-UNEQUAL = WEIGHTS.stop
+HOST = WEIGHTS.stop
+UNEQUAL = HOST + Launch.FULL
 BY_TOKENS = UNEQUAL + 1
 BY_PASSES = BY_TOKENS + KNOTS
 
 
 class StepCost:
-    def __init__(self, max_k: int, max_passes: int) -> None:
+    def __init__(self, max_k: int, max_passes: int, graphs: Graphs | None = None) -> None:
         """Passes beyond `max_passes` cost nothing more."""
+        self.graphs = graphs or Graphs()
         self._max_passes = max_passes
         self._by_longest = BY_PASSES + max_k + 1
         size = self._by_longest + max_k + 1
@@ -104,6 +127,19 @@ class StepCost:
         logs, slopes = self._linearise(works)
         return np.exp(logs), self.state.covariance_of(slopes)
 
+    def launch(self, work: Work) -> tuple[Launch, int]:
+        """How the step is launched, and its padding. An engine without graphs has none to fall out of."""
+        if not self.graphs:
+            return Launch.FULL, 0
+        tokens, k = work.requests + work.draft_tokens + work.prefill_tokens, work.longest
+        launch, padded = self.graphs.dispatch(tokens, k if work.is_equal else None, work.prefill_tokens > 0)
+        return launch, padded - tokens
+
+    @property
+    def prefill_s(self) -> float:
+        """What it takes the device to prefill one more token."""
+        return math.exp(self.state.mean[PACE] + self.state.mean[PREFILL])
+
     @property
     def read_s(self) -> float:
         """What it takes the drafter to read one more token."""
@@ -121,6 +157,24 @@ class StepCost:
             return 0.0
         (before, after), _ = self._linearise([asleep, asleep._replace(caught_up_tokens=backlog_tokens)])
         return math.exp(after) - math.exp(before)
+
+    def calibrate(self, timings: Sequence[Timing]) -> None:
+        """Start afresh from a profile. Unlike `record`, it fits all steps at once."""
+        works, measured = [each.work for each in timings], np.log([each.seconds for each in timings])
+        prior = _prior(self._drafting)
+        prior.mean[PACE] = np.median(measured - self._linearise(works, prior.mean)[0])
+        mean = prior.mean
+        for _ in range(PROFILE_ROUNDS):  # Gauss-Newton, in half steps.
+            logs, slopes = self._linearise(works, mean)
+            errors = measured - logs
+            variances = PROFILE_NOISE**2 + (slopes[:, PREFILL] / 2) ** 2
+            fitted = KalmanState(prior.mean.copy(), prior.covariance, prior.memory_steps)
+            noises = np.array(list(map(_heavy_tailed, variances, errors)))
+            fitted.update_many(slopes, errors + slopes @ (mean - prior.mean), noises)
+            mean = (mean + fitted.mean) / 2
+        fitted.covariance += PROFILE_VARIANCE * prior.covariance
+        self.state, self._steps = fitted, WARM_UP_STEPS
+        self.noise = min(max(1.5 * float(np.median(abs(errors))), PROFILE_NOISE / 2), 0.5)
 
     def record(self, work: Work, seconds: float, drafting_seconds: float = 0.0) -> None:
         """`drafting_seconds` is the drafter's part of `seconds`, where that is known."""
@@ -142,7 +196,7 @@ class StepCost:
 
     def _fit_target_alone(self, work: Work, target_seconds: float) -> None:
         """Fit the target's time alone too. The step is already counted in the noise and the bias."""
-        (log,), (slope,) = self._linearise([work._replace(passes=0, caught_up_tokens=0)])
+        (log,), (slope,) = self._linearise([work.without_drafting()])
         error = _bounded(math.log(target_seconds) - log)
         noise = self._variance(slope)
         self.state.update(slope, error, _heavy_tailed(noise, error))
@@ -182,25 +236,27 @@ class StepCost:
         for index in BY_PASSES + work.passes, self._by_longest + work.longest:
             covariance[index, index] += variance / 8
 
-    def _linearise(self, works: Sequence[Work]) -> tuple[list[float], Floats]:
+    def _linearise(self, works: Sequence[Work], mean: Floats | None = None) -> tuple[list[float], Floats]:
         """Each work's log seconds, and the gradient of that with respect to the state."""
-        state = self.state.mean.tolist()
+        state = (self.state.mean if mean is None else mean).tolist()
         weights = list(map(math.exp, state[WEIGHTS]))
         logs, slopes = [], np.zeros((len(works), len(state)))
         for work, slope in zip(works, slopes, strict=True):
             if work.passes > self._max_passes:
                 work = work._replace(passes=self._max_passes)
-            parts = list(map(mul, weights, work.amounts(knee=1 / weights[0])))
+            launch, padding = self.launch(work)
+            parts = list(map(mul, weights, work.amounts(1 / weights[0], padding)))
             total = 1 + sum(parts)
             slope[WEIGHTS] = [part / total for part in parts]
-            place = min(KNOTS_PER_DOUBLING * math.log2(work.requests + work.draft_tokens), KNOTS - 1.001)
+            place = min(
+                KNOTS_PER_DOUBLING * math.log2(work.requests + work.draft_tokens + padding), KNOTS - 1.001
+            )
             knot, past = BY_TOKENS + int(place), place % 1
             decode = 1 - parts[0] / total
-            is_equal = work.draft_tokens == work.requests * work.longest
             log = math.log(total)
             for index, share in (
                 (PACE, 1.0),
-                (UNEQUAL, 0.0 if is_equal else decode),
+                (UNEQUAL, 0.0 if work.is_equal else decode),
                 (knot, decode * (1 - past)),
                 (knot + 1, decode * past),
                 (BY_PASSES + work.passes, decode),
@@ -208,6 +264,11 @@ class StepCost:
             ):
                 slope[index] = share
                 log += share * state[index]
+            if launch is not Launch.FULL:
+                excess = math.exp(min(SHARPNESS * (state[PACE] + state[HOST + launch] - log), 500))
+                log += math.log1p(excess) / SHARPNESS
+                slope /= 1 + excess
+                slope[PACE], slope[HOST + launch] = 1.0, excess / (1 + excess)
             logs.append(log)
         return logs, slopes
 
@@ -225,7 +286,7 @@ def _prior(drafting: Floats) -> KalmanState:
     size = len(drafting)
     mean, spreads = np.zeros(size), np.full(size, K_SPREAD)
     mean[WEIGHTS] = np.log(PRIOR_WEIGHTS)
-    spreads[PACE] = spreads[WEIGHTS] = WEIGHT_SPREAD
+    spreads[:UNEQUAL] = WEIGHT_SPREAD
     spreads[UNEQUAL] = UNEQUAL_SPREAD
     spreads[BY_TOKENS:BY_PASSES] = STAIR_SPREAD
     covariance = np.diag(spreads**2)
@@ -234,6 +295,8 @@ def _prior(drafting: Floats) -> KalmanState:
     covariance += drafting * (DRAFTING_SPREAD**2 + TREND_SPREAD**2 * np.minimum.outer(k, k))
     # One model computes both, so what prefills cost hints at what verifying does.
     for one, other in combinations((PREFILL, TOKENS, BEYOND_KNEE), 2):
+        covariance[one, other] = covariance[other, one] = 0.7 * WEIGHT_SPREAD**2
+    for one, other in combinations(range(HOST, UNEQUAL), 2):
         covariance[one, other] = covariance[other, one] = 0.7 * WEIGHT_SPREAD**2
     doublings = np.subtract.outer(range(KNOTS), range(KNOTS)) / KNOTS_PER_DOUBLING
     covariance[BY_TOKENS:BY_PASSES, BY_TOKENS:BY_PASSES] += SMOOTH_SPREAD**2 * np.exp(-((doublings / 2) ** 2))

@@ -7,10 +7,24 @@ import numpy as np
 
 from autoscale.speculation.cost import StepCost, Work
 from autoscale.speculation.forecast import Forecast, Option
+from autoscale.speculation.graphs import Launch
 from autoscale.speculation.marginal import Calibration, MarginalCosts, verifying_cost
 
-SMALLEST_THRESHOLD = 0.1  # Below it, so little is cut that waiting for the confidences would cost more.
+GRAPH_WORTH = 0.02  # If a step outside its full graph takes less than this longer, drafts may be unequal.
 LONGEST_WAIT_S = 2.0
+
+
+def keeps_equal(forecast: Forecast, best: Option, cost: StepCost) -> bool:
+    """Whether drafts must stay equal, because the engine needs that or a full graph is worth more."""
+    load = forecast.load
+    if load.equal_drafts or best.trimmed or not best.k:
+        return load.equal_drafts
+    equal = Work(load.expected, best.k, best.k, best.k * load.expected, load.context_tokens)
+    unequal = equal._replace(draft_tokens=equal.draft_tokens - 1)
+    if load.expected == 1 or cost.launch(equal)[0] != Launch.FULL or cost.launch(unequal)[0] == Launch.FULL:
+        return False
+    (equal_s, unequal_s), _ = cost.predict([equal, unequal])
+    return bool(unequal_s > (1 + GRAPH_WORTH) * equal_s)
 
 
 def marginal_costs(
@@ -24,17 +38,6 @@ def marginal_costs(
     pass_s, row_s = cost.pass_s
     chances = tuple(calibration.chances)
     return MarginalCosts(chances, verifying, rate * row_s, rate * pass_s, rate, calibration.overall)
-
-
-def cut_threshold(forecast: Forecast, best: Option, cost: StepCost) -> float:
-    """For a worker that cuts drafts. The cut batch is priced with the cost of its unequal lengths."""
-    if best.k < 2 or not cost.ready:
-        return 0.0
-    load = forecast.load
-    drafts = load.draftable + load.joining
-    whole = Work(load.expected, best.k, best.k, best.k * drafts, load.context_tokens)
-    threshold = verifying_cost(cost, whole, forecast.rate(best), kept_tokens=(best.k + 1) * drafts // 2)
-    return threshold if threshold >= SMALLEST_THRESHOLD else 0.0
 
 
 def longest_wait_s(forecast: Forecast, option: Option, is_pinned: bool, cost: StepCost) -> float:
@@ -66,7 +69,9 @@ class LookupCutoffs:
         return tuple(left)
 
 
-def lookup_cutoffs(forecast: Forecast, best: Option, max_k: int, cost: StepCost) -> LookupCutoffs:
+def lookup_cutoffs(
+    forecast: Forecast, best: Option, max_k: int, cost: StepCost, is_equal: bool
+) -> LookupCutoffs:
     """A draft is worth the tokens it should gain, less those that the engine could have made in its time."""
     load, chances = forecast.load, np.array(forecast.load.repeat_chances)
     requests = load.expected
@@ -80,6 +85,9 @@ def lookup_cutoffs(forecast: Forecast, best: Option, max_k: int, cost: StepCost)
     # A match grows as its repeat goes on.
     ahead = np.minimum(np.add.outer(np.arange(len(chances)), lengths[:-1]), len(chances) - 1)
     gained = np.pad(chances[ahead].cumprod(axis=1).cumsum(axis=1), ((0, 0), (1, 0)))
+    if is_equal and best.k and requests > 1:  # A repeat takes over the drafter's length, so it costs no more.
+        drafters = rate * forecast.seconds.item(forecast.options.index(best)) / requests - 1
+        return LookupCutoffs((best.k,) * len(chances), tuple((gained[:, best.k] > drafters).tolist()))
     worth = gained - rate * np.maximum(seconds - seconds[0], 0) / repeating
     drafters_worth = max((rate * seconds[0] - requests) / (load.draftable + load.joining), 0.0)
     return LookupCutoffs(

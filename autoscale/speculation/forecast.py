@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autoscale.speculation.acceptance import Acceptance
+from autoscale.speculation.arrivals import Arrivals
 from autoscale.speculation.cost import StepCost, Work
 from autoscale.speculation.kalman import Floats
 from autoscale.speculation.marginal import verifying_cost
@@ -64,7 +65,12 @@ class Forecast:
 
 
 def forecast_options(
-    load: Load, ks: list[int], acceptance: Acceptance, relative: Floats | None, cost: StepCost
+    load: Load,
+    ks: list[int],
+    acceptance: Acceptance,
+    relative: Floats | None,
+    cost: StepCost,
+    arrivals: Arrivals,
 ) -> Forecast:
     """Predict each K in `ks`, which ascends from 0. The target's prefills are left out: K cannot change them.
 
@@ -96,11 +102,23 @@ def forecast_options(
     accepted *= load.delivered
     tokens = requests + accepted.sum(axis=1)
     seconds, covariance = cost.predict(works)
+    if cost.graphs:
+        seconds += _off_graph_s(works, tokens, seconds, cost, arrivals)
     seconds[1:] += tokens[1:] * load.reads_per_token * cost.read_s
     # A position's chance scales the tokens accepted there and at every later position.
     slopes = accepted[:, ::-1].cumsum(axis=1)[:, ::-1] / chances / tokens[:, None]
     covariance += acceptance.covariance([option.k for option in options], slopes)
     return Forecast(load, options, seconds, tokens / seconds, covariance, worthwhile)
+
+
+def _off_graph_s(
+    works: Sequence[Work], tokens: Floats, seconds: Floats, cost: StepCost, arrivals: Arrivals
+) -> Floats:
+    """What prefills add to the mean step beyond their own tokens. A slow host favours long drafts."""
+    chances, sizes = np.transpose([arrivals.in_a_step(each) for each in tokens.tolist()])
+    mixed = [work._replace(prefill_tokens=int(size)) for work, size in zip(works, sizes, strict=True)]
+    extra_s: Floats = chances * np.maximum(cost.predict(mixed)[0] - seconds - sizes * cost.prefill_s, 0.0)
+    return extra_s
 
 
 def _threshold(works: Sequence[Work], tokens: Floats, cost: StepCost) -> float:

@@ -47,17 +47,19 @@ class GainMeter:
         self._kinds: dict[tuple[int, ...], list[float]] = {}
         self._prefill_s = self._prefill_read_tokens = 0.0
 
+    def count_if_plain(self, work: Work) -> None:
+        self._plain_steps += not (work.passes or work.longest or work.prefill_tokens)
+
     def record(self, work: Work, accepted: int, seconds: float) -> None:
         if not work.requests:  # The cost model is not fitted to steps that only prefill.
             self._prefill_s += seconds
             self._prefill_read_tokens += work.caught_up_tokens
             return
-        if not (work.passes or work.longest or work.prefill_tokens):
-            self._plain_steps += 1
+        self.count_if_plain(work)
         kind = (
             work.passes,
             work.longest,
-            work.draft_tokens == work.requests * work.longest,
+            work.is_equal,
             work.requests.bit_length(),
             work.prefill_tokens > 0,
             work.caught_up_tokens > 0,

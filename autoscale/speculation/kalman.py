@@ -16,7 +16,7 @@ class KalmanState:
         self.covariance = covariance.copy()
         self.adopted = False
         self._prior = covariance
-        self._memory_steps = memory_steps
+        self.memory_steps = memory_steps
 
     def adopt(self, mean: Sequence[float]) -> None:
         """Take another replica's mean, unless it has the wrong size or implausible values."""
@@ -27,7 +27,7 @@ class KalmanState:
 
     def age(self, steps: int) -> None:
         """The covariance grows back towards the prior's. The mean stays, since it is still the best guess."""
-        kept = np.exp(-steps / 2 / self._memory_steps)
+        kept = np.exp(-steps / 2 / self.memory_steps)
         self.covariance = self._prior + kept[:, None] * kept * (self.covariance - self._prior)
 
     def variance_of(self, slope: Floats) -> float:

@@ -1,7 +1,7 @@
 """The one rule: a draft token is worth having while its chance of being accepted exceeds its marginal cost.
 
 Costs are counted in tokens: those that the engine could have made in the same time. The rule trims a hard
-request's draft, ends a draft by the drafter's confidence, cuts a block and sizes a lookup.
+request's draft, ends a draft by the drafter's confidence and sizes a lookup.
 """
 
 import math
@@ -17,11 +17,11 @@ PRIOR_TRIALS, MEMORY_TRIALS, OVERALL_TRIALS = 8, 200, 50
 PRIOR_CHANCE = 0.8
 
 
-def verifying_cost(cost: StepCost, whole: Work, tokens_per_s: float, kept_tokens: int = 0) -> float:
-    """The cost of verifying one draft token, from the time saved by cutting a step to `kept_tokens`."""
-    cut = whole._replace(longest=min(whole.longest, kept_tokens), draft_tokens=kept_tokens)
+def verifying_cost(cost: StepCost, whole: Work, tokens_per_s: float) -> float:
+    """The cost of verifying one draft token, from the time that a step would save without its drafts."""
+    cut = whole._replace(longest=0, draft_tokens=0)
     (whole_s, cut_s), _ = cost.predict([whole, cut])
-    return float(tokens_per_s * max(whole_s - cut_s, 0.0) / (whole.draft_tokens - kept_tokens))
+    return float(tokens_per_s * max(whole_s - cut_s, 0.0) / whole.draft_tokens)
 
 
 class Calibration:

@@ -16,8 +16,6 @@ class DrafterTraits:
     """Passes beyond this cost nothing: 1 for a block or a pool, 0 for a search that runs at every K."""
     scores_tokens: bool = False
     """It reports its confidence in each token, in `Step.trials`, and ends each draft by `Plan.costs`."""
-    cuts_in_worker: bool = False
-    """Its confidences stay in the worker, which cuts each draft at `Plan.threshold`."""
     is_remote: bool = False
     """The engine waits for its drafts, for `Plan.wait_s` at most."""
 
@@ -110,10 +108,10 @@ class Plan:
     """For a request that gets nothing from the drafter: how much of its repeat to verify, by its match."""
     costs: MarginalCosts | None = None
     """If set, `lengths` are upper limits, and each draft ends where a token costs more than it gains."""
-    threshold: float = 0.0
-    """A worker that cuts drafts keeps the tokens that are this likely to be accepted. At 0 it keeps all."""
     wait_s: float = 0.0
     """How long to wait for a remote drafter: the time that its drafts should save."""
+    keeps_equal: bool = False
+    """Every draft should have `k` tokens, whatever its source, so that the step stays in its full graph."""
 
 
 @dataclass(frozen=True)

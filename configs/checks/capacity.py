@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from configs.checks.parallelism import GPUS_PER_HOST, tensor_parallel_sizes
 from configs.checks.setup import Finding, Setup
-from configs.models.footprint import is_estimable, kv_values, weight_bytes
+from configs.models.footprint import is_estimable, kv_values, state_bytes, weight_bytes
 from configs.models.memory import DEFAULT_CPU_KV_BYTES, GIB, GPU_BYTES, parse_size
+from configs.schema.fleet import is_true
 
 _VLLM_SHARE = 0.92
 
@@ -89,7 +90,14 @@ def _cache(setup: Setup, ranks: int) -> float:
         kind = "fp8"
     width = _value_bytes(setup) if kind == "auto" else 2 if "16" in kind else 1 if "8" in kind else 3 / 8
     shards = setup.model.degree("pipeline_parallel_size") * setup.model.degree("decode_context_parallel_size")
-    return values * width / max(1, shards)
+    return (values * width + _states(setup, ranks)) / max(1, shards)
+
+
+def _states(setup: Setup, ranks: int) -> int:
+    """Linear attention cannot undo a token, so at every K a request keeps `max_k` more states."""
+    drafts = setup.model.speculation.max_k if setup.model.speculation else 0
+    copies = 1 if is_true(setup.engine.get("use_replayssm")) else 1 + drafts
+    return copies * state_bytes(setup.target, ranks) if setup.target else 0
 
 
 def _value_bytes(setup: Setup) -> int:

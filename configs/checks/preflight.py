@@ -38,7 +38,7 @@ _CHECKS: tuple[Check, ...] = (
     *(shapes.vocabulary, shapes.hidden_size, shapes.layers),
     *(lengths.draft, lengths.context),
     *(parallelism.heads, parallelism.pipeline),
-    *(runtime.runner, runtime.linear_attention, runtime.exactness, runtime.backends),
+    *(runtime.runner, runtime.linear_attention, runtime.draft_model_graphs, runtime.backends),
     capacity.memory,
     masks.in_file,
     *(separation.target, separation.pool),

@@ -6,8 +6,8 @@ from configs.checks.setup import DRAFTER_ENGINE, METHOD, SPECULATION, Finding, K
 from configs.files.section import suggestion
 from configs.models.drafters import attends_both_ways, needs_v2
 from configs.models.model_config import ModelConfig
-from configs.schema.fleet import BIASED_BY_TRIMMING, RAY_ACCELERATOR_TYPES, Model
-from configs.schema.methods import Runner
+from configs.schema.fleet import RAY_ACCELERATOR_TYPES, Model
+from configs.schema.methods import WHOLE_MODEL, Runner
 from configs.schema.vllm_names import ATTENTION_BACKENDS
 
 RUNNER_VARIABLE = "VLLM_USE_V2_MODEL_RUNNER"
@@ -63,11 +63,17 @@ def linear_attention(setup: Setup) -> Iterator[Finding]:
         )
 
 
-def exactness(setup: Setup) -> Iterator[Finding]:
-    """Refuses setups that would run, but whose output would differ from the target's."""
-    sampled = setup.drafter_engine.get("draft_sample_method") == "probabilistic"
-    if sampled and setup.method and setup.method.trims_by_confidence:
-        yield Finding((*DRAFTER_ENGINE, "draft_sample_method"), BIASED_BY_TRIMMING)
+def draft_model_graphs(setup: Setup) -> Iterator[Finding]:
+    model = setup.model
+    if setup.method_name != WHOLE_MODEL or model.on_cpu or not (model.accelerator and model.speculation):
+        return
+    runners = {forced_runner(model), *(needed for _, needed in _needs(setup))}
+    if not model.speculation.is_separate and "V1" not in runners:
+        text = (
+            "vLLM's V2 model runner has no GPU graphs for a draft model, so each of its passes is slow to "
+            "launch; a head, or `placement: separate`, is likely to be faster"
+        )
+        yield Finding(METHOD, text, "warnings")
 
 
 def backends(setup: Setup) -> Iterator[Finding]:

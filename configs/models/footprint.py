@@ -26,7 +26,7 @@ def weight_bytes(
 
 
 def kv_values(config: ModelConfig, tokens: int, ranks: int = 1) -> int:
-    """How many numbers each rank caches for one request. Linear layers count as none."""
+    """How many numbers each rank caches for one request. Linear layers are in `state_bytes`."""
     full, sliding = _cached_layers(config)
     window = min(tokens, config.count("sliding_window", "attention_chunk_size"))
     if config.latent_kv:  # Every rank holds all of it.
@@ -38,6 +38,15 @@ def kv_values(config: ModelConfig, tokens: int, ranks: int = 1) -> int:
         full * tokens * max(1, full_heads // ranks) * full_width
         + sliding * window * max(1, heads // ranks) * width
     )
+
+
+def state_bytes(config: ModelConfig, ranks: int = 1) -> int:
+    """The size on each rank of one request's recurrent state, over all layers of linear attention."""
+    heads, keys, values = map(
+        config.count, ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
+    )
+    width = 4 if config.text("mamba_ssm_dtype") == "float32" else 2
+    return max(0, config.layers - sum(_cached_layers(config))) * (heads // ranks) * keys * values * width
 
 
 def _cached_layers(config: ModelConfig) -> tuple[int, int]:

@@ -31,5 +31,5 @@ drafters:
       method: dspark
       drafter: RedHatAI/gemma-4-31B-it-speculator.dspark
       max_k: 7
-      engine: {attention_backend: TRITON_ATTN}
+      engine: {attention_backend: TRITON_ATTN, enable_adaptive_verification: true}
     engine: {attention_backend: TRITON_ATTN}

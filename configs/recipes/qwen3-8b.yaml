@@ -13,6 +13,7 @@ drafters:
       method: dspark
       drafter: deepseek-ai/dspark_qwen3_8b_block7
       max_k: 7
+      engine: {enable_adaptive_verification: true}
   - speculation:
       method: eagle3
       drafter: RedHatAI/Qwen3-8B-Thinking-speculator.eagle3

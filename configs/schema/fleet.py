@@ -257,13 +257,12 @@ class Speculation(Section):
             yield ("placement",), f"'separate' is not supported: {method.stays_colocated}; use `colocated`"
         if self.pool and not self.is_separate:
             yield ("pool",), "a colocated drafter has no pool; set `placement: separate`, or remove this"
-        if is_true(self.engine.get("enable_adaptive_verification")):
-            yield (
-                ("engine", "enable_adaptive_verification"),
-                "vLLM's adaptive verification would fight the controller that chooses K; remove this",
-            )
+        trims = is_true(self.engine.get("enable_adaptive_verification"))
+        if trims and (self.is_separate or (self.method and not method.reads_hidden_states)):
+            text = "only a head beside its target tells vLLM which tokens to trim; remove this"
+            yield ("engine", "enable_adaptive_verification"), text
         sampled = self.engine.get("draft_sample_method") == "probabilistic"
-        if sampled and method.trims_by_confidence:
+        if sampled and trims:
             yield ("engine", "draft_sample_method"), BIASED_BY_TRIMMING
         elif sampled and self.is_separate:
             yield ("engine", "draft_sample_method"), "a pool's drafts are greedy; remove this"

@@ -36,8 +36,6 @@ class Method:
     """Whether a block's positions may attend to later ones, which not every attention backend can."""
     adds_tokens: bool = False
     """Whether it may read a few tokens of its own, beyond the target's vocabulary."""
-    trims_by_confidence: bool = False
-    """Whether the draft itself decides how much of it is verified."""
 
     @property
     def in_target(self) -> bool:
@@ -102,7 +100,6 @@ METHODS = {
         taps_layers=True,
         attends_to_block=True,
         adds_tokens=True,
-        trims_by_confidence=True,
     ),
     "draft_model": Method({"method": "draft_model"}, reads_hidden_states=False),
     "ngram": Method(

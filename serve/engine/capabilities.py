@@ -7,6 +7,7 @@ from typing import Any, Self
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig
 
+from autoscale.speculation import Graphs
 from serve.engine.attention_limits import AttentionLimits
 from serve.engine.options import POOLED, RECORDED, STUB_ARCHITECTURE
 
@@ -29,15 +30,16 @@ class Capabilities:
     """Our own loop can run the drafter, after the step."""
     drafts_block: bool
     """Drafting takes as long at every K above 0."""
-    cuts: bool
-    """A confidence head may shorten drafts in the worker."""
+    seeded_drafts: bool
+    """A draft cannot change what is sampled, so a request with a seed may have one."""
+    graphs: Graphs
     drafter_cache: bool
     """The drafter has a KV cache. A Gemma 4 assistant reads the target's, so it misses nothing at K=0."""
     reach: float
     """The context length from which the drafter cannot run."""
 
     @classmethod
-    def of(cls, config: VllmConfig, caches: KVCacheConfig, limits: AttentionLimits) -> Self:
+    def of(cls, config: VllmConfig, caches: KVCacheConfig, limits: AttentionLimits, graphs: Graphs) -> Self:
         drafter, v2 = config.speculative_config, bool(config.use_v2_model_runner)
         is_asynchronous = bool(config.scheduler_config.async_scheduling)
         # V1 does not order its rows by length, so its worker corrects the host's contexts instead.
@@ -55,7 +57,8 @@ class Capabilities:
             draft_loop=catch_up and not v2 and _suits_our_loop(config),
             # V2 always runs all of several MTP layers.
             drafts_block=bool(drafter.parallel_drafting or (v2 and drafter.use_multi_module_mtp())),
-            cuts=can_cut(config) and not equal_drafts,
+            seeded_drafts=verifies_by_sampling(config),
+            graphs=graphs,
             drafter_cache=not drafter.use_gemma4_mtp(),
             reach=_reach(config),
         )
@@ -80,14 +83,13 @@ def recorded_layers(config: VllmConfig) -> list[int]:
     return list(config.additional_config.get(RECORDED, ()))
 
 
-def can_cut(config: VllmConfig) -> bool:
-    """Whether a confidence head may shorten drafts. Only the last stage of a pipeline would know of it."""
+def verifies_by_sampling(config: VllmConfig) -> bool:
+    """Whether `workers/verification.py` applies. Sampled drafts need vLLM's own rule."""
     drafter = config.speculative_config
     return bool(
-        drafter.use_dspark()
-        and drafter.draft_sample_method == "greedy"
-        and not drafter.enable_adaptive_verification
-        and config.parallel_config.pipeline_parallel_size == 1
+        config.use_v2_model_runner
+        and (drafter.draft_sample_method, drafter.rejection_sample_method) == ("greedy", "standard")
+        and config.watermark_config is None
     )
 
 

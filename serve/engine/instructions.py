@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 _ATTRIBUTE = "specfleet_instructions"
-_CUTS = "specfleet_cuts"
+_SECONDS = "specfleet_seconds"
 _STATES = "specfleet_states"
 
 
@@ -24,13 +24,6 @@ class Lookup(NamedTuple):
     distance: int
 
 
-class Threshold(NamedTuple):
-    """Of these requests' drafts in this step, verify only tokens that are this likely to be accepted."""
-
-    chance: float
-    requests: frozenset[str]
-
-
 @dataclass(frozen=True)
 class Instructions:
     drafter_runs: bool = False
@@ -41,7 +34,6 @@ class Instructions:
     lookups: Sequence[Lookup] = ()
     after_output: bool = False
     """The scheduler fetches the drafts itself, once the step's tokens have been handed over."""
-    threshold: Threshold | None = None
     state_rows: Mapping[str, int] = field(default_factory=dict)
     """Send back the hidden states of so many of these requests' last positions."""
 
@@ -56,13 +48,13 @@ def instructions_in(scheduler_output: object) -> Instructions | None:
     return getattr(scheduler_output, _ATTRIBUTE, None)
 
 
-def report_cuts(runner_output: object, cuts: dict[str, int]) -> None:
-    setattr(runner_output, _CUTS, cuts)
+def report_seconds(runner_output: object, seconds: float) -> None:
+    setattr(runner_output, _SECONDS, seconds)
 
 
-def cuts_in(runner_output: object) -> dict[str, int]:
-    """How many of each request's scheduled draft tokens fell below the threshold, and were not verified."""
-    return getattr(runner_output, _CUTS, {})
+def seconds_in(runner_output: object) -> float | None:
+    """The step's time by the device's clock, if it has one."""
+    return getattr(runner_output, _SECONDS, None)
 
 
 def report_states(runner_output: object, states: dict[str, bytes]) -> None:

@@ -23,7 +23,6 @@ RECORDED = "specfleet_recorded"
 
 Options = dict[str, object]
 
-_LARGEST_GRAPHED_BATCH = 256
 _CPU_DEFAULTS = {
     "enforce_eager": True,  # Compiling takes minutes, and a C++ compiler.
     "max_num_batched_tokens": 512,  # A step is not interrupted, so this bounds how long streams pause.
@@ -34,14 +33,9 @@ def engine_options(model: Model) -> Options:
     """Everything that a replica passes to vLLM."""
     options = plain_options(model) | {"scheduler_cls": "serve.engine.scheduling.scheduler.build_scheduler"}
     if speculation := model.speculation:
-        batch = min(
-            int(str(model.engine.get("max_num_seqs") or _LARGEST_GRAPHED_BATCH)), _LARGEST_GRAPHED_BATCH
-        )
         if speculation.is_separate:
             options = _pooled(options, speculation)
-        options["speculative_config"] = speculative_config(_in_engine(speculation), speculation.max_k) | {
-            "num_speculative_tokens_per_batch_size": _table_of_every_k(speculation.max_k, batch)
-        }
+        options["speculative_config"] = speculative_config(_in_engine(speculation), speculation.max_k)
     return options
 
 
@@ -127,16 +121,6 @@ def speculative_config(speculation: Speculation, k: int) -> Options:
     }
 
 
-def _table_of_every_k(max_k: int, batch: int) -> list[tuple[int, int, int]]:
-    """A K-by-batch-size table that is never consulted, except to capture GPU graphs.
-
-    vLLM captures each K in the table, up to the largest batch that lists it. So each K gets one of the
-    largest batch sizes.
-    """
-    ks = range(max(0, max_k + 1 - batch), max_k + 1)
-    return [(1 if k == ks[0] else batch - max_k + k, batch - max_k + k, k) for k in ks]
-
-
 def command_line(options: Mapping[str, object]) -> list[str]:
     words = []
     for key, value in options.items():
@@ -174,6 +158,11 @@ def engine_environment(model: Model) -> dict[str, str]:
         if len(method.runners) == 1:  # If both runners support the method, vLLM chooses.
             env["VLLM_USE_V2_MODEL_RUNNER"] = str(int("V2" in method.runners))
     return env | model.env
+
+
+def profile_seconds() -> float:
+    """How long an engine may time its steps at start-up. With 0, it learns from its users' steps alone."""
+    return float(os.environ.get("SPECFLEET_PROFILE_SECONDS", 20))
 
 
 def pool_environment(pool: Model) -> dict[str, str]:

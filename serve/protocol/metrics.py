@@ -88,6 +88,7 @@ def speculation_families(state: SpeculationState) -> Iterator[Metric]:
         ("drafted_tokens", "Draft tokens verified.", "position", enumerate(state.drafted_tokens, 1)),
         ("accepted_tokens", "Draft tokens accepted.", "position", enumerate(state.accepted_tokens, 1)),
         ("steps", "Decoding steps, by the K chosen.", "k", enumerate(state.steps_by_k)),
+        ("launches", "Steps, by how they were launched.", "launch", state.steps_by_launch.items()),
     )
     for name, meaning, label, counts in counters:
         family = CounterMetricFamily(f"specfleet_{name}", meaning, labels=[label])

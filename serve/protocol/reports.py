@@ -60,6 +60,8 @@ class SpeculationState(msgspec.Struct, frozen=True):
     accepted_length: float | None
     """Recent mean of the tokens that a request gains in a step: 1 without speculation."""
     link: LinkState | None = None
+    steps_by_launch: dict[str, int] = {}
+    """Steps with a `prefill`, and decoding steps in `full` graphs, in `piecewise` ones, or `eager`."""
 
 
 class Traffic(msgspec.Struct, frozen=True):

@@ -19,7 +19,7 @@ from configs.errors import UserError
 from configs.models.snapshots import on_this_host
 from configs.schema.fleet import K, Model
 from serve.autoscaling.meters import LoadMeter
-from serve.engine.options import engine_environment, engine_options
+from serve.engine.options import engine_environment, engine_options, profile_seconds
 from serve.pool.deployment import POOL_DEPLOYMENT
 from serve.protocol.asgi import AsgiRequest, EngineLost
 from serve.protocol.frames import Call
@@ -76,6 +76,8 @@ class Target:
         self._syncing = asyncio.Lock()
         self._learned = live_state.learned(f"{model.name}/{version}")
         self._engine = await Engine.start(engine_options(model))
+        if model.speculation and (budget_s := profile_seconds()):
+            await self._engine.calibrate(engine_options(model), budget_s)
         await self._check_generation()
         self._admission = AdmissionControl(self._engine.batch)
         self._traffic = TrafficMeter(REGISTRY, LATENCY_READINGS)

@@ -9,7 +9,7 @@ from itertools import count
 
 from autoscale.speculation import Controller, DrafterTraits, Load, Plan, Step
 
-BLOCK = DrafterTraits(max_passes=1, cuts_in_worker=True)
+BLOCK = DrafterTraits(max_passes=1)
 SCORED = DrafterTraits(scores_tokens=True)
 REMOTE = DrafterTraits(max_passes=1, scores_tokens=True, is_remote=True)
 SEARCH = DrafterTraits(max_passes=0)

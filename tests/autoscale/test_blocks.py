@@ -4,14 +4,14 @@ import random
 
 import pytest
 
-from autoscale.speculation import Controller, Load, Reason, Step
+from autoscale.speculation import Controller, Load, Step
 from tests.autoscale.simulated import BLOCK
 
 STREAMS, MAX_K = 8, 7
 LOAD = Load(decoding=STREAMS, waiting=0, context_tokens=1000, prefill_tokens=0)
 
 
-def taught(token_s, unequal_factor=1.0):
+def taught(token_s):
     """A controller that has seen every K, with drafts that were cut and drafts that were not."""
     controller, rng = Controller(range(MAX_K + 1), traits=BLOCK), random.Random(0)
     for step in range(900):
@@ -22,36 +22,14 @@ def taught(token_s, unequal_factor=1.0):
             next((n for n in range(length) if rng.random() > 0.8), length) for length in verified
         )
         seconds = 0.01 + 0.002 * (k > 0) + token_s * (STREAMS + sum(verified))
-        seconds *= unequal_factor if len(set(verified)) > 1 else 1
         controller.observe(Step(LOAD, min(k, 1), verified, accepted, seconds))
     return controller
 
 
-def threshold(controller):
-    while (plan := controller.plan(LOAD)).reason is not Reason.BEST:
-        pass
-    return plan.threshold
-
-
 def test_where_verifying_is_free_the_whole_block_is_verified():
     controller = taught(token_s=0)
-    assert threshold(controller) == 0
+    controller.plan(LOAD)
     explanation = controller.explain()
     assert explanation.best_k == MAX_K
     rates = explanation.tokens_per_s
     assert rates[MAX_K] / rates[0] == pytest.approx(sum(0.8**n for n in range(MAX_K + 1)) / 1.2, rel=0.15)
-
-
-def test_the_threshold_rises_with_the_cost_of_verifying():
-    assert 0 < threshold(taught(token_s=0.0002)) < threshold(taught(token_s=0.0008)) < 1
-
-
-def test_nothing_is_cut_where_unequal_lengths_cost_more_than_they_save():
-    assert threshold(taught(token_s=0.0002, unequal_factor=1.6)) == 0
-
-
-def test_nothing_is_cut_from_a_pinned_k():
-    controller = taught(token_s=0.0008)
-    controller.pin(3)
-    plan = controller.plan(LOAD)
-    assert (plan.k, plan.threshold) == (3, 0)

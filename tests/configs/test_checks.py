@@ -82,7 +82,8 @@ def test_every_published_setup_passes_every_check():
 @pytest.mark.parametrize("method", METHODS)
 def test_each_method_adapts_k_but_not_across_data_parallel_ranks(tmp_path, method):
     speculation = {"method": method, "k": "adaptive"}
-    assert check(tmp_path, *PAIRS[method], speculation, **GPU) == Findings()
+    findings = check(tmp_path, *PAIRS[method], speculation, **GPU)
+    assert findings == Findings(warnings=findings.warnings[:1] if method == "draft_model" else [])
     (problem,) = check(tmp_path, *PAIRS[method], speculation, engine={"data-parallel-size": "2"}).problems
     assert "engine.data_parallel_size: data-parallel ranks cannot agree on K" in problem
 
@@ -194,10 +195,21 @@ def test_a_method_that_contradicts_the_drafter_is_refused_with_the_right_one(tmp
         (case("mtp", **CPU), "enable_prefix_caching: false"),
         (case("mtp", speculation=drafting(draft_sample_method="probabilistic")), "set `lookup: false`"),
         (
-            case("dspark", speculation=drafting(draft_sample_method="probabilistic") | {"lookup": False}),
+            case(
+                "dspark",
+                speculation=drafting(draft_sample_method="probabilistic", enable_adaptive_verification=True),
+            ),
             "trimmed by confidence",
         ),
-        (case("dspark", speculation=drafting(enable_adaptive_verification=True)), "fight the controller"),
+        ({"speculation": {"method": "ngram"} | drafting(enable_adaptive_verification=True)}, "only a head"),
+        (
+            case("dflash", drafter=dflash(QWEN, architectures=["DFlash2DraftModel"]), **CPU),
+            "a candidate head",
+        ),
+        (
+            case("dflash", drafter=dflash(QWEN, architectures=["LiLiCorrDraftModel"]), **CPU),
+            "a candidate head",
+        ),
         # Memory.
         ({"target": KIMI, "tensor_parallel": 2, **GPU}, "MI300X's 192; use tensor_parallel 4$"),
         ({"target": KIMI, "tensor_parallel": 2, "accelerator": "mi355x"}, "288; use tensor_parallel 4$"),
@@ -266,6 +278,9 @@ def test_a_mistake_is_refused_once_with_its_line(tmp_path, setup, message):
             speculation=drafting(use_heterogeneous_vocab=True),
         ),
         {"target": QWEN_MOE, "tensor_parallel": 8},
+        case("dflash", drafter=dflash(QWEN, architectures=["DFlash2DraftModel"]), **GPU),
+        case("dflash", drafter=dflash(QWEN, architectures=["LiLiCorrDraftModel"]), **GPU),
+        case("dspark", speculation=drafting(enable_adaptive_verification=True)),
         {"target": KIMI, "tensor_parallel": 2, "engine": {"pipeline_parallel_size": 2}, **GPU},
         {"engine": {"max_model_len": 131072, "hf_overrides": {"rope_scaling": {"factor": 4.0}}}},
         {"target": scaled("linear"), "engine": {"max_model_len": 200000}},
@@ -288,6 +303,7 @@ def test_an_unusual_setup_that_runs_is_not_refused(tmp_path, setup):
         (case("eagle3", speculation=drafting(rejection_sample_method="synthetic")), "warnings", "by chance"),
         ({"engine": {"middleware": ["auth.Guard"]}}, "warnings", "cannot guard the endpoint"),
         ({"engine": {"enable_lora": True, "lora_modules": "a=org/sql"}}, "unchecked", "ask the hub"),
+        (case("draft_model", **GPU), "warnings", "no GPU graphs for a draft model"),
         (CPU, "warnings", "raise kv_cache_memory_bytes"),
         ({"accelerator": "gpu"}, "unchecked", "GPU memory"),
         ({"target": QWEN | {"hybrid_override_pattern": "M*E"}, **GPU}, "unchecked", "GPU memory"),
@@ -299,6 +315,21 @@ def test_what_is_slow_or_unknown_is_told_and_not_refused(tmp_path, setup, kind, 
     (line,) = getattr(findings, kind)
     assert message in line
     assert findings.problems == []
+
+
+def test_linear_attention_keeps_a_state_for_each_draft_token(tmp_path):
+    """48 layers of 48 heads of 128 by 128 floats are 144 MiB. The other layers need little here."""
+    sizes = {"linear_num_value_heads": 48, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    target = QWEN_27B | {"text_config": QWEN_27B["text_config"] | sizes | {"mamba_ssm_dtype": "float32"}}
+    engine = {"kv_cache_memory_bytes": "512M", "max_model_len": 64}
+
+    def problems(max_k):
+        (tmp_path / str(max_k)).mkdir()
+        speculation = {"method": "mtp", "max_k": max_k}
+        return check(tmp_path / str(max_k), target, speculation=speculation, engine=engine, **GPU).problems
+
+    assert problems(2) == []
+    assert "needs 1.1 GiB of KV cache" in problems(7)[0]
 
 
 def test_a_folder_whose_name_would_overrule_the_method_gets_a_warning(tmp_path):

@@ -14,11 +14,12 @@ from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
 from vllm.usage.usage_lib import UsageContext
 
-from autoscale.speculation import Knowledge
+from autoscale.speculation import Knowledge, Step
 from configs.schema.fleet import K
 from serve.engine.api.llm import FleetLLM
 from serve.engine.api.preparation import LargeRequestsTakeTurns, off_the_loop_if_large
 from serve.engine.api.processes import EngineProcesses
+from serve.engine.api.profile_cache import ProfileCache
 from serve.engine.arguments import import_parser_plugins, parse_options
 from serve.engine.grammars.sandbox import GrammarSandbox
 from serve.engine.patches.install import patch
@@ -26,7 +27,7 @@ from serve.engine.patches.parsers import patch_parsers
 from serve.engine.patches.request_errors import patch_error_handlers
 from serve.engine.patches.request_validation import patch_validation
 from serve.engine.patches.text_limit import patch_tokenizers
-from serve.engine.scheduling.engine_core import UTILITY
+from serve.engine.scheduling.engine_core import PROFILE, UTILITY
 from serve.engine.tenants import separate_media
 from serve.protocol.endpoint import VLLM_KEY_VARIABLE
 from serve.protocol.frames import Loss
@@ -100,6 +101,16 @@ class Engine:
 
     async def steer(self, k: K, lookup: bool) -> SpeculationState:
         return msgspec.convert(await self._ask_scheduler("planner.steer", k, lookup), SpeculationState)
+
+    async def calibrate(self, options: Mapping[str, object], budget_s: float) -> None:
+        """Teach the controller what steps cost, from an earlier start's profile or from a new one."""
+        cache = ProfileCache(options)
+        if not (steps := cache.read()):
+            steps = msgspec.convert(
+                await self._llm.engine_core.call_utility_async(PROFILE, budget_s), list[Step]
+            )
+            cache.write(steps)
+        await self._ask_scheduler("planner.calibrate", msgspec.to_builtins(steps))
 
     async def knowledge(self) -> Knowledge:
         return msgspec.convert(await self._ask_scheduler("planner.controller.knowledge"), Knowledge)

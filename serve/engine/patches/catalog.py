@@ -183,10 +183,10 @@ PATCHES = [
     ),
     Patch(
         file="scheduling/engine_core.py",
-        names=["call_specfleet_scheduler"],
+        names=["call_specfleet_scheduler", "profile_specfleet_steps"],
         upstream=["vllm.v1.engine.core:EngineCoreProc._handle_client_request"],
         reason="A utility call reaches only methods of the engine core, and the replica needs the "
-        "scheduler's.",
+        "scheduler's, and a profile of its steps.",
     ),
     Patch(
         file="scheduling/scheduler.py",
@@ -227,7 +227,7 @@ PATCHES = [
     ),
     Patch(
         file="instructions.py",
-        names=["specfleet_instructions", "specfleet_cuts", "specfleet_states"],
+        names=["specfleet_instructions", "specfleet_seconds", "specfleet_states"],
         upstream=["vllm.v1.core.sched.output:SchedulerOutput", "vllm.v1.outputs:ModelRunnerOutput"],
         reason="The messages between the scheduler and the workers have no field for extensions, so we add "
         "attributes, which survive pickling.",
@@ -243,7 +243,7 @@ PATCHES = [
         file="sources/base.py",
         names=[],
         upstream=["vllm.v1.sample.rejection_sampler:generate_uniform_probs"],
-        reason="A seeded request's text changes with K, so it gets no drafts.",
+        reason="On V1 a seeded request's text changes with K, so it gets no drafts.",
     ),
     # The model runners
     Patch(
@@ -313,18 +313,51 @@ PATCHES = [
         reason="A block drafter drafts its whole block at K=0, where it only needs to store the context.",
     ),
     Patch(
-        file="workers/confidence.py",
-        names=["use_confidence_head"],
-        upstream=["vllm.v1.worker.gpu.spec_decode.dspark.speculator:DSparkSpeculator"],
-        reason="vLLM runs DSpark's confidence head only for its own adaptive verification, and our cuts need "
-        "it.",
+        file="workers/runner_v2.py",
+        names=["rejection_sample"],
+        upstream=[
+            "vllm.v1.worker.gpu.spec_decode.rejection_sampler:RejectionSampler._verify",
+            "vllm.v1.worker.gpu.sample.sampler:Sampler._sample_random",
+        ],
+        reason="vLLM's ratio test makes sampled text depend on K. With ours a seeded request can have "
+        "drafts, and so does not take its batch out of full graphs.",
     ),
     Patch(
-        file="options.py",
-        names=["num_speculative_tokens_per_batch_size"],
-        upstream=["vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager._init_candidates"],
-        reason="vLLM captures GPU graphs only for the values of K in this table, so we give it one with "
-        "every K.",
+        file="workers/runner_v2.py",
+        names=["use_local_argmax_reduction"],
+        upstream=["vllm.v1.worker.gpu.spec_decode.speculator:DraftModelSpeculator.sample_draft"],
+        reason="As an option it stops a drafter that lacks it from loading, so we turn it on after loading.",
+    ),
+    Patch(
+        file="workers/graphs.py",
+        names=["init_cudagraph_manager", "_capture_descs", "_candidates"],
+        upstream=[
+            "vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager",
+            "vllm.v1.worker.gpu.model_runner:GPUModelRunner.initialize_kv_cache",
+        ],
+        reason="vLLM captures full graphs for one K, or with a table many times too many, of which one K's "
+        "hide another's. We list the graphs and their dispatch ourselves.",
+    ),
+    Patch(
+        file="workers/graphs.py",
+        names=["capture", "num_speculative_tokens_per_batch_size"],
+        upstream=[
+            "vllm.v1.worker.gpu.spec_decode.target_dependent_ar.cudagraph_utils:SpeculatorCudaGraphManager"
+        ],
+        reason="Without a table, the graph of a head's passes would make all of them, whatever K is.",
+    ),
+    Patch(
+        file="workers/step_timer.py",
+        names=["get_output"],
+        upstream=["vllm.v1.worker.gpu.async_utils:AsyncOutput"],
+        reason="A step's time on the device is known only once its tokens have reached the host.",
+    ),
+    Patch(
+        file="workers/worker.py",
+        names=["cudagraph_metrics"],
+        upstream=["vllm.compilation.cuda_graph:CUDAGraphStat"],
+        reason="The scheduler needs to know how each step was launched. As an option, this would also print "
+        "a table in the log every few seconds.",
     ),
     # On CPUs
     Patch(

@@ -7,20 +7,21 @@ that would be an odd row waits a step, after which the host knows its context.
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
+from serve.engine.capabilities import Capabilities
 from serve.engine.sources.base import may_speculate
 
 
 class EqualDrafts:
-    def __init__(self, scheduler: Scheduler, longest_decode: float) -> None:
+    def __init__(self, scheduler: Scheduler, allowed: Capabilities) -> None:
         self._scheduler = scheduler
-        self._longest_decode = longest_decode
+        self._allowed = allowed
         self._length = 0
 
     def choose_length(self) -> None:
         """The shortest draft among the requests that are due in this step."""
         step = self._scheduler.current_step + 1  # vLLM has yet to count this one.
         due = (each for each in self._scheduler.running if each.next_decode_eligible_step <= step)
-        drafted = (each for each in due if not each.is_prefill_chunk and may_speculate(each))
+        drafted = (each for each in due if not each.is_prefill_chunk and may_speculate(each, self._allowed))
         self._length = min((len(request.spec_token_ids) for request in drafted), default=0)
 
     def row_length(self, request: Request, tokens: int) -> int:
@@ -32,7 +33,7 @@ class EqualDrafts:
             return 0 if leads and any(map(_has_drafts_in_flight, scheduler.running)) else tokens
         whole = 1 + self._length
         tokens = whole if tokens >= whole else min(tokens, 1)
-        is_decode = tokens == whole <= self._longest_decode
+        is_decode = tokens == whole <= self._allowed.longest_decode
         return tokens if is_decode or not _has_drafts_in_flight(request) else 0
 
 

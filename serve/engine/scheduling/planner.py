@@ -7,7 +7,7 @@ in `after_scheduling`, and one that runs after it in `after_step`. The next step
 import time
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import msgspec
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -15,8 +15,9 @@ from vllm.v1.outputs import ModelRunnerOutput
 
 from autoscale.replicas import alone_per_token_s
 from autoscale.speculation import Controller, Knowledge, Load, Step
+from autoscale.speculation.profile import Profile
 from configs.schema.fleet import K
-from serve.engine.instructions import Instructions, Span, cuts_in, instruct
+from serve.engine.instructions import Instructions, Span, instruct, seconds_in
 from serve.engine.scheduling.stats import DraftStats
 from serve.engine.sources.base import (
     PLACEHOLDER,
@@ -45,7 +46,10 @@ class Planner:
         self._scheduler, self._allowed = context.scheduler, context.allowed
         self._sources = sources_for(context)
         self.drafter = self._sources[0]
-        self.controller = Controller(range(self._scheduler.num_spec_tokens + 1), traits=self.drafter.traits)
+        choices = range(self._scheduler.num_spec_tokens + 1)
+        self.controller = Controller(choices, traits=self.drafter.traits, graphs=self._allowed.graphs)
+        self.profile: Profile | None = None
+        """At start-up, it plans the steps in the controller's place."""
         self._stats = DraftStats(self._scheduler.num_spec_tokens)
         self._lengths: dict[str, int] = {}  # How many of the drafter's tokens each request verifies next.
         self._replaced: dict[str, list[int]] = {}  # The drafts that are not the drafter's.
@@ -54,6 +58,7 @@ class Planner:
         self._untimed: Drafts | None = None  # Drafting that followed a step's output counts with the next.
         self._scheduling_began = 0.0
         self._step_began: float | None = None
+        self._follows_a_step = False  # Otherwise the device's clock includes the time that it was idle.
 
     def before_scheduling(self) -> None:
         """Give each running request the draft that it is to verify."""
@@ -66,7 +71,7 @@ class Planner:
         self._replaced = {}
         for source in self._sources:
             for name, tokens in source.replacements().items():
-                if tokens and may_replace_draft(request := self._scheduler.requests[name]):
+                if tokens and may_replace_draft(request := self._scheduler.requests[name], self._allowed):
                     request.spec_token_ids = self._replaced[name] = tokens[: self._scheduler.num_spec_tokens]
 
     def after_scheduling(self, scheduled: SchedulerOutput) -> None:
@@ -87,11 +92,12 @@ class Planner:
         """Tell the controller what the step accepted, and how long it took."""
         flight, now = self._in_flight.popleft(), time.perf_counter()
         seconds, self._step_began = now - (self._step_began or now), now
+        if self._follows_a_step:
+            seconds = seconds_in(result) or seconds
+        self._follows_a_step = True
         timed, self._last = self._untimed or flight.drafts, flight
         self._untimed = flight.drafts if self._allowed.drafts_after_output else None
 
-        if cuts := cuts_in(result):  # vLLM's own metrics then leave them out too.
-            scheduled.num_invalid_spec_tokens = (scheduled.num_invalid_spec_tokens or {}) | cuts
         # vLLM also counts as invalid the drafts that replaced the drafter's, since it never saw them.
         invalid = scheduled.num_invalid_spec_tokens or {}
         unverified = {request: n for request, n in invalid.items() if request not in flight.replaced}
@@ -103,6 +109,10 @@ class Planner:
                 requests.append(request)
                 verified.append(len(draft) - unverified.get(request, 0))
                 accepted.append(len(result.sampled_token_ids[row]) - 1)
+        if launched := result.cudagraph_stats:
+            self._stats.record_launch(launched.runtime_mode, bool(flight.load.prefill_tokens))
+            cut = scheduled.total_num_scheduled_tokens - launched.num_unpadded_tokens
+            verified = _after_cuts(verified, accepted, cut)
         step = Step(
             flight.load,
             timed.passes,
@@ -116,7 +126,7 @@ class Planner:
         for source in self._sources:
             step = source.observe(step, result)
         self._stats.record(step)
-        self.controller.observe(step)
+        (self.profile or self.controller).observe(step)
 
     def after_step(self) -> None:
         """By now it is known what was accepted, what has ended and what is repeating."""
@@ -133,7 +143,7 @@ class Planner:
     def stop_clock_if_idle(self) -> None:
         """Time spent idle belongs to no step."""
         if not self._scheduler.running and not self._in_flight:
-            self._step_began = None
+            self._step_began, self._follows_a_step = None, False
 
     def forget(self, request: str) -> None:
         self._lengths.pop(request, None)
@@ -158,11 +168,14 @@ class Planner:
     def adopt(self, knowledge: object) -> None:
         self.controller.adopt(msgspec.convert(knowledge, Knowledge))
 
+    def calibrate(self, steps: object) -> None:
+        self.controller.calibrate(msgspec.convert(steps, list[Step]))
+
     def _draft(self, batch: Sequence[Scheduled], load: Load) -> Drafts:
         """The K decision."""
         for source in self._sources:
             load = source.offer(batch, load)
-        plan = self.controller.plan(load)
+        plan = (self.profile or self.controller).plan(load)
         drafts = Drafts(dict(zip(load.requests or (), plan.lengths, strict=True)))
         for source in self._sources:
             source.draft(batch, plan, drafts)
@@ -179,9 +192,6 @@ class Planner:
         )
         for source in self._sources:
             given = source.instruct(scheduled, batch, given)
-        if given.threshold and replaced:  # The head's confidences say nothing of another source's tokens.
-            requests = given.threshold.requests - replaced
-            return replace(given, threshold=given.threshold._replace(requests=requests) if requests else None)
         return given
 
     def _batch(self, scheduled: SchedulerOutput) -> list[Scheduled]:
@@ -206,8 +216,17 @@ class Planner:
             waiting=waiting,
             context_tokens=sum(each.span.end for each in batch),
             prefill_tokens=prefill_tokens,
-            requests=tuple(each.id for each in decoding if may_speculate(each.request)),
+            requests=tuple(each.id for each in decoding if may_speculate(each.request, self._allowed)),
             # A prefill is cut short when the step is full, so that is why the others wait.
             joining=prefilling + min(waiting, room) if prefilling else 0,
             equal_drafts=self._allowed.equal_drafts,
         )
+
+
+def _after_cuts(scheduled: list[int], accepted: list[int], cut: int) -> list[int]:
+    """vLLM's adaptive verification reports only how many tokens it cut. Take them from the longest."""
+    verified, limit = scheduled, max(scheduled, default=0)
+    while limit and sum(scheduled) - sum(verified) < cut:
+        limit -= 1
+        verified = [min(length, max(hits, limit)) for length, hits in zip(scheduled, accepted, strict=True)]
+    return verified

@@ -1,5 +1,7 @@
 """The one scheduler of every replica: vLLM's own, with a call to the planner at each stage of a step."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -9,6 +11,8 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
+from autoscale.speculation import Graphs
+from autoscale.speculation.profile import Profile
 from serve.engine import resuming
 from serve.engine.attention_limits import AttentionLimits
 from serve.engine.capabilities import Capabilities
@@ -31,12 +35,21 @@ class FleetScheduler(Scheduler):
         self._grammars = GrammarPacer(guard)
         self._scheduled_tokens = 0
 
-    def start_speculating(self, executor: Any, limits: AttentionLimits) -> None:
+    def start_speculating(self, executor: Any, limits: AttentionLimits, graphs: Graphs) -> None:
         # vLLM prepares for the longest draft; the planner then asks for less.
         self.dynamic_sd_lookup = [self.num_spec_tokens] * (self.max_num_running_reqs + 1)
-        allowed = Capabilities.of(self.vllm_config, self.kv_cache_config, limits)
-        self.planner = Planner(SourceContext(self, executor, allowed))
-        self._equal_drafts = EqualDrafts(self, allowed.longest_decode) if allowed.equal_drafts else None
+        allowed = Capabilities.of(self.vllm_config, self.kv_cache_config, limits, graphs)
+        self._context = SourceContext(self, executor, allowed)
+        self.planner = Planner(self._context)
+        self._equal_drafts = EqualDrafts(self, allowed) if allowed.equal_drafts else None
+
+    @contextmanager
+    def profiling(self, budget_s: float) -> Iterator[Profile]:
+        """The profile gets a planner of its own, so that its requests leave no trace in what is learned."""
+        serving, self.planner = self.planner, Planner(self._context)
+        self.planner.profile = Profile(self.planner.controller, self.max_num_running_reqs, budget_s)
+        yield self.planner.profile
+        self.planner = serving
 
     def add_request(self, request: Request) -> None:
         resuming.restore_output(request)

@@ -7,6 +7,7 @@ from configs.schema.fleet import K
 from serve.protocol.reports import SpeculationState
 
 _KEPT_PER_STEP = 0.98
+_LAUNCHES = {"FULL": "full", "PIECEWISE": "piecewise", "NONE": "eager"}
 
 
 class DraftStats:
@@ -17,6 +18,10 @@ class DraftStats:
         self._recent_tokens = self._recent_requests = 0.0
         self._lookup_tokens = self._lookup_accepted_tokens = 0
         self.steps_by_k = [0] * (max_k + 1)
+        self._steps_by_launch: Counter[str] = Counter()
+
+    def record_launch(self, graph_mode: str, has_prefill: bool) -> None:
+        self._steps_by_launch["prefill" if has_prefill else _LAUNCHES[graph_mode]] += 1
 
     def record(self, step: Step) -> None:
         drafted = step.drafters_part()
@@ -41,6 +46,7 @@ class DraftStats:
             lookup_tokens=self._lookup_tokens,
             lookup_accepted_tokens=self._lookup_accepted_tokens,
             steps_by_k=list(self.steps_by_k),
+            steps_by_launch=dict(self._steps_by_launch),
             accepted_length=self._recent_tokens / self._recent_requests if self._recent_requests else None,
         )
 

@@ -37,11 +37,11 @@ class AfterStepSource(DraftSource, ABC):
         return replace(load, requests=tuple(within_reach))
 
     def draft(self, batch: Sequence[Scheduled], plan: Plan, drafts: Drafts) -> None:
-        wanted = {
-            request: length
-            for request, planned in drafts.lengths.items()
-            if (length := min(planned, room_for_drafts(self.scheduler.requests[request])))
-        }
+        lengths = drafts.lengths
+        if not plan.keeps_equal:
+            requests = self.scheduler.requests
+            lengths = {name: min(length, room_for_drafts(requests[name])) for name, length in lengths.items()}
+        wanted = {request: length for request, length in lengths.items() if length}
         began = time.perf_counter()
         fetched, drafts.read_tokens = self.fetch(wanted, plan)
         self._drafting_s = time.perf_counter() - began if fetched else 0.0

@@ -109,15 +109,15 @@ class DraftSource:
         return state
 
 
-def may_speculate(request: Request) -> bool:
-    """Verifying a draft uses up random numbers, so a seeded request's text would change with K."""
-    return bool(request.sampling_params.sampling_type != SamplingType.RANDOM_SEED)
+def may_speculate(request: Request, allowed: Capabilities) -> bool:
+    """vLLM's verification uses up random numbers, so under it a seeded request's text would change with K."""
+    return allowed.seeded_drafts or bool(request.sampling_params.sampling_type != SamplingType.RANDOM_SEED)
 
 
-def may_replace_draft(request: Request) -> bool:
+def may_replace_draft(request: Request, allowed: Capabilities) -> bool:
     """A grammar has checked the drafter's tokens, and would not see a replacement."""
     is_decoding = request.status == RequestStatus.RUNNING and not request.is_prefill_chunk
-    return is_decoding and not request.use_structured_output and may_speculate(request)
+    return is_decoding and not request.use_structured_output and may_speculate(request, allowed)
 
 
 def room_for_drafts(request: Request) -> int:

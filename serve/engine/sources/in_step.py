@@ -9,7 +9,7 @@ from dataclasses import replace
 from vllm.v1.core.sched.output import SchedulerOutput
 
 from autoscale.speculation import DrafterTraits, Load, Plan
-from serve.engine.instructions import Instructions, Span, Threshold
+from serve.engine.instructions import Instructions, Span
 from serve.engine.sources.base import Drafts, DraftSource, Scheduled, SourceContext
 from serve.engine.sources.sleep import DrafterSleep
 
@@ -18,16 +18,12 @@ class InStepSource(DraftSource):
     def __init__(self, context: SourceContext) -> None:
         super().__init__(context)
         allowed = context.allowed
-        self.traits = DrafterTraits(
-            max_passes=1 if allowed.drafts_block else None, cuts_in_worker=allowed.cuts
-        )
+        self.traits = DrafterTraits(max_passes=1 if allowed.drafts_block else None)
         self._sleep = DrafterSleep(self.scheduler) if allowed.catch_up else None
         self._runs = False
         self._catch_up: Sequence[Span] = ()
-        self._threshold = self._next_threshold = 0.0
 
     def after_scheduling(self, batch: Sequence[Scheduled]) -> None:
-        self._threshold = self._next_threshold  # It goes with the last plan, whose drafts this step verifies.
         if self._sleep:
             self._sleep.admit(batch)
 
@@ -37,8 +33,7 @@ class InStepSource(DraftSource):
         return self._sleep.offer(batch, load) if self._sleep else load
 
     def draft(self, batch: Sequence[Scheduled], plan: Plan, drafts: Drafts) -> None:
-        self._next_threshold = plan.threshold
-        if self.allowed.equal_drafts:
+        if plan.keeps_equal or self.allowed.equal_drafts:
             drafts.lengths = dict.fromkeys(drafts.lengths, plan.k)
         if self._sleep:
             self._wake(self._sleep, batch, drafts)
@@ -51,7 +46,7 @@ class InStepSource(DraftSource):
     def instruct(
         self, step: SchedulerOutput, batch: Sequence[Scheduled], given: Instructions
     ) -> Instructions:
-        return replace(given, drafter_runs=self._runs, catch_up=self._catch_up, threshold=self._cut(step))
+        return replace(given, drafter_runs=self._runs, catch_up=self._catch_up)
 
     def forget(self, request: str) -> None:
         if self._sleep:
@@ -74,14 +69,3 @@ class InStepSource(DraftSource):
         drafts.read_tokens = sum(span.end - span.start for span in self._catch_up)
         if runs:
             drafts.read_tokens += sum(each.prefill_tokens for each in batch)
-
-    def _cut(self, step: SchedulerOutput) -> Threshold | None:
-        """A grammar's masks are made for the draft as it was scheduled, so that draft stays whole."""
-        if not self._threshold:
-            return None
-        requests = frozenset(
-            request
-            for request, draft in step.scheduled_spec_decode_tokens.items()
-            if len(draft) > 1 and not self.scheduler.requests[request].use_structured_output
-        )
-        return Threshold(self._threshold, requests) if requests else None

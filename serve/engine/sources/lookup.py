@@ -25,7 +25,7 @@ from serve.protocol.reports import SpeculationState
 class LookupSource(DraftSource):
     def __init__(self, context: SourceContext) -> None:
         super().__init__(context)
-        self._is_on = self._has_new_text = False
+        self._is_on = self._has_new_text = self._keeps_equal = False
         self._repeats = Repeats()
         self._repeating: dict[str, Repeat] = {}
         self._offered: Sequence[str] = ()
@@ -40,9 +40,9 @@ class LookupSource(DraftSource):
         for name, repeat in self._repeating.items():
             request, length = self.scheduler.requests[name], self._length(name)
             drafted = len(request.spec_token_ids)
-            if not length or (drafted and name not in self._preferred):
+            if not length or ((drafted or self._keeps_equal) and name not in self._preferred):
                 continue
-            length = drafted or min(length, room_for_drafts(request))
+            length = drafted or (length if self._keeps_equal else min(length, room_for_drafts(request)))
             if self.allowed.drafts_on_device:
                 found[name] = [PLACEHOLDER] * length
             else:
@@ -60,7 +60,7 @@ class LookupSource(DraftSource):
 
     def draft(self, batch: Sequence[Scheduled], plan: Plan, drafts: Drafts) -> None:
         """A repeat also replaces a scored draft, if it promises more."""
-        self._length_by_match = plan.lookup_lengths
+        self._length_by_match, self._keeps_equal = plan.lookup_lengths, plan.keeps_equal
         if not self._is_on:
             return
         planned = zip(self._offered, plan.lengths, strict=True)
@@ -97,7 +97,7 @@ class LookupSource(DraftSource):
         if not (self._is_on and self._has_new_text):
             return
         self._has_new_text = False
-        eligible = filter(may_replace_draft, self.scheduler.running)
+        eligible = (each for each in self.scheduler.running if may_replace_draft(each, self.allowed))
         self._repeating = self._repeats.follow([(each.request_id, each.all_token_ids) for each in eligible])
 
     def _match(self, request: str) -> int:

@@ -81,7 +81,9 @@ class PoolModelSource(PoolSource):
     def after_scheduling(self, batch: Sequence[Scheduled]) -> None:
         """The pool reads a prompt while the target does."""
         if self._settled.k and self._pool.is_ready:
-            new = [each.id for each in batch if not each.generated and may_speculate(each.request)]
+            new = [
+                each.id for each in batch if not each.generated and may_speculate(each.request, self.allowed)
+            ]
             if jobs := self.jobs({name: self._settled.k for name in new if name not in self._pool.sent}):
                 self._pool.tell(jobs, self._settled.costs or MarginalCosts.free())
 

@@ -65,7 +65,7 @@ class PoolHeadSource(PoolSource):
 
         At an adaptive K=0 a few still do, since a probe would misjudge a head that had no context.
         """
-        batch = [each for each in batch if may_speculate(each.request)]
+        batch = [each for each in batch if may_speculate(each.request, self.allowed)]
         if self._settled.k or self._mode != "adaptive":
             return batch if self._settled.k else []
 

@@ -40,10 +40,8 @@ class RunnerAdapter:
         groups = chain.from_iterable(self._runner.attn_groups)
         return limits_of(group.get_metadata_builder() for group in groups)
 
-    def begin_step(self, step: Any) -> Any:
-        """Returns the step that the runner is to execute."""
+    def begin_step(self, step: Any) -> None:
         self._instructions, self._scheduled = instructions_in(step), step.num_scheduled_tokens
-        return step
 
     def before_sampling(self) -> None:
         wanted = self._instructions and self._instructions.state_rows

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from vllm.v1.worker.gpu_input_batch import InputBatch
 
+from autoscale.speculation import Graphs
 from autoscale.speculation.marginal import MarginalCosts
 from serve.engine.patches.install import patch
 from serve.engine.resuming import generated_tokens
 from serve.engine.workers import draft_loop
 from serve.engine.workers.catch_up import DraftModel, catch_up
+from serve.engine.workers.graphs import v1_graphs
 from serve.engine.workers.runner import RunnerAdapter
 from serve.protocol.drafts import Draft, Job
 
@@ -29,6 +31,9 @@ class V1Adapter(RunnerAdapter):
     def after_cache_init(self) -> None:
         if self._runner.scheduler_config.async_scheduling and self.attention_limits().equal_drafts:
             self._stock_prepare = patch(self._runner, "_prepare_inputs", self._prepare_with_true_contexts)
+
+    def graphs(self) -> Graphs:
+        return v1_graphs(self._runner.cudagraph_dispatcher)
 
     @torch.inference_mode()
     def draft(self, jobs: Sequence[Job], costs: MarginalCosts) -> list[Draft]:

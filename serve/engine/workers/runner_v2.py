@@ -4,13 +4,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from vllm.model_executor.models.interfaces import LocalArgmaxMixin
+from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.worker.gpu.spec_decode import rejection_sampler
 
-from serve.engine.capabilities import can_cut
-from serve.engine.instructions import Lookup, report_cuts
+from autoscale.speculation import Graphs
+from serve.engine.capabilities import verifies_by_sampling
+from serve.engine.instructions import Lookup
 from serve.engine.patches.install import patch, patched
 from serve.engine.workers.catch_up import DraftModel, catch_up
-from serve.engine.workers.confidence import ConfidenceCutter, has_confidence_head, shortened
+from serve.engine.workers.graphs import capture_every_k, v2_graphs
 from serve.engine.workers.runner import RunnerAdapter
+from serve.engine.workers.step_timer import StepTimer
+from serve.engine.workers.verification import verify_by_sampling
 
 
 class V2Adapter(RunnerAdapter):
@@ -19,12 +25,18 @@ class V2Adapter(RunnerAdapter):
     def __init__(self, runner: Any) -> None:
         super().__init__(runner)
         self._stock_propose = patch(runner.speculator, "propose", self._propose)
-        cuts_drafts = can_cut(runner.vllm_config) and has_confidence_head(runner.speculator)
-        self._confidence = ConfidenceCutter(runner.speculator) if cuts_drafts else None
-        self._cuts: dict[str, int] = {}
+        self._timer = StepTimer() if runner.device.type == "cuda" else None
+        capture_every_k(runner)
+        if verifies_by_sampling(runner.vllm_config):
+            patch(rejection_sampler, "rejection_sample", verify_by_sampling)
+        if _can_reduce_locally(runner.speculator):
+            patch(runner.speculator, "use_local_argmax_reduction", True)
+
+    def graphs(self) -> Graphs:
+        return v2_graphs(self._runner.cudagraph_manager)
 
     @torch.inference_mode()
-    def begin_step(self, step: Any) -> Any:
+    def begin_step(self, step: Any) -> None:
         super().begin_step(step)
         instructions = self._instructions
         if instructions and instructions.host_drafts:
@@ -32,20 +44,17 @@ class V2Adapter(RunnerAdapter):
             self._take_drafts({request: drafts[request] for request in instructions.host_drafts})
         if instructions and instructions.lookups:
             self._copy_lookups(instructions.lookups)
-        threshold = instructions and instructions.threshold
-        self._cuts = self._confidence.cuts(step, threshold) if self._confidence and threshold else {}
-        return shortened(step, self._cuts) if self._cuts else step
 
     def end_step(self, output: Any) -> None:
         super().end_step(output)
-        if self._cuts:
-            report_cuts(output.model_runner_output, self._cuts)
+        if self._timer and self._instructions:
+            self._timer.report_with(output)
 
     def _copy_lookups(self, lookups: Sequence[Lookup]) -> None:
         """Copy each draft from the request's own text. A draft longer than its distance repeats itself."""
         states = self._runner.req_states
         pairs = [(states.req_id_to_index[request], distance) for request, distance in lookups]
-        rows, distances = torch.tensor(pairs).to(states.device, non_blocking=True).split(1, dim=1)
+        rows, distances = async_tensor_h2d(pairs, states.device).split(1, dim=1)
         ahead = torch.arange(states.num_speculative_steps, device=states.device) % distances
         sources = states.total_len.gpu[rows] - distances + ahead
         states.draft_tokens[rows[:, 0]] = states.all_token_ids.gpu[rows, sources].long()
@@ -53,14 +62,16 @@ class V2Adapter(RunnerAdapter):
     def _take_drafts(self, drafts: dict[str, list[int]]) -> None:
         """V2 reads only the lengths of the scheduler's drafts, and their tokens from the device."""
         states = self._runner.req_states
-        rows = torch.tensor([states.req_id_to_index[request] for request in drafts])
+        rows = async_tensor_h2d([states.req_id_to_index[request] for request in drafts], states.device)
         tokens = [draft + [0] * (states.num_speculative_steps - len(draft)) for draft in drafts.values()]
-        states.draft_tokens[rows.to(states.device)] = torch.tensor(tokens).to(states.draft_tokens)
+        states.draft_tokens[rows] = async_tensor_h2d(tokens, states.device, states.draft_tokens.dtype)
 
     def _propose(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
         speculator, instructions = self._runner.speculator, self._instructions
         if instructions is None:
             return self._stock_propose(batch, *args, **kwargs)
+        if self._timer:
+            self._timer.mark_sampled()
         if instructions.after_output:
             return self._runner.req_states.draft_tokens[batch.idx_mapping]
         if spans := instructions.catch_up:
@@ -82,8 +93,16 @@ class V2Adapter(RunnerAdapter):
                 with patched(speculator, "_generate_draft", lambda *_, **__: None):
                     self._stock_propose(batch, *args, **kwargs, is_profile=True)
             else:
-                drafts = self._stock_propose(batch, *args, **kwargs)
-                if self._confidence:
-                    self._confidence.copy_chances(batch.req_ids)
-                return drafts
+                return self._stock_propose(batch, *args, **kwargs)
         return speculator.draft_tokens[: batch.num_reqs]  # The runner blanks those beyond K.
+
+
+def _can_reduce_locally(speculator: Any) -> bool:
+    """Whether the ranks can exchange their best draft tokens, and need not gather all logits in each pass."""
+    config = speculator.vllm_config
+    return (
+        config.parallel_config.tensor_parallel_size > 1
+        and config.speculative_config.draft_sample_method == "greedy"
+        and not config.speculative_config.enable_adaptive_verification  # It may read the logits.
+        and isinstance(getattr(speculator, "model", None), LocalArgmaxMixin)
+    )

@@ -9,9 +9,11 @@ from typing import Any
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu_worker import Worker
 
+from autoscale.speculation import Graphs
 from autoscale.speculation.marginal import MarginalCosts
 from serve.engine.attention_limits import AttentionLimits
 from serve.engine.capabilities import is_pool_engine, pooled_head, recorded_layers
+from serve.engine.patches.install import patch
 from serve.engine.workers.hidden_states import layers_read_by
 from serve.engine.workers.runner import RunnerAdapter, expose_no_layers
 from serve.engine.workers.runner_v1 import V1Adapter, patch_input_batch
@@ -32,6 +34,7 @@ class FleetWorker(Worker):
         head = pooled_head(config)
         layers = layers_read_by(head, config, self.get_model()) if head else recorded_layers(config)
         if self.speculative_config:
+            patch(self.observability_config, "cudagraph_metrics", True)
             self._adapter = (V2Adapter if self.use_v2_model_runner else V1Adapter)(self.model_runner)
         if layers:
             self._adapter = self._adapter or RunnerAdapter(self.model_runner)
@@ -46,9 +49,14 @@ class FleetWorker(Worker):
         assert self._adapter
         return self._adapter.attention_limits()
 
+    def graphs(self) -> Graphs:
+        assert isinstance(self._adapter, V1Adapter | V2Adapter)
+        graphs: Graphs = self._adapter.graphs()
+        return graphs
+
     def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
         if self._adapter:
-            scheduler_output = self._adapter.begin_step(scheduler_output)
+            self._adapter.begin_step(scheduler_output)
         return super().execute_model(scheduler_output)
 
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:

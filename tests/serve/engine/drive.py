@@ -13,7 +13,6 @@ import random
 import sys
 import traceback
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -24,16 +23,17 @@ from vllm.platforms import current_platform
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 
-from autoscale.speculation import Plan, Reason
+from autoscale.speculation import Graphs, Plan, Reason, profile
 from autoscale.speculation.marginal import MarginalCosts
 from configs.schema.fleet import Model
 from serve.engine import attention_limits
 from serve.engine.attention_limits import NO_LIMITS, AttentionLimits
 from serve.engine.instructions import instructions_in
 from serve.engine.options import engine_options
+from serve.engine.scheduling.profiler import profile_steps
 from serve.engine.sources.base import DraftSource, SourceContext
 from serve.engine.sources.draft_loop import DraftLoopSource
-from tests.heads import BLOCK, SAMPLED_PROMPT, THRESHOLD, A, B, speculation
+from tests.heads import BLOCK, CANDIDATE_HEADS, SAMPLED_PROMPT, A, B, speculation
 
 # Small steps, so that prefills are chunked and share their steps with decoding.
 ENGINE = {"dtype": "float32", "block_size": 32, "max_num_batched_tokens": 64, "max_num_seqs": 4}
@@ -61,7 +61,7 @@ class Driven:
         spy(self.scheduler.planner.controller, "observe", self.observed.append)
 
     def restart_planner(self, limits):
-        self.scheduler.start_speculating(self.scheduler.planner.drafter.executor, limits)
+        self.scheduler.start_speculating(self.scheduler.planner.drafter.executor, limits, Graphs())
         spy(self.scheduler.planner.controller, "observe", self.observed.append)
 
     def _executing(self, step, *_, **__):
@@ -74,7 +74,8 @@ class Driven:
         self.steps, self.observed[:] = [], []
         if seeded:
             params = SamplingParams(temperature=2, seed=1, allowed_token_ids=[A, B], max_tokens=tokens)
-            self.engine.add_request(str(next(self.numbers)), {"prompt_token_ids": SAMPLED_PROMPT}, params)
+            seeded_name = str(next(self.numbers))
+            self.engine.add_request(seeded_name, {"prompt_token_ids": SAMPLED_PROMPT}, params)
         for place, length in enumerate(lengths):
             regex = StructuredOutputsParams(regex="[ab]+") if place == grammar else None
             params = SamplingParams(temperature=0, max_tokens=tokens, logprobs=0, structured_outputs=regex)
@@ -104,7 +105,19 @@ class Driven:
             for request, verified, accepted in zip(step.requests, step.verified, step.accepted, strict=True)
         ]
         steps = [{**ran, "told": told.drafted} for ran, told in zip(self.steps, self.observed, strict=True)]
-        return {"texts": texts, "drafts": drafts, "steps": steps, "sampled": sampled}
+        seeded_hits = sum(
+            accepted
+            for step in self.observed
+            for request, accepted in zip(step.requests, step.accepted, strict=True)
+            if seeded and request.split("-")[0] == seeded_name
+        )
+        return {
+            "texts": texts,
+            "drafts": drafts,
+            "steps": steps,
+            "sampled": sampled,
+            "seeded_hits": seeded_hits,
+        }
 
 
 def spy(owner, name, see):
@@ -190,27 +203,15 @@ def as_if_mla(driven):
     return found | {"at K=0": driven.generate((), 14, [0], seeded=True)}
 
 
-def with_a_threshold(driven):
-    """Each draft's confidences, as the head gave them, beside how much of it the target then verified."""
-    rows, latest = [], {}
-
-    def executing(step, *_, **__):
-        rows.extend(
-            {"confidences": latest[request], "verified": len(drafts), "grammar": request in grammars()}
-            for request, drafts in step.scheduled_spec_decode_tokens.items()
-        )
-
-    def grammars():
-        return {name for name, request in driven.scheduler.requests.items() if request.use_structured_output}
-
-    def drafted(batch, _):
-        latest.update(zip(batch.req_ids, driven.drafter.draft_token_confidence_probs.tolist(), strict=False))
-
-    spy(driven.runner, "execute_model", executing)
-    spy(driven.runner.draft_tokens_handler, "set_draft_tokens", drafted)
-    plan = driven.scheduler.planner.controller.plan
-    driven.scheduler.planner.controller.plan = lambda load: replace(plan(load), threshold=THRESHOLD)
-    return driven.generate((6, 11, 15), 10, [BLOCK], grammar=2) | {"rows": rows}
+def profiled(driven):
+    """A profile, and then answers, as on a replica that has just started."""
+    planner, core = driven.scheduler.planner, driven.engine.engine_core.engine_core
+    with patch.object(profile, "MAX_STEPS", 2):  # Triton's interpreter is slow.
+        steps = profile_steps(core, budget_s=1000)
+    left = {"requests": len(driven.scheduler.requests), "steps": sum(planner.steer(0, False).steps_by_k)}
+    planner.controller.calibrate(steps)
+    shapes = [step.verified for step in steps]
+    return driven.generate((9, 30), 6, ["adaptive"]) | {"shapes": shapes, "left": left}
 
 
 class TinyCosts(MarginalCosts):
@@ -268,7 +269,14 @@ def asynchronous_peagle(root):
         return Driven(root, "peagle")
 
 
+def candidate_head(folder, root):
+    return Driven(
+        root, "dflash", speculation={"method": "dflash", "drafter": str(root / folder), "max_k": BLOCK}
+    )
+
+
 VARIANTS = {"hybrid": hybrid, "asynchronous_peagle": asynchronous_peagle}
+VARIANTS |= {name: functools.partial(candidate_head, folder) for name, folder in CANDIDATE_HEADS.items()}
 
 
 def report(root, name):
@@ -276,6 +284,7 @@ def report(root, name):
     try:
         allowed = driven.scheduler.planner.drafter.allowed
         found = {
+            "profiled": profiled(driven) if name == ("eagle3" if driven.v2 else "draft_model") else None,
             "v2": driven.v2,
             "asynchronous": driven.asynchronous,
             "equal_drafts": allowed.equal_drafts,
@@ -285,8 +294,6 @@ def report(root, name):
             "new source": with_a_new_source(driven) if name == "eagle3" else None,
             "adaptive": driven.generate((70,), 5, ["adaptive"]),
         }
-        if getattr(driven.drafter, "use_confidence_head", False):
-            found["threshold"] = with_a_threshold(driven)
         if isinstance(driven.scheduler.planner.drafter, DraftLoopSource):
             found["confident"] = by_confidence(driven)
         return found

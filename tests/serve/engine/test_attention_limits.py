@@ -25,14 +25,13 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.gpu.model_runner import sort_batch_req_ids
 
-from autoscale.speculation import Plan, Reason
+from autoscale.speculation import Graphs, Plan, Reason
 from configs.schema.fleet import Model
 from serve.engine.attention_limits import ANY_LENGTHS, NO_LIMITS, AttentionLimits, limits_of, strictest
-from serve.engine.instructions import instructions_in, report_cuts
+from serve.engine.instructions import instructions_in
 from serve.engine.options import engine_options
 from serve.engine.resuming import GENERATED
 from serve.engine.scheduling.scheduler import build_scheduler
-from serve.engine.workers.confidence import shortened
 from serve.protocol.drafts import Draft
 from tests.heads import BLOCK, build_heads, speculation
 
@@ -77,7 +76,7 @@ class Engine:
             structured_output_manager=StructuredOutputManager(config),
             block_size=PAGE,
         )
-        self.scheduler.start_speculating(None, limits)
+        self.scheduler.start_speculating(None, limits, Graphs())
         self.planner = self.scheduler.planner
         init_none_hash(sha256)
         self.depth = 2 if config.scheduler_config.async_scheduling else 1
@@ -93,11 +92,9 @@ class Engine:
         self.scheduler.add_request(self.requests[name])
 
     def plan(self, lengths, lookups=()):
-        threshold = 0.5 if self.planner.drafter.traits.cuts_in_worker else 0.0
-
         def plan(load):
             planned = tuple(lengths(load))
-            return Plan(max(planned, default=0), planned, Reason.BEST, lookups, threshold=threshold)
+            return Plan(max(planned, default=0), planned, Reason.BEST, lookups)
 
         self.planner.controller.plan = plan
 
@@ -108,10 +105,7 @@ class Engine:
             self.scheduler.update_from_output(*self.queue.popleft())
 
     def execute(self, step):
-        instructions, cuts = instructions_in(step), {}
-        if instructions and instructions.threshold:
-            cuts = dict.fromkeys(sorted(instructions.threshold.requests)[::2], 1)
-            step = shortened(step, cuts)
+        instructions = instructions_in(step)
         cached, drafts = step.scheduled_cached_reqs, step.scheduled_spec_decode_tokens
         joined = {new.req_id: new.num_computed_tokens for new in step.scheduled_new_reqs}
         self.contexts |= joined
@@ -125,13 +119,11 @@ class Engine:
         sampled = [
             self.sample(row, n, len(drafts.get(row, ()))) for row, n in zip(rows, lengths, strict=True)
         ]
-        self.seen.update(cut=len(cuts), looked_up=len(instructions.lookups) if instructions else 0)
+        self.seen.update(looked_up=len(instructions.lookups) if instructions else 0)
         self.seen.update(preempted=len(step.preempted_req_ids or ()))
         self.seen.update(f"draft of {len(draft)}" for draft in drafts.values())
         self.seen.update(seeded_drafts=sum(self.requests[row].sampling_params.seed == 1 for row in drafts))
-        output = ModelRunnerOutput(rows, {row: place for place, row in enumerate(rows)}, sampled)
-        report_cuts(output, cuts)
-        return output
+        return ModelRunnerOutput(rows, {row: place for place, row in enumerate(rows)}, sampled)
 
     def decodes_among(self, lengths):
         if not lengths:
@@ -221,7 +213,10 @@ def test_a_prompt_as_long_as_a_whole_draft_does_not_go_before_decodes_at_k_0(con
     assert engine.contexts["2"] >= BLOCK + 1
 
 
-def test_a_seeded_request_neither_gets_drafts_nor_takes_them_from_others(config_of):
+def test_under_vllms_verification_a_seeded_request_neither_gets_drafts_nor_takes_them_from_others(
+    config_of, monkeypatch
+):
+    monkeypatch.setattr(config_of("eagle3").speculative_config, "rejection_sample_method", "block")
     engine = rejecting(config_of("eagle3"), MLA)
     engine.add([7, 8], seed=1)
     engine.seen.clear()
@@ -250,14 +245,18 @@ def test_a_request_that_sits_steps_out_does_not_hold_the_others_to_its_last_leng
 def test_no_row_is_given_a_false_context_whatever_makes_it_odd(config_of, method):
     misread, seen = seeded_runs(config_of(method), MLA)
     assert misread == []
-    assert set(seen) == {"looked_up", "preempted", *(f"draft of {n + 1}" for n in range(BLOCK))}
+    assert set(seen) == {
+        "looked_up",
+        "preempted",
+        "seeded_drafts",
+        *(f"draft of {n + 1}" for n in range(BLOCK)),
+    }
 
 
 @pytest.mark.parametrize("method", ["eagle3", "dspark", "draft_model"])
 def test_the_same_traffic_is_misread_without_the_limits(config_of, method):
-    misread, seen = seeded_runs(config_of(method), NO_LIMITS)
+    misread, _ = seeded_runs(config_of(method), NO_LIMITS)
     assert len(misread) > 50
-    assert ("cut" in seen) == (method == "dspark")
 
 
 def test_the_default_limits_suit_a_backend_that_decodes_single_tokens(config_of):

@@ -6,8 +6,6 @@ import os
 import subprocess
 import sys
 from collections import Counter
-from itertools import accumulate
-from operator import mul
 
 import pytest
 
@@ -16,7 +14,7 @@ from configs.schema.methods import METHODS
 from serve.engine.options import engine_environment
 from tests.chances import pearson_p
 from tests.endpoint import ONE_THREAD
-from tests.heads import BLOCK, FOLDERS, SAMPLED_PROMPT, THRESHOLD, A, B, build_heads, own_choices
+from tests.heads import BLOCK, CANDIDATE_HEADS, FOLDERS, SAMPLED_PROMPT, A, B, build_heads, own_choices
 from tests.parity import exact_chances
 from tests.v2_on_cpu.environment import ROOT, V2_ENV
 
@@ -52,7 +50,7 @@ def report(heads, tmp_path_factory):
         model = Model(name="tiny", model="a/b", accelerator="cpu", env=env | ONE_THREAD)
         (root / runner).mkdir()
         methods = [method for method, its_runner in RUNS if its_runner == runner]
-        methods += ["hybrid", "asynchronous_peagle", "draft_model"] if runner == "V1" else []
+        methods += ["hybrid", "asynchronous_peagle", "draft_model"] if runner == "V1" else [*CANDIDATE_HEADS]
         with (root / runner / "log").open("w") as log:
             processes[runner] = subprocess.Popen(
                 [sys.executable, "-m", "tests.serve.engine.drive", heads, root / runner, *methods],
@@ -128,15 +126,24 @@ def test_a_new_source_needs_only_its_own_class(report, heads, runner):
 
 
 @pytest.mark.engine
-def test_dsparks_confidence_in_a_draft_decides_how_much_of_it_is_verified(report, heads):
-    run = report("dspark", "V2")["threshold"]
-    assert_the_targets_own(heads, "dspark", run)
-    for row in run["rows"]:
-        likely = sum(chance >= THRESHOLD for chance in accumulate(row["confidences"], mul))
-        assert row["verified"] == (BLOCK if row["grammar"] else max(likely, 1))
-    lengths = {row["verified"] for row in run["rows"]}
-    assert len(lengths) >= 3
-    assert {draft["verified"] for draft in run["drafts"]} == lengths
+@pytest.mark.parametrize("name", CANDIDATE_HEADS)
+def test_a_head_that_chooses_among_candidates_is_exact_while_k_changes(report, heads, name):
+    found = report(name, "V2")
+    for run in ("jumping", "lookup", "adaptive"):
+        assert_the_targets_own(heads, "dflash", found[run])
+    drafts = found["jumping"]["drafts"]
+    assert {draft["verified"] for draft in drafts} == set(range(BLOCK + 1))
+    assert any(0 < draft["accepted"] < draft["verified"] for draft in drafts)
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize(("method", "runner"), [("eagle3", "V2"), ("draft_model", "V1")])
+def test_a_profile_times_many_shapes_and_leaves_nothing_behind(report, heads, method, runner):
+    run = report(method, runner)["profiled"]
+    assert {(0,), (BLOCK,), (0,) * 4, (BLOCK,) * 4} <= set(map(tuple, run["shapes"]))
+    assert any(len(set(shape)) > 1 for shape in run["shapes"])
+    assert run["left"] == {"requests": 0, "steps": 0}
+    assert_the_targets_own(heads, method, run)
 
 
 @pytest.mark.engine
@@ -194,6 +201,7 @@ def test_odd_rows_get_their_true_context_and_the_same_text(report, heads, name, 
     assert_the_targets_own(heads, "eagle3", run)
     assert run["sampled"] == runs["at K=0"]["sampled"]
     assert set(*run["sampled"]) == {A, B}
+    assert bool(run["seeded_hits"]) == (runner == "V2")
     looked_up = {draft["looked_up"] for draft in run["drafts"] if draft["accepted"]}
     assert looked_up >= ({True, False} if (runner, limits) == ("V2", "mla") else {False})
 

@@ -4,13 +4,10 @@ import pytest
 import torch
 from vllm.model_executor.layers import utils as layers
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_only
-from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
 
 from configs.errors import UserError
-from configs.schema.fleet import Model
 from serve.engine.arguments import parse_options
 from serve.engine.cpu import matmul, sampling
-from serve.engine.options import engine_options
 
 
 def test_stock_expansion_still_loses_the_temperatures_and_ours_does_not():
@@ -71,10 +68,3 @@ def test_options_of_every_kind_reach_vllm():
     )
     with pytest.raises(UserError, match="dtype"):
         parse_options({"dtype": "float7"})
-
-
-@pytest.mark.parametrize("batch", [1, 4, 8, 256])
-def test_graphs_are_captured_for_every_k_near_the_largest_batch(batch):
-    model = Model(name="m", model="a/b", engine={"max_num_seqs": batch}, speculation={"drafter": "a/c"})
-    table = engine_options(model)["speculative_config"]["num_speculative_tokens_per_batch_size"]
-    assert build_dynamic_sd_schedule_lookup(table, batch, 7)[1:][-8:] == list(range(8))[-batch:]

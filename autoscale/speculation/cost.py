@@ -163,7 +163,11 @@ class StepCost:
         works, measured = [each.work for each in timings], np.log([each.seconds for each in timings])
         prior = _prior(self._drafting)
         prior.mean[PACE] = np.median(measured - self._linearise(works, prior.mean)[0])
-        mean = prior.mean
+        mean = prior.mean.copy()
+        for launch in Launch.PIECEWISE, Launch.EAGER:
+            # Start at the most that the host can take. From far below, no step would seem to depend on it.
+            if seconds := [each.seconds for each in timings if self.launch(each.work)[0] is launch]:
+                mean[HOST + launch] = math.log(min(seconds)) - mean[PACE]
         for _ in range(PROFILE_ROUNDS):  # Gauss-Newton, in half steps.
             logs, slopes = self._linearise(works, mean)
             errors = measured - logs

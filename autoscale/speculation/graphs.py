@@ -7,7 +7,7 @@ from enum import IntEnum
 
 
 class Launch(IntEnum):
-    PIECEWISE, EAGER, PREFILL, FULL = range(4)
+    PIECEWISE, EAGER, FULL = range(3)
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,7 @@ class Graphs:
         if not has_prefill and (padded := _padded(full, tokens)):
             return Launch.FULL, padded
         padded = _padded(self.piecewise, tokens)
-        return (
-            Launch.PREFILL if has_prefill else Launch.PIECEWISE if padded else Launch.EAGER,
-            padded or tokens,
-        )
+        return (Launch.PIECEWISE, padded) if padded else (Launch.EAGER, tokens)
 
 
 def _padded(sizes: tuple[int, ...], tokens: int) -> int:

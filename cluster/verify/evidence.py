@@ -4,7 +4,9 @@ import asyncio
 import itertools
 import secrets
 import statistics
+from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from cluster.bench.comparison.rivals import on_its_own_cores
 from cluster.bench.figures import tokens_per_s
@@ -22,6 +24,12 @@ from configs.schema.fleet import Fleet, Model
 from serve.engine.options import stock_options
 
 
+class Timed(NamedTuple):
+    tokens_per_s: float
+    steps_by_launch: dict[str, int]
+    steps_by_k: dict[int, int]
+
+
 def gather(model: Model, scenarios: Sequence[Scenario], repeats: int) -> Evidence:
     phases = [phase for scenario in scenarios for phase in scenario.phases]
     workloads = map(load_prompts, dict.fromkeys(phase.workload for phase in phases))
@@ -34,7 +42,7 @@ def gather(model: Model, scenarios: Sequence[Scenario], repeats: int) -> Evidenc
                 streams, drafting = asyncio.run(
                     stream_while_k_changes(fleet, model.speculation, prompts, phases[0].max_tokens)
                 )
-            ours = [_speed(fleet, scenario, repeats) for scenario in scenarios]
+            ours = [_speed(fleet, scenario, repeats, FleetClient(server.url)) for scenario in scenarios]
         stock = on_its_own_cores(model).model_copy(update={"speculation": None})
         with vllm_server(stock, stock_options(stock) | {"max_logprobs": 1}) as server:
             plain = Endpoint(server.url, model.name)
@@ -43,18 +51,33 @@ def gather(model: Model, scenarios: Sequence[Scenario], repeats: int) -> Evidenc
                 tokens, divergences = asyncio.run(compare_streams(plain, streams))
                 control = Control(*asyncio.run(compare_streams(plain, own)))
             theirs = [_speed(plain, scenario, repeats) for scenario in scenarios]
-    speeds = list(map(Speed, (scenario.name for scenario in scenarios), ours, theirs))
+    speeds = [
+        Speed(scenario.name, our.tokens_per_s, their.tokens_per_s, our.steps_by_launch, our.steps_by_k)
+        for scenario, our, their in zip(scenarios, ours, theirs, strict=True)
+    ]
     return Evidence(runner, len(streams), tokens, divergences, control, drafting, speeds)
 
 
-def _speed(endpoint: Endpoint, scenario: Scenario, repeats: int) -> float:
-    """The median, after one run that warms the server up. No run finds its prompts in the prefix cache."""
-    speeds = []
+def _speed(endpoint: Endpoint, scenario: Scenario, repeats: int, fleet: FleetClient | None = None) -> Timed:
+    """After one run that warms the server and its controller. No run finds its prompts cached."""
+
+    def run(repeat: int) -> float:
+        salted = Endpoint(endpoint.url, endpoint.model, {"cache_salt": secrets.token_hex(8)})
+        phases = asyncio.run(send(salted, scenario, repeat, tick))
+        if failures := [failure for phase in phases for failure in phase.failures]:
+            raise UserError(f"a request of {scenario.name} failed: {failures[0]}")
+        return tokens_per_s(phases)
+
     with progress(f"Timing {scenario.name}") as tick:
-        for repeat in range(1 + repeats):
-            salted = Endpoint(endpoint.url, endpoint.model, {"cache_salt": secrets.token_hex(8)})
-            run = asyncio.run(send(salted, scenario, repeat, tick))
-            if failures := [failure for phase in run for failure in phase.failures]:
-                raise UserError(f"a request of {scenario.name} failed: {failures[0]}")
-            speeds.append(tokens_per_s(run))
-    return statistics.median(speeds[1:])
+        run(0)
+        launches_before, ks_before = _steps(fleet)
+        median = statistics.median(map(run, range(1, 1 + repeats)))
+    launches, ks = _steps(fleet)
+    return Timed(median, dict(launches - launches_before), dict(ks - ks_before))
+
+
+def _steps(fleet: FleetClient | None) -> tuple[Counter[str], Counter[int]]:
+    replicas = fleet.report().models[0].replicas if fleet else []
+    if state := next((replica.speculation for replica in replicas), None):
+        return Counter(state.steps_by_launch), Counter(dict(enumerate(state.steps_by_k)))
+    return Counter(), Counter()

@@ -1,11 +1,12 @@
 """The evidence that `specfleet verify` gathers, and the checks that pass or fail on it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from configs.schema.fleet import Model
 
 FALSE_ALARMS = 0.001  # The chance that luck alone fails a fleet which is as exact as plain vLLM.
+MIN_FULL_GRAPH_SHARE = 0.9
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,15 @@ class Speed:
     scenario: str
     our_tokens_per_s: float
     plain_tokens_per_s: float
+    steps_by_launch: dict[str, int] = field(default_factory=dict)
+    """The fleet's, as in `SpeculationState`."""
+    steps_by_k: dict[int, int] = field(default_factory=dict)
+
+    @property
+    def full_graph_share(self) -> float:
+        """Of the steps without a prefill."""
+        decoding = sum(self.steps_by_launch.values()) - self.steps_by_launch.get("prefill", 0)
+        return self.steps_by_launch.get("full", 0) / max(decoding, 1)
 
 
 @dataclass(frozen=True)
@@ -73,6 +83,8 @@ def judge(evidence: Evidence, tolerance: float, min_speed: float) -> list[CheckR
     if drafting := evidence.drafting:
         accepted = f"{drafting.accepted_tokens} of {drafting.drafted_tokens} drafted tokens were accepted"
         checks += [_k_changes(drafting), CheckResult("drafts", drafting.accepted_tokens > 0, accepted)]
+    if any(speed.steps_by_launch.get(kind) for speed in evidence.speeds for kind in ("full", "piecewise")):
+        checks.append(_graphs(evidence.speeds))
     return checks + [_speed(speed, min_speed) for speed in evidence.speeds]
 
 
@@ -125,6 +137,13 @@ def _k_changes(drafting: Drafting) -> CheckResult:
         detail = f"no step ran at K = {', '.join(missed)}; if the answers were short, raise --max-tokens"
         return CheckResult("K changes", False, detail)
     return CheckResult("K changes", True, f"K went through {', '.join(map(str, pins))} while streams ran")
+
+
+def _graphs(speeds: list[Speed]) -> CheckResult:
+    """Only the best load must pass. A large batch outgrows vLLM's graphs, and unequal drafts may pay."""
+    shares = "; ".join(f"{speed.full_graph_share:.0%} for {speed.scenario}" for speed in speeds)
+    is_graphed = max(speed.full_graph_share for speed in speeds) >= MIN_FULL_GRAPH_SHARE
+    return CheckResult("graphs", is_graphed, f"decoding steps in full graphs: {shares}")
 
 
 def _speed(speed: Speed, min_speed: float) -> CheckResult:

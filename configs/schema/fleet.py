@@ -258,7 +258,8 @@ class Speculation(Section):
         if self.pool and not self.is_separate:
             yield ("pool",), "a colocated drafter has no pool; set `placement: separate`, or remove this"
         trims = is_true(self.engine.get("enable_adaptive_verification"))
-        if trims and (self.is_separate or (self.method and not method.reads_hidden_states)):
+        is_guessed = "method" not in self.model_fields_set
+        if trims and (self.is_separate or not (is_guessed or method.reads_hidden_states)):
             text = "only a head beside its target tells vLLM which tokens to trim; remove this"
             yield ("engine", "enable_adaptive_verification"), text
         sampled = self.engine.get("draft_sample_method") == "probabilistic"

@@ -55,6 +55,9 @@ GOOD = Evidence(
         ({"drafting": Drafting({7: 4, 0: 0}, 100, 60)}, ["K changes"]),
         ({"drafting": Drafting({7: 4}, 100, 0)}, ["drafts"]),
         ({"speeds": [*GOOD.speeds, Speed("code", 80, 100)]}, ["speed, code"]),
+        ({"speeds": [Speed("chat", 150, 100, {"full": 95, "piecewise": 5, "prefill": 50})]}, []),
+        ({"speeds": [Speed("chat", 150, 100, {"full": 70, "piecewise": 20, "eager": 10})]}, ["graphs"]),
+        ({"speeds": [Speed("chat", 150, 100, {"eager": 100})]}, []),
     ],
 )
 def test_each_fault_fails_its_own_check(change, failed):
@@ -125,6 +128,23 @@ def test_the_exit_status_is_the_verdict(monkeypatch, floor, status, verdict):
     assert verdict in result.stdout.splitlines()[-1]
 
 
+def test_the_report_says_what_ran_and_holds_no_secret(monkeypatch, tmp_path):
+    model = Model(name="m", model="a/b", engine={"hf_token": "hf_secret"}, env={"DB": "secret"})
+    monkeypatch.setattr(BenchSubject, "local_model", lambda _: model)
+    monkeypatch.setattr(gathering, "gather", lambda *_: GOOD)
+    result = CliRunner().invoke(
+        app, ["verify", "fleet.yaml", "--report", str(file := tmp_path / "report.json")]
+    )
+    report = json.loads(file.read_text())
+    assert "passed" in result.stdout
+    assert (report["ok"], report["setup"]["options"]["model"], report["setup"]["env"]) == (
+        True,
+        "a/b",
+        ["DB"],
+    )
+    assert "secret" not in file.read_text()
+
+
 @pytest.mark.engine
 @pytest.mark.long
 def test_a_real_fleet_passes(tiny, tmp_path):
@@ -147,4 +167,5 @@ def test_a_real_fleet_passes(tiny, tmp_path):
     ]
     assert list(report["evidence"]["drafting"]["steps_by_pinned_k"]) == ["4", "0", "2", "1"]
     assert report["evidence"]["tokens"] > 500
+    assert set(report["evidence"]["speeds"][0]["steps_by_launch"]) == {"prefill", "eager"}
     assert report["evidence"]["control"]["tokens"] == report["evidence"]["tokens"]

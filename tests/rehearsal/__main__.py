@@ -13,14 +13,11 @@ from pathlib import Path
 
 os.environ |= {"VLLM_LOGGING_LEVEL": "ERROR", "OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
-from configs.load.catalogue import recipe_names
 from tests.heads import build_heads
 from tests.models import build_tiny
+from tests.rehearsal.configs import GPU_RECIPES
 from tests.rehearsal.contest import rehearse
 from tests.rehearsal.report import describe, misses
-
-# The two kinds of GPU share their options, and would get the same simulated device.
-GPU_RECIPES = [name for name in recipe_names() if not (name.startswith("cpu") or name.endswith("mi300x"))]
 
 
 def main(recipes):

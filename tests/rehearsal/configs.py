@@ -8,10 +8,13 @@ from vllm import EngineArgs
 from vllm.config import CompilationConfig, CUDAGraphMode
 from vllm.model_executor.models import registry
 
+from configs.load.catalogue import recipe_names
 from configs.schema.fleet import Model
 from serve.engine.options import engine_environment, engine_options
 from tests.heads import speculation
 
+# The two kinds of GPU share their options, and would get the same simulated device.
+GPU_RECIPES = [name for name in recipe_names() if not (name.startswith("cpu") or name.endswith("mi300x"))]
 # vLLM's defaults on a large GPU.
 DEFAULTS = {"max_num_seqs": 1024, "max_num_batched_tokens": 8192, "max_model_len": 32768}
 # By vLLM's source: the targets whose backends split decodes from prefills, and those not compiled.

@@ -60,7 +60,7 @@ class TwoKeys:
 class Memory:
     def __init__(self, server: ServerProcess) -> None:
         engine = next(each for each in server.processes() if each.name().startswith("VLLM::EngineCor"))
-        self._replica = [engine.parent(), engine, *engine.children()]
+        self._replica = [psutil.Process(engine.ppid()), engine, *engine.children()]
         self._before = self._bytes()
 
     def growth(self) -> tuple[int, int]:

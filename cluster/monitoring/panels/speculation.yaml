@@ -50,6 +50,11 @@ rows:
       about: For each request, lately. It is 1 without speculation.
       queries:
         "{{model}}": avg by (model) (specfleet_accepted_length{model=~"$model"})
+    - title: Steps a second, by launch
+      about: On a GPU, a step in a full graph is the cheapest to launch. A step with a prefill is never in one.
+      kind: stack
+      queries:
+        "{{model}} {{launch}}": sum by (model, launch) (rate(specfleet_launches_total{model=~"$model"}[$__rate_interval]))
     - title: Draft tokens a second
       about: From the drafter, and looked up in the request's own text.
       queries:

@@ -17,7 +17,7 @@ from autoscale.speculation import Step
 
 
 class ProfileCache:
-    def __init__(self, options: Mapping[str, object]) -> None:
+    def __init__(self, options: Mapping[str, object], budget_s: float) -> None:
         """It lies beside vLLM's compile cache, and holds only sizes and times."""
         host = (
             re.findall("model name.*", Path("/proc/cpuinfo").read_text())[:1],
@@ -25,6 +25,7 @@ class ProfileCache:
         )
         identity = [
             options,
+            budget_s,
             envs.compile_factors(),
             vllm.__version__,
             current_platform.get_device_name(),

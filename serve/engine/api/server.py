@@ -104,7 +104,7 @@ class Engine:
 
     async def calibrate(self, options: Mapping[str, object], budget_s: float) -> None:
         """Teach the controller what steps cost, from an earlier start's profile or from a new one."""
-        cache = ProfileCache(options)
+        cache = ProfileCache(options, budget_s)
         if not (steps := cache.read()):
             steps = msgspec.convert(
                 await self._llm.engine_core.call_utility_async(PROFILE, budget_s), list[Step]

@@ -18,7 +18,7 @@ class DraftStats:
         self._recent_tokens = self._recent_requests = 0.0
         self._lookup_tokens = self._lookup_accepted_tokens = 0
         self.steps_by_k = [0] * (max_k + 1)
-        self._steps_by_launch: Counter[str] = Counter()
+        self._steps_by_launch: dict[str, int] = dict.fromkeys(("prefill", *_LAUNCHES.values()), 0)
 
     def record_launch(self, graph_mode: str, has_prefill: bool) -> None:
         self._steps_by_launch["prefill" if has_prefill else _LAUNCHES[graph_mode]] += 1

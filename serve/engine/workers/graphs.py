@@ -32,7 +32,7 @@ def capture_every_k(runner: Any) -> None:
         with patched(config, "num_speculative_tokens_per_batch_size", table):
             stock_capture()
 
-    ks = range(config.num_speculative_tokens + 1)[-runner.vllm_config.scheduler_config.max_num_seqs :]
+    ks = range(2, config.num_speculative_tokens + 1)[-runner.vllm_config.scheduler_config.max_num_seqs :]
     table = [(batch, batch, k) for batch, k in enumerate(ks, 1)]
     stock_make_managers = patch(speculator, "init_cudagraph_manager", make_managers)
     stock_capture = patch(speculator, "capture", capture)
@@ -71,7 +71,7 @@ def _plan(runner: Any) -> None:
     budget = MOST_GRAPHS * sum(map(_count, managers))
     if (passes := drafters.get("decode_cudagraph_manager")) and FULL in passes._capture_descs:
         # These may be captured for each K above 1. A padded row costs a head little, so few sizes are enough.
-        largest = passes._capture_descs[FULL][0].num_reqs
+        largest = min(passes.max_num_reqs, max(target.compilation_config.cudagraph_capture_sizes))
         rows = {
             min(size << doublings, largest) for size in (1, 3) for doublings in range(largest.bit_length())
         }

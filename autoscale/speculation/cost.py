@@ -12,8 +12,8 @@ time of an empty step, and follows a machine whose speed drifts.
 
 import math
 from collections import deque
-from collections.abc import Sequence
-from itertools import combinations
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, combinations, repeat
 from operator import mul
 from statistics import median
 from typing import NamedTuple
@@ -75,7 +75,7 @@ DRAFTING_SPREAD = 0.08  # Shared by every K above 0.
 TREND_SPREAD, K_SPREAD = 0.025, 0.03  # From one K to the next, and for each alone.
 UNEQUAL_SPREAD = 0.15  # A batch of unequal lengths may get slower kernels.
 SHARPNESS = 8  # Of the smooth maximum of the host's time and the device's.
-PROFILE_NOISE, PROFILE_ROUNDS = 0.08, 30
+PROFILE_NOISE, PROFILE_ROUNDS, PROFILE_STEP = 0.08, 40, 0.25
 PROFILE_VARIANCE = (
     0.02  # The share of the prior's variance that a profile leaves, since its texts are made up.
 )
@@ -110,7 +110,7 @@ class StepCost:
         self.state = _prior(self._drafting)
         self.noise = 0.12
         self._steps = 0
-        self._bias = 0.0
+        self._bias = self._lead_s = 0.0
         self._recent_errors: deque[float] = deque([0.0], maxlen=3)
         self._recent_ks: deque[int] = deque(maxlen=5)
 
@@ -122,9 +122,9 @@ class StepCost:
     def _steady(self) -> bool:
         return self._recent_ks.count(self._recent_ks[-1]) == self._recent_ks.maxlen
 
-    def predict(self, works: Sequence[Work]) -> tuple[Floats, Floats]:
-        """Each work's seconds, and the covariance of their logarithms."""
-        logs, slopes = self._linearise(works)
+    def predict(self, works: Sequence[Work], leads_s: Iterable[float] | None = None) -> tuple[Floats, Floats]:
+        """Each work's seconds, and the covariance of their logarithms. For a lead, see `_next_lead_s`."""
+        logs, slopes = self._linearise(works, leads_s)
         return np.exp(logs), self.state.covariance_of(slopes)
 
     def launch(self, work: Work) -> tuple[Launch, int]:
@@ -159,36 +159,25 @@ class StepCost:
         return math.exp(after) - math.exp(before)
 
     def calibrate(self, timings: Sequence[Timing]) -> None:
-        """Start afresh from a profile. Unlike `record`, it fits all steps at once."""
-        works, measured = [each.work for each in timings], np.log([each.seconds for each in timings])
-        prior = _prior(self._drafting)
-        prior.mean[PACE] = np.median(measured - self._linearise(works, prior.mean)[0])
-        mean = prior.mean.copy()
-        for launch in Launch.PIECEWISE, Launch.EAGER:
-            # Start at the most that the host can take. From far below, no step would seem to depend on it.
-            if seconds := [each.seconds for each in timings if self.launch(each.work)[0] is launch]:
-                mean[HOST + launch] = math.log(min(seconds)) - mean[PACE]
-        for _ in range(PROFILE_ROUNDS):  # Gauss-Newton, in half steps.
-            logs, slopes = self._linearise(works, mean)
-            errors = measured - logs
-            variances = PROFILE_NOISE**2 + (slopes[:, PREFILL] / 2) ** 2
-            fitted = KalmanState(prior.mean.copy(), prior.covariance, prior.memory_steps)
-            noises = np.array(list(map(_heavy_tailed, variances, errors)))
-            fitted.update_many(slopes, errors + slopes @ (mean - prior.mean), noises)
-            mean = (mean + fitted.mean) / 2
-        fitted.covariance += PROFILE_VARIANCE * prior.covariance
-        self.state, self._steps = fitted, WARM_UP_STEPS
+        """Start afresh from a profile's steps, in their order. Unlike `record`, it fits them all at once."""
+        # A fit cannot find the host's time from far above or below it, so try both ends.
+        slow = [each.seconds for each in timings if self.launch(each.work)[0] != Launch.FULL]
+        fits = [self._fit_all(timings, host_s) for host_s in ([min(slow), median(slow)] if slow else [1.0])]
+        self.state, errors = min(fits, key=lambda fit: float(np.log1p((fit[1] / PROFILE_NOISE) ** 2).sum()))
+        self.state.covariance += PROFILE_VARIANCE * _prior(self._drafting).covariance
+        self._steps = WARM_UP_STEPS
         self.noise = min(max(1.5 * float(np.median(abs(errors))), PROFILE_NOISE / 2), 0.5)
 
     def record(self, work: Work, seconds: float, drafting_seconds: float = 0.0) -> None:
         """`drafting_seconds` is the drafter's part of `seconds`, where that is known."""
         self._steps += 1
+        lead_s, self._lead_s = self._lead_s, self._next_lead_s(self._lead_s, Timing(work, seconds))
         self._recent_ks.append(work.passes)
         if self._steps % AGE_EVERY_STEPS == 0:
             self.state.age(AGE_EVERY_STEPS)
         if self._steady and self._steps % max(min(work.requests // REQUESTS_PER_SKIP, MOST_SKIPPED), 1):
             return
-        logs, slopes = self._linearise([work])
+        logs, slopes = self._linearise([work], [lead_s])
         error = math.log(seconds) - logs[0]
         if self._steps <= WARM_UP_STEPS:
             # First steps are often many times too slow, and never too fast.
@@ -197,6 +186,32 @@ class StepCost:
             self._fit(work, slopes[0], _bounded(error))
             if 0 < drafting_seconds < seconds:
                 self._fit_target_alone(work, seconds - drafting_seconds)
+
+    def _fit_all(self, timings: Sequence[Timing], host_s: float) -> tuple[KalmanState, Floats]:
+        """Gauss-Newton in short steps, from a guess at the host's time. Returns the errors too."""
+        works, measured = [each.work for each in timings], np.log([each.seconds for each in timings])
+        prior, self.state = _prior(self._drafting), _prior(self._drafting)
+        prior.mean[PACE] = self.state.mean[PACE] = np.median(measured - self._linearise(works)[0])
+        self.state.mean[HOST:UNEQUAL] += math.log(host_s) - prior.mean[PACE]
+        for _ in range(PROFILE_ROUNDS):
+            mean = self.state.mean
+            logs, slopes = self._linearise(works, list(accumulate(timings, self._next_lead_s, initial=0.0)))
+            errors, variances = measured - logs, PROFILE_NOISE**2 + (slopes[:, PREFILL] / 2) ** 2
+            noises = np.array(list(map(_heavy_tailed, variances, abs(errors))))
+            self.state = KalmanState(prior.mean.copy(), prior.covariance, prior.memory_steps)
+            self.state.update_many(slopes, errors + slopes @ (mean - prior.mean), noises)
+            self.state.mean = mean + np.clip((self.state.mean - mean) / 2, -PROFILE_STEP, PROFILE_STEP)
+        return self.state, errors
+
+    def _next_lead_s(self, lead_s: float, step: Timing) -> float:
+        """How early the host can start on the step after this one. So much of a slow launch costs nothing."""
+        if not (self.graphs and self.graphs.host_runs_ahead):
+            return 0.0
+        launch, _ = self.launch(step.work)
+        host_s = (
+            0.0 if launch is Launch.FULL else math.exp(self.state.mean[PACE] + self.state.mean[HOST + launch])
+        )
+        return max(min(lead_s - host_s, 0.0) + step.seconds, 0.0)
 
     def _fit_target_alone(self, work: Work, target_seconds: float) -> None:
         """Fit the target's time alone too. The step is already counted in the noise and the bias."""
@@ -240,12 +255,14 @@ class StepCost:
         for index in BY_PASSES + work.passes, self._by_longest + work.longest:
             covariance[index, index] += variance / 8
 
-    def _linearise(self, works: Sequence[Work], mean: Floats | None = None) -> tuple[list[float], Floats]:
+    def _linearise(
+        self, works: Sequence[Work], leads_s: Iterable[float] | None = None
+    ) -> tuple[list[float], Floats]:
         """Each work's log seconds, and the gradient of that with respect to the state."""
-        state = (self.state.mean if mean is None else mean).tolist()
+        state = self.state.mean.tolist()
         weights = list(map(math.exp, state[WEIGHTS]))
         logs, slopes = [], np.zeros((len(works), len(state)))
-        for work, slope in zip(works, slopes, strict=True):
+        for work, slope, lead_s in zip(works, slopes, leads_s or repeat(0.0), strict=False):
             if work.passes > self._max_passes:
                 work = work._replace(passes=self._max_passes)
             launch, padding = self.launch(work)
@@ -269,10 +286,16 @@ class StepCost:
                 slope[index] = share
                 log += share * state[index]
             if launch is not Launch.FULL:
-                excess = math.exp(min(SHARPNESS * (state[PACE] + state[HOST + launch] - log), 500))
-                log += math.log1p(excess) / SHARPNESS
-                slope /= 1 + excess
-                slope[PACE], slope[HOST + launch] = 1.0, excess / (1 + excess)
+                # A smooth maximum of the device's time and the host's, both counted from when the host began.
+                device_s, host_s = math.exp(log), math.exp(state[PACE] + state[HOST + launch])
+                busy_s = lead_s + device_s
+                excess = min(host_s / busy_s, 1e6) ** SHARPNESS
+                both_s, hosts_share = busy_s * (1 + excess) ** (1 / SHARPNESS), excess / (1 + excess)
+                seconds = both_s - lead_s
+                slope *= (1 - hosts_share) * both_s / busy_s * device_s / seconds
+                slope[HOST + launch] = hosts_share * both_s / seconds
+                slope[PACE] += slope[HOST + launch]
+                log = math.log(seconds)
             logs.append(log)
         return logs, slopes
 
@@ -300,8 +323,8 @@ def _prior(drafting: Floats) -> KalmanState:
     # One model computes both, so what prefills cost hints at what verifying does.
     for one, other in combinations((PREFILL, TOKENS, BEYOND_KNEE), 2):
         covariance[one, other] = covariance[other, one] = 0.7 * WEIGHT_SPREAD**2
-    for one, other in combinations(range(HOST, UNEQUAL), 2):
-        covariance[one, other] = covariance[other, one] = 0.7 * WEIGHT_SPREAD**2
+    mean[eager := HOST + Launch.EAGER] = math.log(2)  # Piecewise graphs spare the host about half.
+    covariance[HOST, eager] = covariance[eager, HOST] = 0.9 * WEIGHT_SPREAD**2
     doublings = np.subtract.outer(range(KNOTS), range(KNOTS)) / KNOTS_PER_DOUBLING
     covariance[BY_TOKENS:BY_PASSES, BY_TOKENS:BY_PASSES] += SMOOTH_SPREAD**2 * np.exp(-((doublings / 2) ** 2))
     memory = np.where(index < UNEQUAL, WEIGHT_MEMORY_STEPS, CORRECTION_MEMORY_STEPS)

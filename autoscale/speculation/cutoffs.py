@@ -10,7 +10,7 @@ from autoscale.speculation.forecast import Forecast, Option
 from autoscale.speculation.graphs import Launch
 from autoscale.speculation.marginal import Calibration, MarginalCosts, verifying_cost
 
-GRAPH_WORTH = 0.02  # If a step outside its full graph takes less than this longer, drafts may be unequal.
+GRAPH_WORTH = 0.05  # If a step outside its full graph takes less than this longer, drafts may be unequal.
 LONGEST_WAIT_S = 2.0
 
 

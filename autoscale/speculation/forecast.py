@@ -11,6 +11,7 @@ import numpy as np
 from autoscale.speculation.acceptance import Acceptance
 from autoscale.speculation.arrivals import Arrivals
 from autoscale.speculation.cost import StepCost, Work
+from autoscale.speculation.graphs import Launch
 from autoscale.speculation.kalman import Floats
 from autoscale.speculation.marginal import verifying_cost
 from autoscale.speculation.messages import Load
@@ -117,7 +118,10 @@ def _off_graph_s(
     """What prefills add to the mean step beyond their own tokens. A slow host favours long drafts."""
     chances, sizes = np.transpose([arrivals.in_a_step(each) for each in tokens.tolist()])
     mixed = [work._replace(prefill_tokens=int(size)) for work, size in zip(works, sizes, strict=True)]
-    extra_s: Floats = chances * np.maximum(cost.predict(mixed)[0] - seconds - sizes * cost.prefill_s, 0.0)
+    # The host is a step ahead, unless the step before was outside full graphs too.
+    is_ahead = [cost.graphs.host_runs_ahead and cost.launch(work)[0] is Launch.FULL for work in works]
+    mixed_s, _ = cost.predict(mixed, ((1 - chances) * seconds * is_ahead).tolist())
+    extra_s: Floats = chances * np.maximum(mixed_s - seconds - sizes * cost.prefill_s, 0.0)
     return extra_s
 
 

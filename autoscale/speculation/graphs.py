@@ -19,6 +19,8 @@ class Graphs:
     mixed: tuple[int, ...] = ()
     """Full graphs for drafts of any lengths."""
     piecewise: tuple[int, ...] = ()
+    host_runs_ahead: bool = False
+    """The host launches a step while the device still runs the one before."""
 
     def __bool__(self) -> bool:
         return bool(self.equal or self.mixed or self.piecewise)

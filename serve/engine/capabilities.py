@@ -1,7 +1,7 @@
 """What an engine allows, as data. The scheduler and its sources read this, and never ask for the runner."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from vllm.config import VllmConfig
@@ -58,7 +58,7 @@ class Capabilities:
             # V2 always runs all of several MTP layers.
             drafts_block=bool(drafter.parallel_drafting or (v2 and drafter.use_multi_module_mtp())),
             seeded_drafts=verifies_by_sampling(config),
-            graphs=graphs,
+            graphs=replace(graphs, host_runs_ahead=is_asynchronous),
             drafter_cache=not drafter.use_gemma4_mtp(),
             reach=_reach(config),
         )

@@ -25,7 +25,8 @@ def step_s(verified, passes, host_s=0.0, scale=1.0):
 def profiled(graphs=None, budget_s=20, seed=0, **machine):
     """One step in twenty stalls, and the first takes 100 times as long."""
     rng, profile = random.Random(seed), Profile(Controller(range(MAX_K + 1), graphs=graphs), 256, budget_s)
-    while batch := profile.next_batch():
+    while shape := profile.next_shape():
+        batch = shape.batch
         plan = profile.plan(load := Load(batch, 0, 0, 0))
         noise = (
             rng.lognormvariate(0, 0.05) * (3 if rng.random() < 0.05 else 1) * (1 if profile.steps else 100)

@@ -3,7 +3,7 @@
 import itertools
 import random
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
 import torch
@@ -14,7 +14,6 @@ from vllm.v1.worker.gpu.model_runner import sort_batch_req_ids
 from vllm.v1.worker.utils import get_uniform_decode_token_count
 
 from serve.engine.instructions import Instructions, instructions_in, report_seconds
-from serve.engine.scheduling.profiler import PROMPT_TOKENS
 from tests.rehearsal.graphs import FULL, NONE, PIECEWISE
 from tests.rehearsal.traffic import job
 
@@ -22,7 +21,7 @@ FULL_GRAPH_HOST_S = 0.001
 LAUNCHES = {FULL: 0, PIECEWISE: 1, NONE: 2}  # In units of the assumed host time.
 DRAFTER_LAUNCHES = 0.1  # For a head or a block outside its graphs. A draft model takes that for each pass.
 NOISE = 0.03
-PROFILED = job(random.Random(0), PROMPT_TOKENS, 10_000, is_mixed=False)
+PROFILED = job(random.Random(0), 0, 10_000, is_mixed=False)
 
 
 @dataclass
@@ -56,7 +55,8 @@ class Device:
         self._machine, self._graphs, self._clocks = machine, graphs, clocks
         self._block, self._drafting = config.num_speculative_tokens, config.speculative_config
         self._splits_decodes = splits_decodes and config.scheduler_config.async_scheduling
-        self._has_timer, self._last_ready = config.use_v2_model_runner, 0.0
+        self._drafts_before_output = not config.use_v2_model_runner
+        self._has_timer, self._last_ready = config.scheduler_config.async_scheduling, 0.0
         self._contexts, self._chances, self._noise = {}, {}, random.Random(0)
 
     def execute(self, step):
@@ -65,7 +65,8 @@ class Device:
             for state in self.jobs, self._contexts, self._chances:
                 state.pop(name, None)
         for new in step.scheduled_new_reqs:
-            self.jobs.setdefault(new.req_id, PROFILED)
+            if new.req_id not in self.jobs:
+                self.jobs[new.req_id] = replace(PROFILED, prompt=len(new.prompt_token_ids))
             self._contexts[new.req_id] = new.num_computed_tokens
             self._chances[new.req_id] = self._machine.acceptance(self.jobs[new.req_id].workload, self._block)
         scheduled, drafts = step.num_scheduled_tokens, step.scheduled_spec_decode_tokens
@@ -110,6 +111,8 @@ class Device:
         self.steps["full"] += mode == FULL
         noise = self._noise.lognormvariate(0, NOISE)
         times = noise * self._machine.target_s(padded), noise * drafter_s
+        if self._drafts_before_output:
+            times = sum(times), 0.0
         ready = [clock.run(LAUNCHES[mode], drafter_launches, *times) for clock in self._clocks]
         return ready, CUDAGraphStat(tokens, padded, padded - tokens, str(mode))
 

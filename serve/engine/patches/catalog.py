@@ -349,7 +349,10 @@ PATCHES = [
     Patch(
         file="workers/step_timer.py",
         names=["get_output"],
-        upstream=["vllm.v1.worker.gpu.async_utils:AsyncOutput"],
+        upstream=[
+            "vllm.v1.worker.gpu.async_utils:AsyncOutput",
+            "vllm.v1.worker.gpu_model_runner:AsyncGPUModelRunnerOutput",
+        ],
         reason="A step's time on the device is known only once its tokens have reached the host.",
     ),
     Patch(

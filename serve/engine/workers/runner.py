@@ -11,6 +11,7 @@ from serve.engine.attention_limits import AttentionLimits, limits_of
 from serve.engine.instructions import Instructions, instructions_in, report_states
 from serve.engine.patches.install import patch
 from serve.engine.workers.hidden_states import last_rows
+from serve.engine.workers.step_timer import StepTimer
 
 
 class RunnerAdapter:
@@ -21,6 +22,8 @@ class RunnerAdapter:
         self._instructions: Instructions | None = None
         self._scheduled: dict[str, int] = {}
         self._states: dict[str, bytes] = {}
+        runs_ahead = runner.device.type == "cuda" and runner.vllm_config.scheduler_config.async_scheduling
+        self._timer = StepTimer() if runs_ahead else None
         self._is_first_rank = get_tensor_model_parallel_rank() == 0
 
     def expose_layers(self, layers: Sequence[int]) -> None:
@@ -49,6 +52,8 @@ class RunnerAdapter:
         self._states = self._hidden_states(wanted) if wanted and self._is_first_rank else {}
 
     def end_step(self, output: Any) -> None:
+        if self._timer and self._instructions:
+            self._timer.report_with(output)
         if self._states:
             report_states(getattr(output, "model_runner_output", output), self._states)
 

@@ -35,6 +35,11 @@ class V1Adapter(RunnerAdapter):
     def graphs(self) -> Graphs:
         return v1_graphs(self._runner.cudagraph_dispatcher)
 
+    def end_step(self, output: Any) -> None:
+        if self._timer and self._instructions:  # V1 hands over a step's tokens only after it has drafted.
+            self._timer.mark_sampled()
+        super().end_step(output)
+
     @torch.inference_mode()
     def draft(self, jobs: Sequence[Job], costs: MarginalCosts) -> list[Draft]:
         batch = self._runner.input_batch

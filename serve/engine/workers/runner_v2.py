@@ -15,7 +15,6 @@ from serve.engine.patches.install import patch, patched
 from serve.engine.workers.catch_up import DraftModel, catch_up
 from serve.engine.workers.graphs import capture_every_k, v2_graphs
 from serve.engine.workers.runner import RunnerAdapter
-from serve.engine.workers.step_timer import StepTimer
 from serve.engine.workers.verification import verify_by_sampling
 
 
@@ -25,7 +24,6 @@ class V2Adapter(RunnerAdapter):
     def __init__(self, runner: Any) -> None:
         super().__init__(runner)
         self._stock_propose = patch(runner.speculator, "propose", self._propose)
-        self._timer = StepTimer() if runner.device.type == "cuda" else None
         capture_every_k(runner)
         if verifies_by_sampling(runner.vllm_config):
             patch(rejection_sampler, "rejection_sample", verify_by_sampling)
@@ -44,11 +42,6 @@ class V2Adapter(RunnerAdapter):
             self._take_drafts({request: drafts[request] for request in instructions.host_drafts})
         if instructions and instructions.lookups:
             self._copy_lookups(instructions.lookups)
-
-    def end_step(self, output: Any) -> None:
-        super().end_step(output)
-        if self._timer and self._instructions:
-            self._timer.report_with(output)
 
     def _copy_lookups(self, lookups: Sequence[Lookup]) -> None:
         """Copy each draft from the request's own text. A draft longer than its distance repeats itself."""

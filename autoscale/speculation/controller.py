@@ -12,7 +12,7 @@ import numpy as np
 from autoscale.speculation import cutoffs
 from autoscale.speculation.acceptance import TEST_DRAFTS
 from autoscale.speculation.arrivals import Arrivals
-from autoscale.speculation.cost import StepCost, Timing, Work
+from autoscale.speculation.cost import StepCost
 from autoscale.speculation.forecast import Forecast, Option, forecast_options
 from autoscale.speculation.gain import GainMeter
 from autoscale.speculation.graphs import Graphs
@@ -20,6 +20,7 @@ from autoscale.speculation.history import MAX_PENDING_STEPS, DraftHistory
 from autoscale.speculation.marginal import MarginalCosts
 from autoscale.speculation.messages import DrafterTraits, Explanation, Knowledge, Load, Plan, Reason, Step
 from autoscale.speculation.probing import HORIZON_STEPS, Prober
+from autoscale.speculation.work import Timing, Work
 
 LONGEST_DRAFT = 64
 MARGIN, DEVIATIONS = 0.005, 0.2  # To replace the current plan, another must win by the sum of both.

@@ -2,12 +2,12 @@
 
     log seconds = pace + log(1 + sum of weight * amount of work) + corrections
 
-Outside full graphs the host may take longer to launch a step than the device to run it, and then its time
-counts instead. That time is nearly fixed, so it is learned as one number for each kind of `Launch`.
-
 The sum lets what is learned at one batch size and K predict all others. The corrections, by token count, by K
 and for unequal lengths, capture what is not linear, such as padding to a graph's size. The pace is the log
 time of an empty step, and follows a machine whose speed drifts.
+
+Outside full graphs the host may take longer to launch a step than the device to run it, and then its time
+counts instead. That time is nearly fixed, so it is learned as one number for each kind of `Launch`.
 """
 
 import math
@@ -16,56 +16,12 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate, combinations, repeat
 from operator import mul
 from statistics import median
-from typing import NamedTuple
 
 import numpy as np
 
-from autoscale.speculation.graphs import Graphs, Launch
+from autoscale.speculation.graphs import Graphs, Launch, slower_of
 from autoscale.speculation.kalman import Floats, KalmanState
-
-
-class Work(NamedTuple):
-    """What a step does."""
-
-    requests: int
-    passes: int
-    longest: int
-    """The longest draft verified."""
-    draft_tokens: int
-    context_tokens: int
-    prefill_tokens: int = 0
-    caught_up_tokens: int = 0
-
-    @property
-    def is_equal(self) -> bool:
-        return self.draft_tokens == self.requests * self.longest
-
-    def without_drafting(self) -> "Work":
-        return self._replace(passes=0, caught_up_tokens=0)
-
-    def amounts(self, knee: float = math.inf, padding: int = 0) -> tuple[float, ...]:
-        """In the order of `PRIOR_WEIGHTS`. Beyond `knee` tokens, a step is compute-bound."""
-        requests, passes, longest, drafts, context, prefill, caught_up = self
-        tokens = requests + drafts + padding
-        return (
-            prefill,
-            tokens,
-            requests,
-            context,
-            passes,
-            passes * requests,
-            min(passes, 1),
-            min(longest, 1),
-            caught_up,
-            min(caught_up, 1),
-            max(tokens - knee, 0.0),
-        )
-
-
-class Timing(NamedTuple):
-    work: Work
-    seconds: float
-
+from autoscale.speculation.work import Timing, Work
 
 # The prior cost of each kind of work, as a share of an empty step's. Real engines differ widely from it.
 PRIOR_WEIGHTS = (0.02, 0.03, 0.003, 1e-5, 0.12, 0.003, 0.06, 0.04, 0.003, 0.12, 0.008)
@@ -74,11 +30,8 @@ SMOOTH_SPREAD, STAIR_SPREAD = 0.15, 0.05  # By token count: smooth, and from kno
 DRAFTING_SPREAD = 0.08  # Shared by every K above 0.
 TREND_SPREAD, K_SPREAD = 0.025, 0.03  # From one K to the next, and for each alone.
 UNEQUAL_SPREAD = 0.15  # A batch of unequal lengths may get slower kernels.
-SHARPNESS = 8  # Of the smooth maximum of the host's time and the device's.
 PROFILE_NOISE, PROFILE_ROUNDS, PROFILE_STEP = 0.08, 40, 0.25
-PROFILE_VARIANCE = (
-    0.02  # The share of the prior's variance that a profile leaves, since its texts are made up.
-)
+PROFILE_VARIANCE = 0.02  # The share of the prior's that a profile leaves, since its texts are made up.
 KNOTS, KNOTS_PER_DOUBLING = 27, 2
 WEIGHT_MEMORY_STEPS, CORRECTION_MEMORY_STEPS = 200_000, 6000
 CHANGE_AGE_STEPS = 2000  # When costs change suddenly, the estimates are aged by this much.
@@ -286,15 +239,10 @@ class StepCost:
                 slope[index] = share
                 log += share * state[index]
             if launch is not Launch.FULL:
-                # A smooth maximum of the device's time and the host's, both counted from when the host began.
-                device_s, host_s = math.exp(log), math.exp(state[PACE] + state[HOST + launch])
-                busy_s = lead_s + device_s
-                excess = min(host_s / busy_s, 1e6) ** SHARPNESS
-                both_s, hosts_share = busy_s * (1 + excess) ** (1 / SHARPNESS), excess / (1 + excess)
-                seconds = both_s - lead_s
-                slope *= (1 - hosts_share) * both_s / busy_s * device_s / seconds
-                slope[HOST + launch] = hosts_share * both_s / seconds
-                slope[PACE] += slope[HOST + launch]
+                host_s = math.exp(state[PACE] + state[HOST + launch])
+                seconds, by_device, by_host = slower_of(math.exp(log), host_s, lead_s)
+                slope *= by_device
+                slope[[PACE, HOST + launch]] += by_host
                 log = math.log(seconds)
             logs.append(log)
         return logs, slopes

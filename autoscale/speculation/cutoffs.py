@@ -5,10 +5,11 @@ from itertools import compress
 
 import numpy as np
 
-from autoscale.speculation.cost import StepCost, Work
+from autoscale.speculation.cost import StepCost
 from autoscale.speculation.forecast import Forecast, Option
 from autoscale.speculation.graphs import Launch
 from autoscale.speculation.marginal import Calibration, MarginalCosts, verifying_cost
+from autoscale.speculation.work import Work
 
 GRAPH_WORTH = 0.05  # If a step outside its full graph takes less than this longer, drafts may be unequal.
 LONGEST_WAIT_S = 2.0

@@ -10,11 +10,12 @@ import numpy as np
 
 from autoscale.speculation.acceptance import Acceptance
 from autoscale.speculation.arrivals import Arrivals
-from autoscale.speculation.cost import StepCost, Work
+from autoscale.speculation.cost import StepCost
 from autoscale.speculation.graphs import Launch
 from autoscale.speculation.kalman import Floats
 from autoscale.speculation.marginal import verifying_cost
 from autoscale.speculation.messages import Load
+from autoscale.speculation.work import Work
 
 
 class Option(NamedTuple):

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autoscale.speculation.cost import StepCost, Work
+from autoscale.speculation.cost import StepCost
+from autoscale.speculation.work import Work
 
 MEMORY_STEPS, AGE_EVERY_STEPS = 1000, 50
 MIN_PLAIN_STEPS = 4  # Without them the cost of K=0 is an extrapolation, however sure the model is.

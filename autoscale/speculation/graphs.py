@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 
+SHARPNESS = 8  # Of the smooth maximum.
+
 
 class Launch(IntEnum):
     PIECEWISE, EAGER, FULL = range(3)
@@ -32,6 +34,18 @@ class Graphs:
             return Launch.FULL, padded
         padded = _padded(self.piecewise, tokens)
         return (Launch.PIECEWISE, padded) if padded else (Launch.EAGER, tokens)
+
+
+def slower_of(device_s: float, host_s: float, lead_s: float) -> tuple[float, float, float]:
+    """A step's seconds, if the host begins `lead_s` before the device: a smooth maximum of their times.
+
+    Also the slopes of its logarithm, by that of the device's time and by that of the host's.
+    """
+    busy_s = lead_s + device_s
+    excess = min(host_s / busy_s, 1e6) ** SHARPNESS
+    both_s, hosts_share = busy_s * (1 + excess) ** (1 / SHARPNESS), excess / (1 + excess)
+    seconds = both_s - lead_s
+    return seconds, (1 - hosts_share) * both_s / busy_s * device_s / seconds, hosts_share * both_s / seconds
 
 
 def _padded(sizes: tuple[int, ...], tokens: int) -> int:

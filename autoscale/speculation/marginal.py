@@ -10,7 +10,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from autoscale.speculation.cost import StepCost, Work
+from autoscale.speculation.cost import StepCost
+from autoscale.speculation.work import Work
 
 BANDS = (0.15, 0.25, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97)  # Band edges, in the drafter's own probability.
 PRIOR_TRIALS, MEMORY_TRIALS, OVERALL_TRIALS = 8, 200, 50

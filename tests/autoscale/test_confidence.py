@@ -7,8 +7,9 @@ from statistics import mean
 import pytest
 
 from autoscale.speculation import Controller, Load, Step
-from autoscale.speculation.cost import StepCost, Work
+from autoscale.speculation.cost import StepCost
 from autoscale.speculation.marginal import Calibration, MarginalCosts
+from autoscale.speculation.work import Work
 from tests.autoscale.simulated import REMOTE, SCORED
 
 MAX_K = 7

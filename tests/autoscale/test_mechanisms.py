@@ -8,7 +8,8 @@ import pytest
 
 from autoscale.speculation import Controller, Load, Reason, Step
 from autoscale.speculation.acceptance import Acceptance
-from autoscale.speculation.cost import StepCost, Work
+from autoscale.speculation.cost import StepCost
+from autoscale.speculation.work import Work
 from tests.autoscale.simulated import MACHINES, Engine
 
 

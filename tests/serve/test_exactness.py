@@ -1,5 +1,6 @@
 """Speculation changes no output: on both model runners and across two ranks, with tiny float32 models."""
 
+import json
 import random
 from collections import Counter
 
@@ -46,7 +47,12 @@ def heads(tiny, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def fleet(tiny, heads, request):
+def cache_root(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture(scope="module")
+def fleet(tiny, heads, cache_root, request):
     models = []
     for name, setup in SETUPS.items():
         source = {"method": "ngram"} if name == "ngram" else {"drafter": str(tiny / "drafter")}
@@ -54,7 +60,8 @@ def fleet(tiny, heads, request):
         models.append(common | setup | {"speculation": {"max_k": MAX_K, **source}})
     models.append({"name": "eagle3", "accelerator": "cpu", "engine": ENGINE} | speculation(heads, "eagle3"))
     wants_all = runs_long_tests(request)
-    models = [each | {"env": ONE_THREAD | each.get("env", {})} for each in models]
+    env = ONE_THREAD | {"SPECFLEET_PROFILE_SECONDS": "3", "VLLM_CACHE_ROOT": str(cache_root)}
+    models = [each | {"env": env | each.get("env", {})} for each in models]
     with serving(*(each for each in models if wants_all or each["name"] in ALWAYS)) as endpoint:
         yield endpoint
 
@@ -62,6 +69,12 @@ def fleet(tiny, heads, request):
 @pytest.fixture(params=cases(SETUPS))
 def ours(fleet, request):
     return fleet.named(request.param)
+
+
+def test_each_engine_has_timed_its_steps_before_it_serves(fleet, cache_root):
+    profiles = [json.loads(file.read_text()) for file in cache_root.glob("specfleet_profiles/*")]
+    assert len(profiles) >= len(ALWAYS)
+    assert all(any(step["verified"] for step in steps) for steps in profiles)
 
 
 @pytest.mark.parametrize("name", DRAFTED)

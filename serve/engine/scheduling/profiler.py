@@ -16,6 +16,7 @@ def profile_steps(core: Any, budget_s: float) -> list[Step]:
     tokens, salt = random.Random(0), secrets.token_hex(8)
 
     def add_request(prompt_tokens: int) -> None:
+        # Special tokens, such as those that stand for an image, are usually at the end of the vocabulary.
         prompt = tokens.choices(range(model.get_vocab_size() // 2), k=prompt_tokens)
         params = SamplingParams(
             temperature=0, ignore_eos=True, max_tokens=model.max_model_len - prompt_tokens

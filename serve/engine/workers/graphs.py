@@ -70,13 +70,11 @@ def _plan(runner: Any) -> None:
     managers = [target, *drafters.values()]
     budget = MOST_GRAPHS * sum(map(_count, managers))
     if (passes := drafters.get("decode_cudagraph_manager")) and FULL in passes._capture_descs:
-        # These may be captured for each K above 1. A padded row costs a head little, so few sizes are enough.
-        largest = min(passes.max_num_reqs, max(target.compilation_config.cudagraph_capture_sizes))
-        rows = {
-            min(size << doublings, largest) for size in (1, 3) for doublings in range(largest.bit_length())
-        }
-        _set_full_graphs(passes, {1: sorted(rows)})
-        budget -= _count(passes) * (target.decode_query_len - 3)
+        _set_full_graphs(passes, {1: _few_batches(passes)})
+        later_ks = (
+            target.decode_query_len - 3
+        )  # They are counted once, and may be captured for each K above 1.
+        budget -= later_ks * _count(passes)
 
     # A head's first pass uses the target's attention metadata, so it needs graphs of the very same shapes.
     verifying = [
@@ -98,6 +96,14 @@ def _plan(runner: Any) -> None:
 
 def _count(manager: Any) -> int:
     return sum(map(len, manager._capture_descs.values()))
+
+
+def _few_batches(manager: Any) -> list[int]:
+    """1, 2, 3, 4, 6, 8, 12 and so on. In a head's later passes, a padded row costs little."""
+    largest = min(manager.max_num_reqs, max(manager.compilation_config.cudagraph_capture_sizes))
+    return sorted(
+        {min(size << shift, largest) for size in (1, 3) for shift in range(largest.bit_length() + 1)}
+    )
 
 
 def _batches(sizes: Sequence[int], length: int, max_batch: int, stride: int) -> list[int]:

@@ -19,7 +19,8 @@ from serve.ray import deployments
 from serve.state import live_state
 
 POLL_S = 1
-SYNC_TIMEOUT_S = 10
+CALL_TIMEOUT_S = 10
+HEALTH_CHECKS_S = 30
 
 
 def action_for(target: Any, current: Any | None) -> Action:
@@ -88,13 +89,31 @@ def remove(names: Collection[str], timeout_s: float) -> None:
 
 def sync_k(names: Collection[str]) -> None:
     """Have these models' replicas read their K now. One that does not answer reads it within seconds."""
+    for each in running.deployed().values():
+        if each.name in names:
+            _all_answer(each, "sync")
+
+
+def await_health_checks(names: Collection[str]) -> None:
+    """Serve lists a dead replica as running until its next health check. Wait until it lists none."""
+    with polling(POLL_S, HEALTH_CHECKS_S) as pause:
+        while not all(
+            _all_answer(each, "check_health") for each in running.deployed().values() if each.name in names
+        ):
+            if not pause():
+                return
+
+
+def _all_answer(each: Deployed, method: str) -> bool:
     from ray import serve
 
-    for each in running.deployed().values():
-        if each.name in names and each.running:
-            with contextlib.suppress(Exception):
-                handle = serve.get_deployment_handle(each.deployment, each.name)
-                handle.broadcast("sync").results(timeout_s=SYNC_TIMEOUT_S)
+    with contextlib.suppress(Exception):
+        handle = serve.get_deployment_handle(each.deployment, each.name)
+        return (
+            not each.running
+            or len(handle.broadcast(method).results(timeout_s=CALL_TIMEOUT_S)) >= each.running
+        )
+    return False
 
 
 def _up_to_date(each: Deployed) -> int:

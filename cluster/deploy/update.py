@@ -186,6 +186,7 @@ class Update:
         replica_config.keep_only(applications.replica_models(self._models, self._on_disk))
         rollout.remove([] if plan.removes_first else plan.to("remove"), self._timeout_s)
         # What has not changed may still be down, or halfway through an update whose command was killed.
+        rollout.await_health_checks(plan.to("keep"))
         kept = [each for name, each in running.deployed().items() if name in plan.to("keep")]
         if unready := [each.name for each in kept if each.is_updating or (each.wanted and not each.running)]:
             rollout.wait("Waiting for the rest", dict.fromkeys(unready, 1), self._timeout_s)

@@ -39,8 +39,8 @@ def target(model, host):
     scheduler, tokens = engine.engine_core.engine_core.scheduler, []
     for number, order in enumerate(map(json.loads, sys.stdin)):
         if "port" in order:
-            scheduler.link(host, order["port"], "pool", SECRET.hex())
-            while not (link := scheduler.steer(3, False).link).connected and not link.problem:
+            scheduler.planner.drafter.link(host, order["port"], "pool", SECRET.hex())
+            while not (link := scheduler.planner.steer(3, False).link).connected and not link.problem:
                 time.sleep(0.01)
         if "prompt" in order:
             params = SamplingParams(temperature=0, max_tokens=order["tokens"], ignore_eos=True)
@@ -48,7 +48,7 @@ def target(model, host):
         for _ in range(order.get("steps", 0)):
             for output in engine.step() if engine.has_unfinished_requests() else ():
                 tokens = list(output.outputs[0].token_ids)
-        yield {"tokens": tokens, **msgspec.to_builtins(scheduler.steer(3, False))}
+        yield {"tokens": tokens, **msgspec.to_builtins(scheduler.planner.steer(3, False))}
 
 
 if __name__ == "__main__":

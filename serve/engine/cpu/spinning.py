@@ -26,12 +26,16 @@ class Spinning:
 
     @contextlib.contextmanager
     def watching_a_step(self) -> Iterator[None]:
-        began, began_cpu_s = time.monotonic(), time.process_time()
+        began, began_all_s, began_own_s = time.monotonic(), time.process_time(), time.thread_time()
         spins = began >= self._sleep_until
         self._spin_for(self._spin_ms if spins else 0)
         yield
-        now, cpu_s = time.monotonic(), time.process_time() - began_cpu_s
-        if spins and cpu_s < CONTENDED_SHARE * torch.get_num_threads() * (now - began):
+        now = time.monotonic()
+        # The process's time alone would hide a grammar that compiles in this process.
+        each_s = min(
+            (time.process_time() - began_all_s) / torch.get_num_threads(), time.thread_time() - began_own_s
+        )
+        if spins and each_s < CONTENDED_SHARE * (now - began):
             self._sleep_until, self._pause_s = now + self._pause_s, min(2 * self._pause_s, LONGEST_PAUSE_S)
             self._spin_for(0)
         elif spins:

@@ -25,7 +25,7 @@ FREE_CALL_S = 0.001
 DRAFTLESS_S = 0.02
 """A sequence whose grammar took longer than this in its last step gets no drafts."""
 MAX_ABANDONED = 2  # Abandoned calls that are still running, for each tenant.
-COMPILERS, NICENESS, LEAST_PRIORITY = 32, 10, 19
+COMPILERS, LEAST_PRIORITY = 32, 19
 
 TOO_SLOW = f"the grammar took more than the limit of {MAX_CALL_S} s for one token; make it less ambiguous"
 DEAD_END = "no token is allowed: the grammar has no way on, or the request's other options forbid each one"
@@ -80,7 +80,7 @@ class GrammarGuard:
         self._start_thread()
         self.counted_s = 0.0
         patch(manager, "_create_grammar", self._compile)
-        compilers = ThreadPoolExecutor(COMPILERS, "grammar-compiler", os.nice, (NICENESS,))
+        compilers = ThreadPoolExecutor(COMPILERS, "grammar-compiler", os.nice, (LEAST_PRIORITY,))
         patch(manager, "executor", compilers, must_exist=False)  # It has none without a tokenizer.
         patch(manager, "fill_bitmask_parallel_threshold", float("inf"))  # Only one thread is watched.
 

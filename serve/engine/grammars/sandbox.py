@@ -30,7 +30,7 @@ from serve.protocol.turns import Turns
 
 MAX_CPU_S = 20
 MAX_BYTES = 512 << 20
-NICENESS = 10
+NICENESS = 19  # A compiler has eight threads.
 CORES_PER_CHILD = 16
 CACHED_RESULTS, MAX_CACHED_BYTES = 1024, 64 << 10
 _LONGEST_MESSAGE = 500

@@ -87,7 +87,13 @@ def test_threads_stop_spinning_while_they_are_kept_from_their_cores(monkeypatch)
     monkeypatch.setenv("LD_PRELOAD", "libiomp5.so")
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     monkeypatch.setattr(
-        spinning, "time", SimpleNamespace(monotonic=lambda: clock.wall, process_time=lambda: clock.cpu)
+        spinning,
+        "time",
+        SimpleNamespace(
+            monotonic=lambda: clock.wall,
+            process_time=lambda: 2 * clock.wall,
+            thread_time=lambda: clock.cpu / 2,
+        ),
     )
     openmp = SimpleNamespace(kmp_get_blocktime=lambda: 5, kmp_set_blocktime=spins.append)
     monkeypatch.setattr(spinning, "ctypes", SimpleNamespace(CDLL=lambda _: openmp))

@@ -7,6 +7,7 @@ same cores, a tenant with neighbours then rests, which leaves most of their time
 
 import asyncio
 import contextvars
+import ctypes
 import os
 import time
 from collections.abc import Callable
@@ -65,6 +66,8 @@ class LargeRequestsTakeTurns:
             if work_s > UNNOTICED_S and current_platform.is_cpu() and self._tenants.has_neighbour(tenant):
                 self._turns.rest(tenant, min(REST_PER_WORK * work_s, LONGEST_REST_S))
         await answering
+        if work_s > UNNOTICED_S:  # Each thread's heap would otherwise keep the most that it ever held.
+            await asyncio.to_thread(ctypes.CDLL(None).malloc_trim, 0)
 
 
 def _is_large(body: bytes) -> bool:

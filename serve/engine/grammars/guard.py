@@ -5,7 +5,6 @@ gets slower with each one, without bound, in native code. So the calls run in a 
 abandoned, and their time is counted.
 """
 
-import os
 import threading
 import time
 import weakref
@@ -14,6 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 from serve.engine.grammars.backends import Backends
+from serve.engine.grammars.priority import run_when_idle
 from serve.engine.patches.install import patch
 from serve.engine.tenants import tenant_of
 
@@ -25,7 +25,7 @@ FREE_CALL_S = 0.001
 DRAFTLESS_S = 0.02
 """A sequence whose grammar took longer than this in its last step gets no drafts."""
 MAX_ABANDONED = 2  # Abandoned calls that are still running, for each tenant.
-COMPILERS, LEAST_PRIORITY = 32, 19
+COMPILERS = 32
 
 TOO_SLOW = f"the grammar took more than the limit of {MAX_CALL_S} s for one token; make it less ambiguous"
 DEAD_END = "no token is allowed: the grammar has no way on, or the request's other options forbid each one"
@@ -80,7 +80,7 @@ class GrammarGuard:
         self._start_thread()
         self.counted_s = 0.0
         patch(manager, "_create_grammar", self._compile)
-        compilers = ThreadPoolExecutor(COMPILERS, "grammar-compiler", os.nice, (LEAST_PRIORITY,))
+        compilers = ThreadPoolExecutor(COMPILERS, "grammar-compiler", run_when_idle)
         patch(manager, "executor", compilers, must_exist=False)  # It has none without a tokenizer.
         patch(manager, "fill_bitmask_parallel_threshold", float("inf"))  # Only one thread is watched.
 
@@ -135,7 +135,7 @@ class GrammarGuard:
         self._abandoned = [(tenant, call) for tenant, call in self._abandoned if not call.done()]
         self._abandoned.append((shared.tenant, working))
         patch(self._manager, "_grammar_bitmask", None)  # The abandoned call may still write to it.
-        os.setpriority(os.PRIO_PROCESS, self._thread_id, LEAST_PRIORITY)
+        run_when_idle(self._thread_id)
         self._thread.shutdown(wait=False)
         self._start_thread()
 

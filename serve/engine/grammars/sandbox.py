@@ -25,12 +25,12 @@ from vllm.sampling_params import SamplingParams
 from vllm.tokenizers import cached_tokenizer_from_config
 
 from serve.engine.grammars.backends import Backends
+from serve.engine.grammars.priority import run_when_idle
 from serve.protocol.errors import Refusal
 from serve.protocol.turns import Turns
 
 MAX_CPU_S = 20
 MAX_BYTES = 512 << 20
-NICENESS = 19  # A compiler has eight threads.
 CORES_PER_CHILD = 16
 CACHED_RESULTS, MAX_CACHED_BYTES = 1024, 64 << 10
 _LONGEST_MESSAGE = 500
@@ -128,7 +128,7 @@ def _detach_from_replica(kept: int) -> None:
 def _compile_under_limits(connection: socket.socket, config: Any, tokenizer: Any, backends: Backends) -> None:
     grammar = pickle.load(connection.makefile("rb"))
     threading.Thread(target=lambda: (connection.recv(1), os._exit(0)), daemon=True).start()
-    os.nice(NICENESS)
+    run_when_idle()
     for kind, limit in (
         (resource.RLIMIT_CPU, MAX_CPU_S),
         (resource.RLIMIT_DATA, psutil.Process().memory_info().data + MAX_BYTES),

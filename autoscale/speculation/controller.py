@@ -262,9 +262,7 @@ class Controller:
             needed = self._gain.read(self._cost).needs_timing
             return [Option(0)] * self._prober.time_k_0(forecast, best, needed)
         ks = self.choices
-        if (
-            self._traits.scores_tokens and not self._keeps_equal
-        ):  # Its lengths come from the costs, so it is only turned on or off.
+        if self._costs:  # The lengths come from the costs, so drafting is only turned on or off.
             ks = ks[:1] if best.k else ks[:2]
         noise = self._cost.noise
         probe = self._prober.pick(forecast, best, ks, noise, wake_s, acceptance.undecided, acceptance.useless)

@@ -107,12 +107,11 @@ def await_health_checks(names: Collection[str]) -> None:
 def _all_answer(each: Deployed, method: str) -> bool:
     from ray import serve
 
+    if not each.running:
+        return True
     with contextlib.suppress(Exception):
         handle = serve.get_deployment_handle(each.deployment, each.name)
-        return (
-            not each.running
-            or len(handle.broadcast(method).results(timeout_s=CALL_TIMEOUT_S)) >= each.running
-        )
+        return len(handle.broadcast(method).results(timeout_s=CALL_TIMEOUT_S)) >= each.running
     return False
 
 

@@ -75,9 +75,9 @@ class Target:
         self._alone_per_token_s = 0.0
         self._syncing = asyncio.Lock()
         self._learned = live_state.learned(f"{model.name}/{version}")
-        self._engine = await Engine.start(engine_options(model))
+        self._engine = await Engine.start(options := engine_options(model))
         if model.speculation and (budget_s := profile_seconds()):
-            await self._engine.calibrate(engine_options(model), budget_s)
+            await self._engine.calibrate(options, budget_s)
         await self._check_generation()
         self._admission = AdmissionControl(self._engine.batch)
         self._traffic = TrafficMeter(REGISTRY, LATENCY_READINGS)

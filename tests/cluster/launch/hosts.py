@@ -41,6 +41,7 @@ mount --bind /run/own/home /root
 n=0; for kept; do n=$((n+1)); mkdir -p "$kept"; mount --bind /run/kept/$n "$kept"; done
 ip link set lo up
 /usr/sbin/sshd -f /run/own/sshd_config
+until [ -s /run/sshd.pid ]; do sleep 0.1; done
 touch /run/own/up
 while :; do sleep 600 & wait; done
 """
@@ -94,6 +95,8 @@ class Machine:
             # Left to itself, a bridge borrows a port's address, and loses a minute's packets with that port.
             self._ip(f"link add name cable address {mac} type bridge")
         else:
+            # Closing sockets keep the last boot's network alive, which would refuse this one's callers.
+            self._switch._ip(f"link delete p{number}-{self._boots - 1}", check=False)
             port = f"p{number}-{self._boots}"
             self._switch._ip(
                 f"link add name {port} type veth peer name cable address {mac} netns {self._init.pid}"
@@ -134,8 +137,9 @@ class Machine:
                     found[process.pid] = " ".join(process.cmdline()).strip()
         return found
 
-    def _ip(self, words):
-        subprocess.run(["nsenter", "--net", f"--target={self._init.pid}", "ip", *words.split()], check=True)
+    def _ip(self, words, check=True):
+        command = ["nsenter", "--net", f"--target={self._init.pid}", "ip", *words.split()]
+        subprocess.run(command, check=check, stderr=None if check else subprocess.DEVNULL)
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from configs.schema.fleet import Fleet, Model
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # Where cores are shared, an engine's threads only wait for each other.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Endpoint:
     """One model on one server."""
 
@@ -89,9 +89,9 @@ def serving(*models, flags=()):
 
 
 @contextlib.contextmanager
-def plain_vllm(checkpoint, **options):
+def plain_vllm(checkpoint, env=(), **options):
     """Stock `vllm serve` in float32: no speculation, and none of our code."""
-    model = fetched(Model(name="plain", model=str(checkpoint), accelerator="cpu", env=ONE_THREAD))
+    model = fetched(Model(name="plain", model=str(checkpoint), accelerator="cpu", env=ONE_THREAD | dict(env)))
     stock = {
         "served_model_name": "plain",
         "dtype": "float32",

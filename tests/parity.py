@@ -1,6 +1,7 @@
 """Ways to show that an endpoint's output is its target's own."""
 
 import contextlib
+import functools
 import itertools
 import json
 import random
@@ -105,6 +106,7 @@ GREEDY_OPTIONS = [
     {"stop": ["e", "t"]},
     {"allowed_token_ids": list(range(30, 90))},
     {"bad_words": ["a", "e"]},
+    {"logit_bias": {"40": 4, "41": -100}},
     {"logprobs": 3},
     {"logprobs": 1, "echo": True},
     {"structured_outputs": {"regex": "[a-m]{6} [0-9]{4}"}},
@@ -143,13 +145,56 @@ def assert_every_option_in_a_crowd(ours, plain, seed, k):
         answers = outcomes(ours, requests)
         list(leaving)
 
-    ours.set_k(0)
     for asked, answer in zip(requests, answers, strict=True):
-        if asked["temperature"] == 0:
+        if asked["temperature"] == 0 or "seed" in asked:
             assert answer == outcome(plain, **asked), asked
-        elif "seed" in asked:
-            assert answer == outcome(ours, **asked), asked
         for _, output, finish in answer[0]:
             if "json" in asked.get("structured_outputs", ()) and finish != "length":
                 assert json.loads(output).keys() == {"ok"}
     eventually(lambda: ours.replica()["traffic"]["kv_use"] == 0)
+
+
+def seeded_requests(count):
+    """Sampled requests, each with its own seed and a mixture of options. The first few have every option."""
+    cuts = [{}, {"top_k": 7}, {"top_p": 0.7}, {"min_p": 0.2}, {"n": 2}]
+    options = [each for each in GREEDY_OPTIONS if "echo" not in each]
+    requests = []
+    for number in range(count):
+        rng = random.Random(number)
+        request = {"prompt": text(number, rng.randint(5, 110)), "max_tokens": rng.randint(6, 16)}
+        request |= {"seed": rng.randrange(-(2**62), 2**62), "temperature": rng.choice((0.3, 0.7, 1, 1.3))}
+        if number >= len(options):
+            request |= rng.choice(options[:3] + options[5:8])
+        requests.append(request | cuts[number % len(cuts)] | options[number % len(options)])
+    return requests
+
+
+def in_batches(endpoint, requests, sizes):
+    """The outcomes, with the next of `sizes` requests in flight at a time."""
+    left, sizes, found = iter(requests), itertools.cycle(sizes), []
+    while batch := list(itertools.islice(left, next(sizes))):
+        found += outcomes(endpoint, batch)
+    return found
+
+
+@functools.cache
+def plain_seeded_outcomes(plain, count):
+    """Few at a time: stock vLLM on a CPU dies if it has to split a seeded prompt."""
+    return in_batches(plain, seeded_requests(count), [8])
+
+
+def assert_seeded_text_is_plain_vllms(ours, plain, k, count):
+    with ours.counting() as counts, k_held(ours, k):
+        assert in_batches(ours, seeded_requests(count), [12, 1, 5]) == plain_seeded_outcomes(plain, count)
+    if k not in (0, "adaptive"):
+        assert 0 < sum(counts["accepted_tokens"]) < sum(counts["drafted_tokens"])
+
+
+def assert_drafts_share_the_noise(ours):
+    """The tiny target is so unsure that a greedy draft is right less than one time in four."""
+    for seed in ({"seed": 11}, {}):
+        with ours.counting() as counts, k_held(ours, 3):
+            outcome(
+                ours, prompt=text(4, 20), temperature=0.4, top_k=12, max_tokens=60, ignore_eos=True, **seed
+            )
+        assert counts["accepted_tokens"][0] > 0.5 * counts["drafted_tokens"][0]

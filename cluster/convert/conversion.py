@@ -160,9 +160,6 @@ def _speculation(flags: Flags, target: str, notes: list[str]) -> dict[str, Any] 
         notes.append(f"num_speculative_tokens becomes `max_k`, and K adapts up to it; add `k: {k}` to pin it")
     if config.pop("num_speculative_tokens_per_batch_size", None):
         notes.append("num_speculative_tokens_per_batch_size is dropped; adaptive K takes its place")
-    if config.get("draft_sample_method") == "probabilistic":
-        speculation["lookup"] = False
-        notes.append("`lookup` is turned off, as it would bias probabilistic drafts")
     return {key: value for key, value in speculation.items() if value is not None} | (
         {"engine": config} if config else {}
     )

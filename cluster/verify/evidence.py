@@ -17,7 +17,13 @@ from cluster.bench.workloads import load_prompts
 from cluster.common.client import FleetClient
 from cluster.common.console import progress
 from cluster.common.processes import owning_descendants
-from cluster.verify.parity import compare_streams, stream_again, stream_while_k_changes
+from cluster.verify.parity import (
+    agreement,
+    compare_streams,
+    sample_again,
+    stream_again,
+    stream_while_k_changes,
+)
 from cluster.verify.verdict import Control, Evidence, Speed
 from configs.errors import UserError
 from configs.schema.fleet import Fleet, Model
@@ -43,6 +49,8 @@ def gather(model: Model, scenarios: Sequence[Scenario], repeats: int) -> Evidenc
                     stream_while_k_changes(fleet, model.speculation, prompts, phases[0].max_tokens)
                 )
             ours = [_speed(fleet, scenario, repeats, FleetClient(server.url)) for scenario in scenarios]
+        seeded = [stream for stream in streams if stream.seed is not None]
+        streams = [stream for stream in streams if stream.seed is None]
         stock = on_its_own_cores(model).model_copy(update={"speculation": None})
         with vllm_server(stock, stock_options(stock) | {"max_logprobs": 1}) as server:
             plain = Endpoint(server.url, model.name)
@@ -50,12 +58,16 @@ def gather(model: Model, scenarios: Sequence[Scenario], repeats: int) -> Evidenc
                 own = asyncio.run(stream_again(plain, streams, phases[0].max_tokens))
                 tokens, divergences = asyncio.run(compare_streams(plain, streams))
                 control = Control(*asyncio.run(compare_streams(plain, own)))
+                sampled, resampled = (
+                    asyncio.run(sample_again(plain, seeded, phases[0].max_tokens, batch)) for batch in (8, 3)
+                )
             theirs = [_speed(plain, scenario, repeats) for scenario in scenarios]
     speeds = [
         Speed(scenario.name, our.tokens_per_s, their.tokens_per_s, our.steps_by_launch, our.steps_by_k)
         for scenario, our, their in zip(scenarios, ours, theirs, strict=True)
     ]
-    return Evidence(runner, len(streams), tokens, divergences, control, drafting, speeds)
+    agreements = agreement(seeded, sampled), agreement(resampled, sampled)
+    return Evidence(runner, len(streams), tokens, divergences, control, drafting, speeds, *agreements)
 
 
 def _speed(endpoint: Endpoint, scenario: Scenario, repeats: int, fleet: FleetClient | None = None) -> Timed:

@@ -1,12 +1,14 @@
-"""Greedy streams from the fleet while its K changes, checked token by token against plain vLLM.
+"""Streams from the fleet while its K changes, checked token by token against plain vLLM.
 
-Plain vLLM reads a whole stream as a prompt, so one differing token does not hide the rest. Prefill and
-decode round differently, so plain vLLM's own streams get the same check, to show how many tokens may differ.
+Plain vLLM reads a whole greedy stream as a prompt, so one differing token does not hide the rest. A seeded
+stream is compared with plain vLLM's up to their first difference. Batches of different shapes round
+differently, so plain vLLM's own streams get the same checks, to show how many tokens may differ.
 """
 
 import asyncio
 import contextlib
 import itertools
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,12 +20,13 @@ from cluster.bench.traffic import Endpoint, session
 from cluster.bench.workloads import Conversation
 from cluster.common.client import FleetClient
 from cluster.common.http import refusal_message
-from cluster.verify.verdict import Divergence, Drafting
+from cluster.verify.verdict import Agreement, Divergence, Drafting
 from configs.errors import UserError
 from configs.schema.fleet import Speculation
 from serve.protocol.reports import SpeculationState
 
-STREAMS = 8
+STREAMS, SEEDED_STREAMS = 8, 4  # In each round.
+SEEDED_PROMPT_TOKENS = 48  # On a CPU, plain vLLM dies if it has to split a seeded prompt over two steps.
 STEPS_AT_EACH_K = 4
 _POLL_S = 0.01
 _GREEDY = {"temperature": 0, "repetition_penalty": 1, "return_token_ids": True}
@@ -36,6 +39,8 @@ Logprobs = Sequence[Mapping[int, float]]
 class Stream:
     prompt: list[int]
     tokens: list[int] = field(default_factory=list)
+    seed: int | None = None
+    """With one, the stream is sampled at temperature 1. Otherwise it is greedy."""
 
 
 async def stream_while_k_changes(
@@ -49,6 +54,10 @@ async def stream_while_k_changes(
     async def round_of(steer: Callable[[asyncio.Future[Any]], Awaitable[None]] | None) -> None:
         async with session() as http:
             new = [Stream(await _tokenized(http, fleet, next(conversations))) for _ in range(STREAMS)]
+            new += [
+                Stream(each.prompt[-SEEDED_PROMPT_TOKENS:], seed=len(streams) + number)
+                for number, each in enumerate(new[:SEEDED_STREAMS])
+            ]
             running = asyncio.gather(*(_fill(http, fleet, stream, max_tokens) for stream in new))
             while not (running.done() or all(stream.tokens for stream in new)):
                 await asyncio.wait([running], timeout=_POLL_S)
@@ -88,6 +97,31 @@ async def stream_again(plain: Endpoint, streams: Sequence[Stream], max_tokens: i
         for start in range(0, len(again), STREAMS):
             await asyncio.gather(*(_fill(http, plain, each, max_tokens) for each in again[start:][:STREAMS]))
     return again
+
+
+async def sample_again(
+    plain: Endpoint, streams: Sequence[Stream], max_tokens: int, batch: int
+) -> list[Stream]:
+    """Stream the same prompts and seeds from plain vLLM. Each joins its batch once the last has a token."""
+    again = [Stream(stream.prompt, seed=stream.seed) for stream in streams]
+    async with session() as http:
+        for start in range(0, len(again), batch):
+            running = []
+            for stream in again[start:][:batch]:
+                running.append(filling := asyncio.create_task(_fill(http, plain, stream, max_tokens)))
+                while not (stream.tokens or filling.done()):
+                    await asyncio.wait([filling], timeout=_POLL_S)
+            await asyncio.gather(*running)
+    return again
+
+
+def agreement(streams: Sequence[Stream], others: Sequence[Stream]) -> Agreement:
+    compared = differing = 0
+    for stream, other in zip(streams, others, strict=True):
+        same = len(os.path.commonprefix([stream.tokens, other.tokens]))
+        differs = stream.tokens != other.tokens
+        compared, differing = compared + same + differs, differing + differs
+    return Agreement(len(streams), differing, compared)
 
 
 async def compare_streams(plain: Endpoint, streams: Sequence[Stream]) -> tuple[int, list[Divergence]]:
@@ -137,6 +171,8 @@ async def _tokenized(http: aiohttp.ClientSession, endpoint: Endpoint, messages: 
 
 async def _fill(http: aiohttp.ClientSession, endpoint: Endpoint, stream: Stream, max_tokens: int) -> None:
     request = {"prompt": stream.prompt, "max_tokens": max_tokens, "stream": True, **_GREEDY}
+    if stream.seed is not None:
+        request |= {"temperature": 1, "seed": stream.seed}
     finished = False
     async with _post(http, endpoint, "/v1/completions", request) as response:
         async for line in response.content:

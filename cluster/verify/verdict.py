@@ -30,6 +30,16 @@ class Control:
 
 
 @dataclass(frozen=True)
+class Agreement:
+    """Between two sets of sampled streams with the same prompts and seeds."""
+
+    streams: int
+    differing: int
+    tokens: int
+    """Those compared: each stream's, up to its first difference."""
+
+
+@dataclass(frozen=True)
 class Speed:
     scenario: str
     our_tokens_per_s: float
@@ -64,6 +74,10 @@ class Evidence:
     drafting: Drafting | None
     """None for a model without speculation."""
     speeds: list[Speed]
+    sampled: Agreement
+    """Of the fleet with plain vLLM."""
+    sampled_control: Agreement
+    """Of plain vLLM with itself at another batch size."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +93,7 @@ def tolerance_for(model: Model) -> float:
 
 
 def judge(evidence: Evidence, tolerance: float, min_speed: float) -> list[CheckResult]:
-    checks = [_parity(evidence, tolerance)]
+    checks = [_parity(evidence, tolerance), _sampled_parity(evidence.sampled, evidence.sampled_control)]
     if drafting := evidence.drafting:
         accepted = f"{drafting.accepted_tokens} of {drafting.drafted_tokens} drafted tokens were accepted"
         checks += [_k_changes(drafting), CheckResult("drafts", drafting.accepted_tokens > 0, accepted)]
@@ -114,6 +128,20 @@ def _parity(evidence: Evidence, tolerance: float) -> CheckResult:
     if evidence.divergences:
         rates += f"; the widest logprob gap is {max(each.gap for each in evidence.divergences):.3g}"
     return CheckResult("parity", True, rates)
+
+
+def _sampled_parity(ours: Agreement, control: Agreement) -> CheckResult:
+    if not (ours.tokens and control.tokens):
+        return CheckResult("sampled text", False, "there were no tokens to compare")
+    detail = (
+        f"{ours.differing} of {ours.streams} seeded answers differ from plain vLLM's, in "
+        f"{_rate(ours.differing, ours.tokens)} tokens, against {_rate(control.differing, control.tokens)} "
+        "of its own at another batch size"
+    )
+    share = ours.tokens / (ours.tokens + control.tokens)
+    return CheckResult(
+        "sampled text", not _is_more_than_luck(ours.differing, control.differing, share), detail
+    )
 
 
 def _rate(count: int, total: int) -> str:

@@ -6,7 +6,7 @@ from configs.checks.setup import DRAFTER_ENGINE, Finding, Setup
 from configs.errors import UserError
 from configs.files.section import suggestion
 from configs.models.memory import cpu_kv_bytes, parse_size
-from configs.schema.fleet import Model
+from configs.schema.fleet import Model, is_true
 from configs.schema.vllm_names import OPTIONS, REMOVED_OPTIONS, REMOVED_SPECULATIVE_KEYS, SPECULATIVE_KEYS
 
 _COUNTS = ("max_num_seqs", "pipeline_parallel_size", "data_parallel_size")
@@ -100,6 +100,10 @@ def values(setup: Setup) -> Iterator[Finding]:
         variable = "VLLM_CPU_KVCACHE_SPACE"
         at = ("env", variable) if setup.model.env.get(variable) else ("engine", "kv_cache_memory_bytes")
         yield Finding(at, str(error))
+    is_watermarked = any(key.startswith("watermark") for key in setup.model.engine)
+    if is_watermarked and is_true(setup.drafter_engine.get("enable_adaptive_verification")):
+        text = "with a watermark, drafts that are trimmed by confidence would bias the output; remove this"
+        yield Finding((*DRAFTER_ENGINE, "enable_adaptive_verification"), text)
     if setup.drafter_engine.get("rejection_sample_method") == "synthetic":
         text = (
             "`synthetic` accepts drafts by chance, so the text is not the target's; keep it for timing only"

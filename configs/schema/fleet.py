@@ -38,8 +38,6 @@ QUEUE_LIMIT = 8192
 RAY_ACCELERATOR_TYPES = {"MI355X": "AMD-Instinct-MI355X-OAM", "MI300X": "AMD-Instinct-MI300X-OAM"}
 ACCELERATORS = ("cpu", "gpu", *RAY_ACCELERATOR_TYPES)
 
-BIASED_BY_TRIMMING = "probabilistic drafts that are trimmed by confidence would bias the output; remove this"
-
 _METHOD_ALIASES = {alias: name for name, method in METHODS.items() for alias in method.aliases}
 _K_SCHEMA = {
     "anyOf": [{"type": "integer", "minimum": 0, "maximum": K_LIMIT}, {"enum": ["adaptive", "off", False]}]
@@ -262,16 +260,10 @@ class Speculation(Section):
         if trims and (self.is_separate or not (is_guessed or method.reads_hidden_states)):
             text = "only a head beside its target tells vLLM which tokens to trim; remove this"
             yield ("engine", "enable_adaptive_verification"), text
-        sampled = self.engine.get("draft_sample_method") == "probabilistic"
-        if sampled and trims:
-            yield ("engine", "draft_sample_method"), BIASED_BY_TRIMMING
-        elif sampled and self.is_separate:
-            yield ("engine", "draft_sample_method"), "a pool's drafts are greedy; remove this"
-        elif sampled and self.looks_up:
+        if self.is_separate and self.engine.get("draft_sample_method") == "probabilistic":
             yield (
                 ("engine", "draft_sample_method"),
-                "probabilistic drafts beside prompt lookup would bias the output; "
-                "remove this, or set `lookup: false`",
+                "a pool measures whether to sample its drafts; remove this",
             )
         if self.k != "adaptive" and self.k > K_LIMIT:
             yield ("k",), f"k is {self.k}, above the limit of {K_LIMIT}; lower it"

@@ -10,6 +10,7 @@ from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig
 from autoscale.speculation import Graphs
 from serve.engine.attention_limits import AttentionLimits
 from serve.engine.options import POOLED, RECORDED, STUB_ARCHITECTURE
+from serve.protocol.drafts import NoiseKind
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,10 @@ class Capabilities:
     """Drafting takes as long at every K above 0."""
     seeded_drafts: bool
     """A draft cannot change what is sampled, so a request with a seed may have one."""
+    budgeted_drafts: bool
+    """A request with a `thinking_token_budget` may have drafts. V1 can only follow it a token at a time."""
+    noise: NoiseKind | None
+    """The sampler's random noise, if a drafter can work it out in advance."""
     graphs: Graphs
     drafter_cache: bool
     """The drafter has a KV cache. A Gemma 4 assistant reads the target's, so it misses nothing at K=0."""
@@ -46,18 +51,21 @@ class Capabilities:
         equal_drafts = limits.equal_drafts and is_asynchronous and v2
         knows_text = v2 or not is_asynchronous  # Asynchronous V1 has the latest tokens in no one place.
         catch_up = knows_text and _can_catch_up(config, caches)
+        is_own_rule = verifies_by_sampling(config)
         return cls(
             drafts_on_device=v2,
             drafts_after_output=v2 and config.device_config.device_type != "cpu",
             equal_drafts=equal_drafts,
             longest_decode=limits.longest_decode,
-            # A sampled draft is verified by the drafter's probabilities, which a replacement lacks.
-            replacements=knows_text and drafter.draft_sample_method == "greedy",
+            # vLLM's ratio test reads a sampled draft's probabilities, which a replacement lacks.
+            replacements=knows_text and (is_own_rule or drafter.draft_sample_method == "greedy"),
             catch_up=catch_up,
             draft_loop=catch_up and not v2 and _suits_our_loop(config),
             # V2 always runs all of several MTP layers.
             drafts_block=bool(drafter.parallel_drafting or (v2 and drafter.use_multi_module_mtp())),
-            seeded_drafts=verifies_by_sampling(config),
+            seeded_drafts=is_own_rule,
+            budgeted_drafts=v2,
+            noise=_noise(config) if is_own_rule else None,
             graphs=replace(graphs, host_runs_ahead=is_asynchronous),
             drafter_cache=not drafter.use_gemma4_mtp(),
             reach=_reach(config),
@@ -84,13 +92,18 @@ def recorded_layers(config: VllmConfig) -> list[int]:
 
 
 def verifies_by_sampling(config: VllmConfig) -> bool:
-    """Whether `workers/verification.py` applies. Sampled drafts need vLLM's own rule."""
-    drafter = config.speculative_config
-    return bool(
-        config.use_v2_model_runner
-        and (drafter.draft_sample_method, drafter.rejection_sample_method) == ("greedy", "standard")
-        and config.watermark_config is None
+    """Whether a draft is accepted while it matches the target's own sample. A watermark needs vLLM's rule."""
+    return (
+        config.watermark_config is None and config.speculative_config.rejection_sample_method != "synthetic"
     )
+
+
+def _noise(config: VllmConfig) -> NoiseKind | None:
+    if config.model_config.use_fp64_gumbel:
+        return None
+    if config.use_v2_model_runner:
+        return "murmur3"
+    return "splitmix64" if config.device_config.device_type == "cpu" else None
 
 
 def _can_catch_up(config: VllmConfig, caches: KVCacheConfig) -> bool:
@@ -116,10 +129,7 @@ def _drafts_from_embeddings(config: VllmConfig) -> bool:
 
 def _suits_our_loop(config: VllmConfig) -> bool:
     """A KV connector saves its cache before our loop would begin."""
-    drafter = config.speculative_config
-    return not (config.kv_transfer_config or drafter.parallel_drafting) and (
-        drafter.draft_sample_method == "greedy"
-    )
+    return not (config.kv_transfer_config or config.speculative_config.parallel_drafting)
 
 
 def _reach(config: VllmConfig) -> float:

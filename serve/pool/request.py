@@ -1,6 +1,6 @@
 """One request in the pool: its tokens, its KV blocks, and the continuations drafted for it.
 
-The main continuation is the drafter's greedy one. While the target verifies part of it, each branch guesses
+The main continuation is the drafter's best one. While the target verifies part of it, each branch guesses
 where the target will reject it and which token the target will choose there, and drafts on from that token.
 """
 
@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass, field
 
 from autoscale.speculation.marginal import MarginalCosts
-from serve.protocol.drafts import Draft, Guess, Job, Row
+from serve.protocol.drafts import Draft, Guess, Job, Noise, Row
 
 MIN_BRANCH_PROBABILITY = 0.02
 
@@ -66,6 +66,7 @@ class PoolRequest:
         self.updated_at = 0.0
         self.may_branch = False
         self._allocator = allocator
+        self._noise: Noise | None = None
         self._states = bytearray()  # For a head: the target's hidden states of the uncomputed tokens.
 
     @property
@@ -77,6 +78,7 @@ class PoolRequest:
         """Appends the tokens that the target has committed, and keeps the drafting that predicted them."""
         self.received += len(job.tokens)
         self.costs, self.draft_length, self.may_branch = costs, job.length, False
+        self._noise = job.noise
         self._keep_best_continuation(job.tokens)
         main = self.main
         # A head drafted from its own hidden states, so it computes even correct tokens again.
@@ -107,8 +109,7 @@ class PoolRequest:
         """
         verified, _ = self.costs.appraise(self._acceptance_chances()[: self.draft_length])
         end = min(verified + 1, self.draft_length)
-        confidences = [guess.confidences[0] for guess in self.main.guesses[:end]]
-        return Draft(request_id, self.main.drafted[:end], confidences), verified
+        return Draft.of(request_id, self.main.guesses[:end]), verified
 
     def branch(self, max_branches: int) -> None:
         """Forks at the likeliest rejections, once the main continuation has reached the next draft."""
@@ -151,10 +152,11 @@ class PoolRequest:
         start = continuation.computed
         if start >= len(self.tokens):
             drafted = continuation.drafted[start - len(self.tokens) :]
-            return Row(start, drafted, continuation.guesses[-1].states, own_states=True)
+            states, count = continuation.guesses[-1].states, len(continuation.drafted)
+            return Row(start, drafted, states, own_states=True, noise=self._noise, drafted=count)
         tokens = self.tokens[start : start + max_tokens]
         bytes_per_token = len(self._states) // self.uncomputed
-        return Row(start, tokens, bytes(self._states[: bytes_per_token * len(tokens)]))
+        return Row(start, tokens, bytes(self._states[: bytes_per_token * len(tokens)]), noise=self._noise)
 
     def advance(self, continuation: Continuation, row: Row, guess: Guess) -> None:
         """Records a pass's result. The guess counts only if the row reached the continuation's end."""

@@ -1,9 +1,26 @@
 """What is asked of a drafter, and what it gives, wherever it runs."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Annotated, Literal, NamedTuple, Self
 
 import msgspec
+
+NoiseKind = Literal["murmur3", "splitmix64"]  # The hash of V2's sampler, and that of V1's on a CPU.
+
+
+class Noise(msgspec.Struct, frozen=True, array_like=True):
+    """How the target will sample a request's next tokens, so that a drafter can draw the same noise."""
+
+    kind: NoiseKind
+    seed: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+    keys: list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]]
+    """For each coming token, what sets its noise apart: its position, or a draw from the seed."""
+    temperature: Annotated[float, msgspec.Meta(gt=0)]
+    top_k: float
+    top_p: float
+    min_p: float
+    is_shared: bool
+    """If not, the draft is greedy, and the noise only gives it a `rival`."""
 
 
 class Job(msgspec.Struct, frozen=True, array_like=True):
@@ -15,6 +32,7 @@ class Job(msgspec.Struct, frozen=True, array_like=True):
     length: int
     states: bytes = b""
     """For a head: the target's hidden states at the position before each token."""
+    noise: Noise | None = None
 
 
 class Draft(msgspec.Struct, frozen=True, array_like=True):
@@ -22,6 +40,14 @@ class Draft(msgspec.Struct, frozen=True, array_like=True):
     tokens: list[int]
     confidences: list[float]
     """The drafter's own probability for each token."""
+    rival: int | None = None
+    """For a sampled request: its first token, had the drafter done the opposite about the noise."""
+
+    @classmethod
+    def of(cls, request: str, guesses: Sequence["Guess"]) -> Self:
+        """From the best token of each guess."""
+        tokens, confidences = [each.tokens[0] for each in guesses], [each.confidences[0] for each in guesses]
+        return cls(request, tokens, confidences, guesses[0].rival if guesses else None)
 
     def trials(self, truth: Sequence[int]) -> list[tuple[float, bool]]:
         """Each token against the text that followed, up to the first that is wrong. Verified or not."""
@@ -41,6 +67,9 @@ class Row(NamedTuple):
     states: bytes = b""
     """A head's other input: the target's hidden states, or its own from the pass before."""
     own_states: bool = False
+    noise: Noise | None = None
+    drafted: int = 0
+    """How many tokens have been drafted before this row's guess, which picks its key of the noise."""
 
 
 class Guess(NamedTuple):
@@ -49,6 +78,7 @@ class Guess(NamedTuple):
     tokens: list[int]
     confidences: list[float]
     states: bytes = b""
+    rival: int | None = None
 
 
 class DrafterCapacity(NamedTuple):

@@ -13,8 +13,17 @@ from cluster.bench.driver.subject import BenchSubject
 from cluster.bench.scenario import scenarios_for
 from cluster.cli import app
 from cluster.verify import evidence as gathering
-from cluster.verify.parity import Stream, divergences
-from cluster.verify.verdict import Control, Divergence, Drafting, Evidence, Speed, judge, tolerance_for
+from cluster.verify.parity import Stream, agreement, divergences
+from cluster.verify.verdict import (
+    Agreement,
+    Control,
+    Divergence,
+    Drafting,
+    Evidence,
+    Speed,
+    judge,
+    tolerance_for,
+)
 from configs.schema.fleet import Model
 
 
@@ -30,6 +39,8 @@ GOOD = Evidence(
     control=Control(800, []),
     drafting=Drafting({7: 4, 0: 4, 1: 5}, 100, 60),
     speeds=[Speed("chat", 150, 100)],
+    sampled=Agreement(20, 1, 4000),
+    sampled_control=Agreement(20, 0, 4200),
 )
 
 
@@ -52,6 +63,9 @@ GOOD = Evidence(
         ),
         ({"control": Control(0, [])}, ["parity"]),
         ({"tokens": 0}, ["parity"]),
+        ({"sampled": Agreement(20, 12, 900), "sampled_control": Agreement(20, 11, 1000)}, []),
+        ({"sampled": Agreement(20, 20, 60), "sampled_control": Agreement(20, 11, 1000)}, ["sampled text"]),
+        ({"sampled": Agreement(0, 0, 0)}, ["sampled text"]),
         ({"drafting": Drafting({7: 4, 0: 0}, 100, 60)}, ["K changes"]),
         ({"drafting": Drafting({7: 4}, 100, 0)}, ["drafts"]),
         ({"speeds": [*GOOD.speeds, Speed("code", 80, 100)]}, ["speed, code"]),
@@ -88,6 +102,14 @@ def test_every_token_is_checked_but_a_tie_does_not_differ_and_a_repeated_text_co
         7,
         [Divergence(0, 1, 3, 2, 0.25), Divergence(0, 3, 7, 5, 3.0), Divergence(2, 1, 3, 2, 0.25)],
     )
+
+
+def test_a_seeded_stream_is_compared_up_to_its_first_difference():
+    ours, theirs = (
+        [Stream([0], tokens) for tokens in side]
+        for side in ([[1, 2], [1, 2, 3], [4]], [[1, 2], [1, 9, 3], [4, 5]])
+    )
+    assert agreement(ours, theirs) == Agreement(streams=3, differing=2, tokens=6)
 
 
 @pytest.mark.parametrize("accelerator", ["cpu", "MI355X"])
@@ -161,11 +183,13 @@ def test_a_real_fleet_passes(tiny, tmp_path):
     report = json.loads(subprocess.check_output(command))
     assert [check["name"] for check in report["checks"] if check["ok"]] == [
         "parity",
+        "sampled text",
         "K changes",
         "drafts",
         "speed, chat, 1 at once",
     ]
     assert list(report["evidence"]["drafting"]["steps_by_pinned_k"]) == ["4", "0", "2", "1"]
     assert report["evidence"]["tokens"] > 500
+    assert report["evidence"]["sampled"]["differing"] == 0
     assert set(report["evidence"]["speeds"][0]["steps_by_launch"]) == {"prefill", "eager"}
     assert report["evidence"]["control"]["tokens"] == report["evidence"]["tokens"]

@@ -193,11 +193,11 @@ def test_a_method_that_contradicts_the_drafter_is_refused_with_the_right_one(tmp
         ({"engine": {"attention_config.backend": "TRITON_MLA"}}, "is for latent attention"),
         ({"target": KIMI, "engine": {"attention_backend": "TRITON_ATTN"}}, "use TRITON_MLA"),
         (case("mtp", **CPU), "enable_prefix_caching: false"),
-        (case("mtp", speculation=drafting(draft_sample_method="probabilistic")), "set `lookup: false`"),
         (
             case(
                 "dspark",
                 speculation=drafting(draft_sample_method="probabilistic", enable_adaptive_verification=True),
+                engine={"watermark_config": {"key": 1}},
             ),
             "trimmed by confidence",
         ),
@@ -271,7 +271,7 @@ def test_a_mistake_is_refused_once_with_its_line(tmp_path, setup, message):
         case("eagle3", drafter=eagle3(QWEN, hidden_size=1024, target_hidden_size=4096)),
         case("eagle3", drafter=head(QWEN, "LlamaForCausalLM"), speculation={"method": "eagle3"}),
         case("eagle3", drafter=speculator(QWEN, "Qwen/Qwen3-8B", "eagle3", ["LlamaForCausalLM"])),
-        case("eagle3", speculation=drafting(draft_sample_method="probabilistic") | {"lookup": False}),
+        case("eagle3", speculation=drafting(draft_sample_method="probabilistic")),
         case(
             "draft_model",
             drafter=QWEN | {"vocab_size": 9},

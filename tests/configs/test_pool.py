@@ -54,7 +54,7 @@ def test_the_drafter_is_split_by_its_pool_and_not_by_its_target(tmp_path):
         (separate(pool={"engine": {"tensor_parallel_size": 2}}), {}, "use the pool's `tensor_parallel`"),
         (separate(pool={"engine": {"data_parallel_size": 2}}), {}, "`tensor_parallel` and `replicas` only"),
         (separate(pool={"engine": {"kv_cache_memory_bytes": "400G"}}), {}, "pool.tensor_parallel: at"),
-        (separate(lookup=False, engine={"draft_sample_method": "probabilistic"}), {}, "drafts are greedy"),
+        (separate(lookup=False, engine={"draft_sample_method": "probabilistic"}), {}, "whether to sample"),
         (separate(), {"async_scheduling": True}, "needs synchronous scheduling; remove this"),
         (separate(), {"pipeline_parallel_size": 2}, "would idle a pipeline"),
     ],

@@ -258,14 +258,10 @@ def test_json_schemas_hold_beside_plain_requests(ours, plain):
         assert finish == "length" or json.loads(content)["city"] in ("Paris", "Rome")
 
 
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize(
-    "option", [{"min_p": 0.2}, {"logit_bias": {"5": 9}}, {"logprobs": True, "logprob_token_ids": [5]}]
-)
-def test_an_option_that_speculation_cannot_honour_is_refused_by_name(ours, option, stream):
-    response = ours.post(CHAT, messages=says("Hi"), temperature=1, stream=stream, **option)
-    assert response.status_code == 400
-    assert list(option)[-1] in response.json()["error"]["message"]
+@pytest.mark.parametrize("option", [{}, {"min_p": 0.2}, {"logit_bias": {"28": 3, "30": -100}}])
+def test_a_seeded_chat_is_plain_vllms(ours, plain, option):
+    request = {"messages": says("Hi"), "temperature": 1, "seed": 4, "max_tokens": 16, **option}
+    assert essence(ours.ask(CHAT, **request)) == essence(plain.ask(CHAT, **request))
 
 
 def test_errors_are_the_ones_the_client_expects(client):

@@ -3,6 +3,7 @@
 import json
 import random
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -14,7 +15,9 @@ from tests.parity import (
     COMPLETIONS,
     ENGINE,
     MAX_K,
+    assert_drafts_share_the_noise,
     assert_every_option_in_a_crowd,
+    assert_seeded_text_is_plain_vllms,
     assert_the_targets_distribution,
     exact_chances,
     k_held,
@@ -27,6 +30,7 @@ from tests.v2_on_cpu.environment import V2_ENV
 pytestmark = pytest.mark.engine
 
 SETUPS = {"v1": {}, "v2": {"env": V2_ENV}, "tp2": {"tensor_parallel": 2}, "ngram": {}}
+LONG = pytest.mark.long
 DRAFTED = ["v1", "v2", "tp2"]
 ALWAYS = ("v1", "v2", "tp2")  # The others start only for `long` tests.
 
@@ -39,6 +43,13 @@ def cases(names, always=("v1", "v2")):
 def plain(tiny):
     with plain_vllm(tiny / "target") as endpoint:
         yield endpoint
+
+
+@pytest.fixture(scope="module")
+def plain_for(tiny, plain):
+    """The two runners draw different noise from a seed."""
+    with plain_vllm(tiny / "target", V2_ENV) as v2:
+        yield lambda name: v2 if name == "v2" else plain
 
 
 @pytest.fixture(scope="module")
@@ -120,15 +131,48 @@ def test_a_head_leaves_greedy_output_the_targets_own(fleet, heads, k):
         assert sum(map(bool, counts["steps_by_k"])) >= 3
 
 
-def test_a_seed_gives_the_same_text_whatever_k_does(ours):
-    seeded = {"prompt": text(1, 110), "seed": 7, "temperature": 1, "max_tokens": 16}
-    neighbour = {"prompt": text(2, 20), "temperature": 1, "max_tokens": 40}
-    with k_held(ours, 0):
-        expected = outcome(ours, **seeded)
-        assert outcome(ours, **seeded | {"seed": 8}) != expected
-    for k in (MAX_K, "jumping"):
-        with k_held(ours, k):
-            assert outcomes(ours, [neighbour, seeded])[1] == expected
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("v1", 200),
+        ("v2", 12),
+        ("tp2", 12),
+        *(pytest.param(name, 200, marks=LONG) for name in ("v2", "ngram")),
+    ],
+)
+@pytest.mark.parametrize("k", [0, 3, "adaptive"])
+def test_seeded_text_is_plain_vllms_on_the_same_runner(fleet, plain_for, name, count, k):
+    assert_seeded_text_is_plain_vllms(fleet.named(name), plain_for(name), k, count)
+
+
+def test_our_own_loop_shares_the_targets_noise(fleet):
+    assert_drafts_share_the_noise(fleet.named("v1"))
+
+
+@pytest.mark.parametrize("name", ["v1", "v2"])
+def test_logprobs_of_chosen_tokens_are_plain_vllms_and_leave_a_neighbours_alone(fleet, plain, name):
+    def logprobs(endpoint, **options):
+        request = {
+            "prompt": text(6, 12),
+            "temperature": 0,
+            "max_tokens": 12,
+            "return_tokens_as_token_ids": True,
+        }
+        return endpoint.ask(COMPLETIONS, **request, **options)["choices"][0]["logprobs"]["top_logprobs"]
+
+    ours, asked = fleet.named(name), [{"logprobs": 2, "logprob_token_ids": [5, 9]}, {"logprobs": 4}] * 2
+    with ours.counting() as counts, k_held(ours, 3), ThreadPoolExecutor(len(asked)) as pool:
+        answers = list(pool.map(lambda options: logprobs(ours, **options), asked))
+    assert counts["accepted_tokens"][0] > 0
+    assert all({"token_id:5", "token_id:9"} <= set(position) for position in answers[0])
+    for options, answer in zip(asked, answers, strict=True):
+        assert answer == [pytest.approx(each, abs=1e-3) for each in logprobs(plain, **options)]
+
+
+def test_a_seed_that_its_choices_would_overflow_is_refused(fleet):
+    assert fleet.named("v1").ask(COMPLETIONS, prompt="a", seed=2**63 - 1, max_tokens=4)
+    refused = fleet.named("v2").post(COMPLETIONS, prompt="a", seed=2**63 - 1, n=2)
+    assert (refused.status_code, refused.json()["error"]["param"]) == (400, "seed")
 
 
 @pytest.mark.parametrize(("name", "samples"), [("v1", 2400), ("v2", 208)])
@@ -205,8 +249,8 @@ def test_looked_up_drafts_keep_the_targets_distribution(fleet, tiny):
 
 
 @pytest.mark.parametrize(("seed", "k"), [(1, "jumping"), (2, "adaptive")])
-def test_every_option_in_one_crowded_batch(ours, plain, seed, k):
+def test_every_option_in_one_crowded_batch(ours, plain_for, seed, k):
     counters = ("vllm:num_preemptions_total", "vllm:prefix_cache_hits_total")
     before = [ours.metric(name) for name in counters]
-    assert_every_option_in_a_crowd(ours, plain, seed, k)
+    assert_every_option_in_a_crowd(ours, plain_for(ours.model), seed, k)
     assert all(ours.metric(name) > old for name, old in zip(counters, before, strict=True))

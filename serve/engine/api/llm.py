@@ -12,7 +12,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from serve.engine.api.feeder import Feeder
 from serve.engine.api.replay import Replay
-from serve.engine.api.sampler_limits import check_sampling
+from serve.engine.api.sampler_limits import allow_options_with_drafts, check_sampling
 from serve.engine.grammars.sandbox import GrammarSandbox
 from serve.engine.patches.install import patch
 from serve.engine.patches.request_errors import refusal_for
@@ -29,6 +29,7 @@ class FleetLLM(AsyncLLM):
         self._feeder = Feeder(self.engine_core.add_request_async, self.output_processor, self.batch)
         self.tenants = self._feeder.tenants
         patch(self.engine_core, "add_request_async", self._submit)
+        allow_options_with_drafts()
         process = self.input_processor.process_inputs
 
         def process_and_check(*args: Any, **kwargs: Any) -> EngineCoreRequest:

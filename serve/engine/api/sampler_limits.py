@@ -1,28 +1,32 @@
-"""Sampling options that vLLM accepts, and that would then kill its engine."""
+"""Where our limits on sampling options differ from vLLM's."""
 
 from typing import Any
 
-from vllm import envs
+from vllm import SamplingParams, envs
 from vllm.exceptions import VLLMValidationError
 
+from serve.engine.patches.install import patch
 from serve.engine.resuming import GENERATED
 
 MAX_ALLOWED_TOKENS = MAX_BIASED_TOKENS = 1024
 MAX_STOP_TOKENS = 128
 
 
+def allow_options_with_drafts() -> None:
+    """vLLM refuses `min_p` and `logit_bias` beside a drafter. Our verification applies them."""
+    patch(SamplingParams, "_validate_spec_decode", lambda *_: None)
+
+
 def check_sampling(params: Any, config: Any) -> None:
-    """`params` are as the engine will get them, with `bad_words` tokenised."""
+    """Refuse what would kill the engine. `params` are as it will get them, with `bad_words` tokenised."""
     if GENERATED in (params.extra_args or ()):
         raise VLLMValidationError(f"{GENERATED} is reserved", parameter="vllm_xargs")
+    if params.seed is not None and not -(2**63) <= params.seed <= 2**63 - params.n:
+        raise VLLMValidationError(
+            "`seed`, plus one for each further choice, must fit 64 bits", parameter="seed"
+        )
     if config.use_v2_model_runner:
         _check_v2s_buffers(params)
-    elif params.logprob_token_ids and config.speculative_config:
-        # V1's rejection sampler mistakes these few logprobs for the whole vocabulary's.
-        raise VLLMValidationError(
-            "logprob_token_ids is not supported with speculative decoding; use top_logprobs",
-            parameter="logprob_token_ids",
-        )
 
 
 def _check_v2s_buffers(params: Any) -> None:

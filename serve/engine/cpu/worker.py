@@ -5,7 +5,7 @@ from typing import Any
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from serve.engine.capabilities import is_pool_engine
-from serve.engine.cpu import drafter, layers, matmul, sampling
+from serve.engine.cpu import drafter, layers, matmul
 from serve.engine.cpu.spinning import Spinning
 from serve.engine.workers.worker import FleetWorker
 
@@ -13,7 +13,6 @@ from serve.engine.workers.worker import FleetWorker
 class CpuWorker(FleetWorker, CPUWorker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         self._spinning = Spinning()
-        sampling.patch_rejection_sampler()
         if not self.model_config.enforce_eager:  # The compiler cannot trace what follows.
             super().load_model(*args, **kwargs)
             return
@@ -41,9 +40,3 @@ class CpuWorker(FleetWorker, CPUWorker):
             return super().execute_model(scheduler_output)
         with self._spinning.watching_a_step():
             return super().execute_model(scheduler_output)
-
-    def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
-        if self.use_v2_model_runner:
-            return super().sample_tokens(*args, **kwargs)
-        with sampling.unfinished_prefills_unseeded(self.model_runner):
-            return super().sample_tokens(*args, **kwargs)

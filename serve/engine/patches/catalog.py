@@ -95,8 +95,8 @@ PATCHES = [
         file="api/llm.py",
         names=["process_inputs"],
         upstream=["vllm.v1.engine.input_processor:InputProcessor.process_inputs"],
-        reason="Some sampling options that vLLM accepts kill its engine: `logprob_token_ids` with V1's "
-        "rejection sampler, and long lists of tokens on V2. `api/sampler_limits.py` answers them with a 400.",
+        reason="Some sampling options that vLLM accepts kill its engine: a seed past 64 bits, "
+        "and long lists of tokens on V2. `api/sampler_limits.py` answers them with a 400.",
     ),
     Patch(
         file="api/feeder.py",
@@ -239,12 +239,6 @@ PATCHES = [
         reason="A request beyond the drafter's context gives its batch drafts of token 0 (V1), or positions "
         "out of range (V2). A step with such a request gets no drafts.",
     ),
-    Patch(
-        file="sources/base.py",
-        names=[],
-        upstream=["vllm.v1.sample.rejection_sampler:generate_uniform_probs"],
-        reason="On V1 a seeded request's text changes with K, so it gets no drafts.",
-    ),
     # The model runners
     Patch(
         file="workers/runner.py",
@@ -259,8 +253,12 @@ PATCHES = [
     Patch(
         file="workers/runner_v1.py",
         names=["add_request"],
-        upstream=["vllm.v1.worker.gpu_input_batch:InputBatch.add_request"],
-        reason="V1 is sent only the prompt of a new request, and a resumed one has output tokens too.",
+        upstream=[
+            "vllm.v1.worker.gpu_input_batch:InputBatch.add_request",
+            "vllm.v1.worker.gpu_model_runner:GPUModelRunner._bookkeeping_sync",
+        ],
+        reason="V1 is sent only the prompt of a new request, and a resumed one has output tokens too. And it "
+        "rewinds the batch's generators after a chunk of prefill, which kills the engine on a CPU.",
     ),
     Patch(
         file="workers/runner_v1.py",
@@ -314,16 +312,6 @@ PATCHES = [
     ),
     Patch(
         file="workers/runner_v2.py",
-        names=["rejection_sample"],
-        upstream=[
-            "vllm.v1.worker.gpu.spec_decode.rejection_sampler:RejectionSampler._verify",
-            "vllm.v1.worker.gpu.sample.sampler:Sampler._sample_random",
-        ],
-        reason="vLLM's ratio test makes sampled text depend on K. With ours a seeded request can have "
-        "drafts, and so does not take its batch out of full graphs.",
-    ),
-    Patch(
-        file="workers/runner_v2.py",
         names=["use_local_argmax_reduction"],
         upstream=["vllm.v1.worker.gpu.spec_decode.speculator:DraftModelSpeculator.sample_draft"],
         reason="As an option it stops a drafter that lacks it from loading, so we turn it on after loading.",
@@ -362,29 +350,76 @@ PATCHES = [
         reason="The scheduler needs to know how each step was launched. As an option, this would also print "
         "a table in the log every few seconds.",
     ),
-    # On CPUs
+    # Sampling
     Patch(
-        file="cpu/sampling.py",
-        names=["expand_batch_to_tokens"],
+        file="workers/sampler_v2.py",
+        names=["rejection_sample", "_DRAFT_NOISE_SALT"],
         upstream=[
-            "vllm.v1.sample.rejection_sampler:expand_batch_to_tokens",
-            "vllm.utils.cpu_triton_utils:_expand_kernel_impl",
+            "vllm.v1.worker.gpu.spec_decode.rejection_sampler:RejectionSampler._verify",
+            "vllm.v1.worker.gpu.sample.sampler:Sampler._sample_random",
+            "vllm.v1.worker.gpu.spec_decode.speculator:DraftModelSpeculator.sample_draft",
         ],
-        reason="The CPU kernel writes into a copy, so one sampled request can garble a speculating batch "
-        "(vllm#55005).",
+        reason="vLLM's ratio test makes sampled text depend on K. Under our rule it does not, and a sampled "
+        "draft can share the target's noise.",
     ),
     Patch(
-        file="cpu/sampling.py",
-        names=["apply_sampling_constraints"],
-        upstream=["vllm.v1.sample.rejection_sampler:apply_sampling_constraints"],
-        reason="`top_k` kills the engine on a step without drafts.",
+        file="workers/sampler_v2.py",
+        names=[
+            "_verify_in_chunks",
+            "_verify",
+            "_get_logprobs_tensors",
+            "compute_topk_scores",
+            "get_logprobs_dims",
+        ],
+        upstream=[
+            "vllm.v1.worker.gpu.spec_decode.rejection_sampler:RejectionSampler",
+            "vllm.v1.worker.gpu.model_runner:GPUModelRunner.sample",
+        ],
+        reason="In a step with drafts, V2 ignores `logprob_token_ids`.",
     ),
     Patch(
-        file="cpu/sampling.py",
-        names=["generators"],
-        upstream=["vllm.v1.worker.gpu_model_runner:GPUModelRunner._bookkeeping_sync"],
-        reason="`seed` with a chunked prefill kills the engine, because a CPU's generator cannot be rewound.",
+        file="workers/sampler_v1.py",
+        names=["_sample", "in_spec_mode", "_draft_token_req_ids", "_get_draft_token_ids_cpu"],
+        upstream=[
+            "vllm.v1.worker.gpu_model_runner:GPUModelRunner._sample",
+            "vllm.v1.sample.sampler:Sampler",
+            "vllm.v1.sample.metadata:SamplingMetadata",
+            "vllm.v1.sample.thinking_budget_state:ThinkingBudgetStateHolder._apply_forcing_to_logits",
+        ],
+        reason="V1's rejection sampler makes sampled text depend on K, and lacks `min_p`, `logit_bias` and "
+        "`logprob_token_ids`. On a CPU, one sampled request can also garble its whole batch (vllm#55005).",
     ),
+    Patch(
+        file="workers/sampler_v1.py",
+        names=["gather_specific_token_logprobs"],
+        upstream=["vllm.v1.sample.sampler:Sampler.gather_specific_token_logprobs"],
+        reason="One request with `logprob_token_ids` takes the top logprobs from the rest of its batch.",
+    ),
+    Patch(
+        file="workers/runner_v1.py",
+        names=["logitsprocs_need_output_token_ids", "_enable_probabilistic_draft_probs"],
+        upstream=[
+            "vllm.v1.worker.gpu_input_batch:InputBatch.update_async_output_token_ids",
+            "vllm.v1.spec_decode.llm_base_proposer:SpecDecodeBaseProposer.__init__",
+        ],
+        reason="Our rule needs the true count of a request's tokens, and drafts without noise of their own.",
+    ),
+    Patch(
+        file="draws.py",
+        names=[],
+        upstream=[
+            "vllm.v1.sample.ops.topk_topp_sampler:random_sample",
+            "vllm.v1.sample.ops.topk_topp_sampler:TopKTopPSampler.forward_cpu",
+        ],
+        reason="We repeat the sampler's draws, to bring a seeded request's generator to any of its tokens.",
+    ),
+    Patch(
+        file="api/sampler_limits.py",
+        names=["_validate_spec_decode"],
+        upstream=["vllm.sampling_params:SamplingParams._validate_spec_decode"],
+        reason="It refuses `min_p` and `logit_bias`, which our verification applies.",
+    ),
+    # On CPUs
     Patch(
         file="cpu/layers.py",
         names=["_spec_forward", "_unpacked_conv_weight"],

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import msgspec
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
 
 from autoscale.replicas import alone_per_token_s
 from autoscale.speculation import Controller, Knowledge, Load, Step
@@ -144,6 +145,10 @@ class Planner:
         """Time spent idle belongs to no step."""
         if not self._scheduler.running and not self._in_flight:
             self._step_began, self._follows_a_step = None, False
+
+    def admit(self, request: Request) -> None:
+        for source in self._sources:
+            source.admit(request)
 
     def forget(self, request: str) -> None:
         self._lengths.pop(request, None)

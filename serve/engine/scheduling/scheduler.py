@@ -53,6 +53,8 @@ class FleetScheduler(Scheduler):
 
     def add_request(self, request: Request) -> None:
         resuming.restore_output(request)
+        if self.planner:
+            self.planner.admit(request)
         super().add_request(request)
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:

@@ -11,11 +11,13 @@ from dataclasses import replace
 
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+from vllm.v1.request import Request
 
 from autoscale.speculation import Load, Plan, Step
 from autoscale.speculation.marginal import MarginalCosts
 from serve.engine.instructions import Instructions
 from serve.engine.sources.base import Drafts, DraftSource, Scheduled, SourceContext, room_for_drafts
+from serve.engine.sources.shared_noise import SharedNoise
 from serve.protocol.drafts import Draft
 
 
@@ -24,12 +26,16 @@ class AfterStepSource(DraftSource, ABC):
 
     def __init__(self, context: SourceContext) -> None:
         super().__init__(context)
+        self._noise = SharedNoise(self.scheduler, self.allowed.noise)
         self._unverified: dict[str, Draft] = {}
         self._drafting_s = 0.0
 
     @abstractmethod
     def fetch(self, lengths: Mapping[str, int], plan: Plan) -> tuple[list[Draft], int]:
         """Drafts of at most these lengths, and how many tokens of prompts and backlog were read for them."""
+
+    def admit(self, request: Request) -> None:
+        self._noise.admit(request)
 
     def offer(self, batch: Sequence[Scheduled], load: Load) -> Load:
         requests, reach = self.scheduler.requests, self.allowed.reach
@@ -68,9 +74,14 @@ class AfterStepSource(DraftSource, ABC):
     def observe(self, step: Step, result: ModelRunnerOutput) -> Step:
         """Score each draft against the text, with the tokens that were cut from it."""
         drafts, self._unverified = self._unverified, {}
-        trials = {
-            request: drafts[request].trials(result.sampled_token_ids[result.req_id_to_index[request]])
+        scored = [
+            (drafts[request], result.sampled_token_ids[result.req_id_to_index[request]])
             for request in step.requests or ()
             if request in drafts
-        }
+        ]
+        self._noise.observe([(draft, truth[0]) for draft, truth in scored])
+        trials = {draft.request: draft.trials(truth) for draft, truth in scored}
         return replace(step, trials=trials, drafting_seconds=self._drafting_s)
+
+    def forget(self, request: str) -> None:
+        self._noise.forget(request)

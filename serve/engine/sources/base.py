@@ -70,6 +70,9 @@ class DraftSource:
     def __init__(self, context: SourceContext) -> None:
         self.scheduler, self.executor, self.allowed = context.scheduler, context.executor, context.allowed
 
+    def admit(self, request: Request) -> None:
+        """The request has reached the engine, and no worker has seen it yet."""
+
     def before_scheduling(self) -> None:
         """vLLM is about to choose a batch."""
 
@@ -110,8 +113,11 @@ class DraftSource:
 
 
 def may_speculate(request: Request, allowed: Capabilities) -> bool:
-    """vLLM's verification uses up random numbers, so under it a seeded request's text would change with K."""
-    return allowed.seeded_drafts or bool(request.sampling_params.sampling_type != SamplingType.RANDOM_SEED)
+    """Whether the engine can give it drafts and leave its text as it is."""
+    params = request.sampling_params
+    return (allowed.seeded_drafts or params.sampling_type != SamplingType.RANDOM_SEED) and (
+        allowed.budgeted_drafts or params.thinking_token_budget is None
+    )
 
 
 def may_replace_draft(request: Request, allowed: Capabilities) -> bool:

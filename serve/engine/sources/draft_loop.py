@@ -34,7 +34,9 @@ class DraftLoopSource(AfterStepSource):
         for name, start, end in self._sleep.catch_up((name, requests[name].num_tokens) for name in lengths):
             start = min(start + self._already_read.get(name, 0), end - 1)
             length = lengths[name] if self._sleep.backlog.is_current(name) else 0
-            jobs.append(Job(name, start, requests[name].all_token_ids[start:end], length))
+            jobs.append(
+                Job(name, start, requests[name].all_token_ids[start:end], length, noise=self._noise.of(name))
+            )
         if not jobs:
             return [], 0
         drafts = self.executor.collective_rpc("draft", args=(jobs, plan.costs or MarginalCosts.free()))[0]
@@ -51,4 +53,5 @@ class DraftLoopSource(AfterStepSource):
         return step
 
     def forget(self, request: str) -> None:
+        super().forget(request)
         self._sleep.forget(request)

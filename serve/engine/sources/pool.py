@@ -57,6 +57,7 @@ class PoolSource(AfterStepSource):
         return self._pool.ask(jobs, plan.costs or MarginalCosts.free(), plan.wait_s), 0
 
     def forget(self, request: str) -> None:
+        super().forget(request)
         self._pool.forget(request)
 
     def steer(self, state: SpeculationState, lookup: bool) -> SpeculationState:
@@ -92,6 +93,6 @@ class PoolModelSource(PoolSource):
         for request, length in lengths.items():
             text, start = self.scheduler.requests[request].all_token_ids, self._pool.sent.get(request, 0)
             if self._is_within_reach(len(text)) and 0 < len(text) - start <= room:
-                jobs.append(Job(request, start, text[start:], length))
+                jobs.append(Job(request, start, text[start:], length, noise=self._noise.of(request)))
                 room -= len(text) - start
         return jobs

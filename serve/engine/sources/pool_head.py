@@ -52,7 +52,7 @@ class PoolHeadSource(PoolSource):
             if tokens := request.all_token_ids[first + 1 : end + 1]:
                 start = self._pool.sent.get(name, 0) if self._sent_until.get(name) == first else 0
                 kept = states[: len(tokens) * drafter.state_bytes]
-                jobs.append(Job(name, start, tokens, lengths.get(name, 0), kept))
+                jobs.append(Job(name, start, tokens, lengths.get(name, 0), kept, self._noise.of(name)))
                 self._sent_until[name] = first + len(tokens)
         return jobs
 

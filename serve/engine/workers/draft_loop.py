@@ -9,6 +9,7 @@ from vllm.forward_context import set_forward_context
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from autoscale.speculation.marginal import MarginalCosts
+from serve.engine.workers import noise
 from serve.protocol.drafts import Draft, Guess, Job, Row
 
 
@@ -68,31 +69,49 @@ def run_pass(
     last = [end - 1 for end in accumulate(map(len, ranges))]
     hidden, carried = output if isinstance(output, tuple) else (output, None)
     chances = proposer.model.compute_logits(hidden[last]).softmax(-1, dtype=torch.float32).nan_to_num_()
-    best = chances.topk(candidates) if candidates > 1 else chances.max(-1, keepdim=True)
-    states = [b""] * len(rows) if carried is None else map(to_bytes, carried[last].cpu())
-    return list(map(Guess, best.indices.tolist(), best.values.tolist(), states))
+    states = [b""] * len(rows) if carried is None else list(map(to_bytes, carried[last].cpu()))
+    return _guesses(chances, rows, candidates, states)
+
+
+def _guesses(chances: torch.Tensor, rows: Sequence[Row], count: int, states: Sequence[bytes]) -> list[Guess]:
+    """Each row's best `count` tokens: by the target's noise where it is shared, and otherwise by chance."""
+    noises = {n: row.noise for n, row in enumerate(rows) if row.noise and row.drafted < len(row.noise.keys)}
+    wanted = min(max(count, noise.CANDIDATES), chances.shape[1]) if noises else count
+    best = chances.topk(wanted) if wanted > 1 else chances.max(-1, keepdim=True)
+    tokens, confidences = best.indices.cpu().numpy(), best.values.cpu().numpy()
+    rivals: list[int | None] = [None] * len(rows)
+    if noises:
+        keys = [each.keys[rows[n].drafted] for n, each in noises.items()]
+        noisy = noise.ranked(
+            noise.Ranked(tokens[[*noises]], confidences[[*noises]]), [*noises.values()], keys
+        )
+        for (n, each), its_tokens, its_confidences in zip(noises.items(), *noisy, strict=True):
+            rivals[n] = int(tokens[n, 0] if each.is_shared else its_tokens[0])
+            if each.is_shared:
+                tokens[n], confidences[n] = its_tokens, its_confidences
+    return list(map(Guess, tokens[:, :count].tolist(), confidences[:, :count].tolist(), states, rivals))
 
 
 def draft(
     proposer: Any, jobs: Sequence[Job], blocks: torch.Tensor, block_size: int, costs: MarginalCosts
 ) -> list[Draft]:
     """Unlike vLLM's own loop, it reads no token twice, and drops a request once its draft stops paying."""
-    drafts = [Draft(job.request, [], []) for job in jobs]
+    drafted: list[list[Guess]] = [[] for _ in jobs]
     survivals = [1.0] * len(jobs)
-    rows = {place: Row(job.start, job.tokens) for place, job in enumerate(jobs)}
+    rows = {place: Row(job.start, job.tokens, noise=job.noise) for place, job in enumerate(jobs)}
     while rows:
         guesses = run_pass(proposer, list(rows.values()), blocks[list(rows)], block_size)
         unfinished = []
         for (place, row), guess in zip(rows.items(), guesses, strict=True):
             if jobs[place].length:
-                drafts[place].tokens.append(guess.tokens[0])
-                drafts[place].confidences.append(guess.confidences[0])
+                drafted[place].append(guess)
                 survivals[place] *= costs.chance(guess.confidences[0])
-            if len(drafts[place].tokens) < jobs[place].length:
-                unfinished.append((place, Row(row.start + len(row.tokens), guess.tokens)))
+            if len(drafted[place]) < jobs[place].length:
+                start = row.start + len(row.tokens)
+                unfinished.append((place, Row(start, guess.tokens, noise=row.noise, drafted=row.drafted + 1)))
         chosen = costs.worth_a_pass([survivals[place] for place, _ in unfinished])
         rows = dict(unfinished[index] for index in chosen)
-    return drafts
+    return [Draft.of(job.request, guesses) for job, guesses in zip(jobs, drafted, strict=True)]
 
 
 def to_bytes(states: torch.Tensor) -> bytes:

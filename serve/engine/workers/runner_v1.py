@@ -27,8 +27,13 @@ class V1Adapter(RunnerAdapter):
         super().__init__(runner)
         # The runner asserts its drafter's class, so we replace the runner's method and not the drafter.
         self._stock_propose = patch(runner, "propose_draft_token_ids", self._propose)
+        if runner.speculative_config.draft_sample_method != "greedy" and hasattr(runner, "drafter"):
+            # With noise of their own, they would match the target's samples less often than greedy drafts.
+            patch(runner.drafter, "_enable_probabilistic_draft_probs", False, must_exist=False)
 
     def after_cache_init(self) -> None:
+        # With asynchronous scheduling, only this keeps the count of a request's tokens true for its seed.
+        patch(self._runner.input_batch, "logitsprocs_need_output_token_ids", True)
         if self._runner.scheduler_config.async_scheduling and self.attention_limits().equal_drafts:
             self._stock_prepare = patch(self._runner, "_prepare_inputs", self._prepare_with_true_contexts)
 
@@ -81,6 +86,8 @@ def patch_input_batch() -> None:
     def add_request(batch: InputBatch, request: Any) -> Any:
         if not request.output_token_ids:
             request.output_token_ids.extend(generated_tokens(request))
-        return _add_to_batch(batch, request)
+        index = _add_to_batch(batch, request)
+        batch.generators.clear()  # `V1Sampler` has its own. vLLM would rewind these, which a CPU's cannot do.
+        return index
 
     patch(InputBatch, "add_request", add_request)

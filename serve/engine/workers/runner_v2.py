@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from vllm.model_executor.models.interfaces import LocalArgmaxMixin
 from vllm.utils.torch_utils import async_tensor_h2d
-from vllm.v1.worker.gpu.spec_decode import rejection_sampler
 
 from autoscale.speculation import Graphs
 from serve.engine.capabilities import verifies_by_sampling
@@ -15,7 +14,7 @@ from serve.engine.patches.install import patch, patched
 from serve.engine.workers.catch_up import DraftModel, catch_up
 from serve.engine.workers.graphs import capture_every_k, v2_graphs
 from serve.engine.workers.runner import RunnerAdapter
-from serve.engine.workers.verification import verify_by_sampling
+from serve.engine.workers.sampler_v2 import TokenIdLogprobs, use_targets_samples
 
 
 class V2Adapter(RunnerAdapter):
@@ -26,7 +25,9 @@ class V2Adapter(RunnerAdapter):
         self._stock_propose = patch(runner.speculator, "propose", self._propose)
         capture_every_k(runner)
         if verifies_by_sampling(runner.vllm_config):
-            patch(rejection_sampler, "rejection_sample", verify_by_sampling)
+            use_targets_samples()
+        if runner.rejection_sampler:  # Only the last stage of a pipeline samples.
+            TokenIdLogprobs(runner.rejection_sampler)
         if _can_reduce_locally(runner.speculator):
             patch(runner.speculator, "use_local_argmax_reduction", True)
 

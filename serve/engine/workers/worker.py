@@ -18,6 +18,7 @@ from serve.engine.workers.hidden_states import layers_read_by
 from serve.engine.workers.runner import RunnerAdapter, expose_no_layers
 from serve.engine.workers.runner_v1 import V1Adapter, patch_input_batch
 from serve.engine.workers.runner_v2 import V2Adapter
+from serve.engine.workers.sampler_v1 import V1Sampler
 from serve.protocol.drafts import Draft, Job
 
 
@@ -31,6 +32,8 @@ class FleetWorker(Worker):
         if is_pool_engine(config):
             expose_no_layers(self.model_runner)
         super().load_model(*args, **kwargs)
+        if not self.use_v2_model_runner:
+            V1Sampler(self.model_runner)
         head = pooled_head(config)
         layers = layers_read_by(head, config, self.get_model()) if head else recorded_layers(config)
         if self.speculative_config:

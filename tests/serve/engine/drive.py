@@ -27,6 +27,7 @@ from autoscale.speculation import Graphs, Plan, Reason, profile
 from autoscale.speculation.marginal import MarginalCosts
 from configs.schema.fleet import Model
 from serve.engine import attention_limits
+from serve.engine.api.sampler_limits import allow_options_with_drafts
 from serve.engine.attention_limits import NO_LIMITS, AttentionLimits
 from serve.engine.instructions import instructions_in
 from serve.engine.options import engine_options
@@ -38,6 +39,7 @@ from tests.heads import BLOCK, CANDIDATE_HEADS, SAMPLED_PROMPT, A, B, speculatio
 # Small steps, so that prefills are chunked and share their steps with decoding.
 ENGINE = {"dtype": "float32", "block_size": 32, "max_num_batched_tokens": 64, "max_num_seqs": 4}
 ENGINE |= {"kv_cache_memory_bytes": 2**24, "distributed_executor_backend": "uni"}
+TWO_WORDS = {"temperature": 2, "allowed_token_ids": [A, B]}
 KS = (BLOCK, BLOCK, 1, 0, 3, 2, 0, 0)
 
 
@@ -69,11 +71,11 @@ class Driven:
             catches_up = int(bool(instructions_in(step).catch_up))
             self.steps.append(Counter(k=step.num_spec_tokens_to_schedule, passes=0, catches_up=catches_up))
 
-    def generate(self, lengths, tokens, ks, lookup=False, grammar=None, seeded=False):
+    def generate(self, lengths, tokens, ks, lookup=False, grammar=None, seeded=None):
         """Greedy text for prompts of these lengths, with the next of `ks` in force at each step."""
         self.steps, self.observed[:] = [], []
         if seeded:
-            params = SamplingParams(temperature=2, seed=1, allowed_token_ids=[A, B], max_tokens=tokens)
+            params = SamplingParams(**seeded, seed=1, max_tokens=tokens)
             seeded_name = str(next(self.numbers))
             self.engine.add_request(seeded_name, {"prompt_token_ids": SAMPLED_PROMPT}, params)
         for place, length in enumerate(lengths):
@@ -185,7 +187,7 @@ def with_odd_rows(driven, limits):
     driven.scheduler.planner.controller.plan = plan
     spy(builder, "build", building)
     try:
-        run = driven.generate((7, 12, 9), 14, ["adaptive"], lookup=True, grammar=2, seeded=True)
+        run = driven.generate((7, 12, 9), 14, ["adaptive"], lookup=True, grammar=2, seeded=TWO_WORDS)
         return run | {"misread": sum(misread)}
     finally:
         del builder.build
@@ -200,7 +202,7 @@ def as_if_mla(driven):
     else:
         del driven.runner._prepare_inputs  # From here on, its backend is taken for what it is.
     found["ignored"] = with_odd_rows(driven, ignored)
-    return found | {"at K=0": driven.generate((), 14, [0], seeded=True)}
+    return found | {"at K=0": driven.generate((), 14, [0], seeded=TWO_WORDS)}
 
 
 def profiled(driven):
@@ -269,13 +271,26 @@ def asynchronous_peagle(root):
         return Driven(root, "peagle")
 
 
+def sampled_drafts(root):
+    given = speculation(root, "draft_model")["speculation"]
+    return Driven(
+        root, "draft_model", speculation=given | {"engine": {"draft_sample_method": "probabilistic"}}
+    )
+
+
+def with_a_seed(driven):
+    """One sampled answer at changing K and at K=0, with options that depend on the tokens before."""
+    options = {"temperature": 1, "frequency_penalty": 0.2, "min_tokens": 9, "min_p": 0.02}
+    return [driven.generate((9,), 14, ks, seeded=options) for ks in (KS, [0])]
+
+
 def candidate_head(folder, root):
     return Driven(
         root, "dflash", speculation={"method": "dflash", "drafter": str(root / folder), "max_k": BLOCK}
     )
 
 
-VARIANTS = {"hybrid": hybrid, "asynchronous_peagle": asynchronous_peagle}
+VARIANTS = {"hybrid": hybrid, "asynchronous_peagle": asynchronous_peagle, "sampled_drafts": sampled_drafts}
 VARIANTS |= {name: functools.partial(candidate_head, folder) for name, folder in CANDIDATE_HEADS.items()}
 
 
@@ -292,6 +307,7 @@ def report(root, name):
             "jumping": driven.generate((9, 30, 70), 16, KS),
             "lookup": with_lookup(driven) if allowed.replacements else None,
             "new source": with_a_new_source(driven) if name == "eagle3" else None,
+            "seeded": with_a_seed(driven),
             "adaptive": driven.generate((70,), 5, ["adaptive"]),
         }
         if isinstance(driven.scheduler.planner.drafter, DraftLoopSource):
@@ -309,6 +325,7 @@ if __name__ == "__main__":
     current_platform.register_triton_kernel_overrides = functools.cache(
         current_platform.register_triton_kernel_overrides
     )
+    allow_options_with_drafts()
     for name in methods:
         try:
             found = report(Path(checkpoints), name)

@@ -216,7 +216,7 @@ def test_a_prompt_as_long_as_a_whole_draft_does_not_go_before_decodes_at_k_0(con
 def test_under_vllms_verification_a_seeded_request_neither_gets_drafts_nor_takes_them_from_others(
     config_of, monkeypatch
 ):
-    monkeypatch.setattr(config_of("eagle3").speculative_config, "rejection_sample_method", "block")
+    monkeypatch.setattr(config_of("eagle3").speculative_config, "rejection_sample_method", "synthetic")
     engine = rejecting(config_of("eagle3"), MLA)
     engine.add([7, 8], seed=1)
     engine.seen.clear()

@@ -50,7 +50,11 @@ def report(heads, tmp_path_factory):
         model = Model(name="tiny", model="a/b", accelerator="cpu", env=env | ONE_THREAD)
         (root / runner).mkdir()
         methods = [method for method, its_runner in RUNS if its_runner == runner]
-        methods += ["hybrid", "asynchronous_peagle", "draft_model"] if runner == "V1" else [*CANDIDATE_HEADS]
+        methods += (
+            ["hybrid", "asynchronous_peagle", "draft_model"]
+            if runner == "V1"
+            else [*CANDIDATE_HEADS, "sampled_drafts"]
+        )
         with (root / runner / "log").open("w") as log:
             processes[runner] = subprocess.Popen(
                 [sys.executable, "-m", "tests.serve.engine.drive", heads, root / runner, *methods],
@@ -94,6 +98,21 @@ def test_output_is_the_targets_own_while_k_changes(report, heads, method, runner
     assert {draft["verified"] for draft in drafts} == set(range(BLOCK + 1))
     assert any(draft["accepted"] > 1 for draft in drafts)
     assert any(draft["accepted"] < draft["verified"] for draft in drafts)
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize(("name", "runner"), [*RUNS, ("asynchronous_peagle", "V1"), ("sampled_drafts", "V2")])
+def test_seeded_text_is_the_same_at_every_k(report, name, runner):
+    changing, at_0 = report(name, runner)["seeded"]
+    assert changing["sampled"] == at_0["sampled"] != []
+    assert len(set(*at_0["sampled"])) > 1
+
+
+@pytest.mark.engine
+def test_sampled_drafts_on_v2_share_the_targets_noise(report):
+    sampled, greedy = (report(name, "V2")["seeded"][0] for name in ("sampled_drafts", "draft_model"))
+    assert sampled["sampled"] == greedy["sampled"]
+    assert sampled["seeded_hits"] > greedy["seeded_hits"]
 
 
 @pytest.mark.engine
@@ -201,7 +220,7 @@ def test_odd_rows_get_their_true_context_and_the_same_text(report, heads, name, 
     assert_the_targets_own(heads, "eagle3", run)
     assert run["sampled"] == runs["at K=0"]["sampled"]
     assert set(*run["sampled"]) == {A, B}
-    assert bool(run["seeded_hits"]) == (runner == "V2")
+    assert run["seeded_hits"]
     looked_up = {draft["looked_up"] for draft in run["drafts"] if draft["accepted"]}
     assert looked_up >= ({True, False} if (runner, limits) == ("V2", "mla") else {False})
 

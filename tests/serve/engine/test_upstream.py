@@ -3,25 +3,10 @@
 import pytest
 import torch
 from vllm.model_executor.layers import utils as layers
-from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_only
 
 from configs.errors import UserError
 from serve.engine.arguments import parse_options
-from serve.engine.cpu import matmul, sampling
-
-
-def test_stock_expansion_still_loses_the_temperatures_and_ours_does_not():
-    from vllm.utils.cpu_triton_utils import _expand_kernel_impl
-
-    temperatures, ends, stock = torch.tensor([0.5, 0.7, 0.0]), torch.tensor([2, 2, 3]), torch.full((3,), -9.0)
-    _expand_kernel_impl(stock, temperatures, ends, 0, 1)
-    assert stock.tolist() == [-9, -9, -9]
-    assert sampling.expand_batch_to_tokens(temperatures, ends, 3, 0, 1).tolist() == [0.5, 0.5, 1]
-
-
-def test_stock_top_k_still_fails_without_rows():
-    with pytest.raises(RuntimeError, match="numel"):
-        apply_top_k_only(torch.empty(0, 8), torch.empty(0, dtype=torch.int32))
+from serve.engine.cpu import matmul
 
 
 def test_a_cpu_generator_still_cannot_be_rewound():

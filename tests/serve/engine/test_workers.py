@@ -11,7 +11,7 @@ from serve.engine.api.profile_cache import ProfileCache
 from serve.engine.cpu import spinning
 from serve.engine.instructions import seconds_in
 from serve.engine.scheduling.planner import _after_cuts
-from serve.engine.workers import verification
+from serve.engine.workers import sampler_v2
 from serve.engine.workers.step_timer import StepTimer
 
 MAX_K = 4
@@ -23,11 +23,11 @@ def test_a_draft_is_accepted_while_it_matches_what_the_target_sampled(monkeypatc
     drafts = [rng.choices([-1, 0, 1], [1, 5, 5], k=rng.randint(0, MAX_K)) for _ in range(6)]
     own = [rng.choices([0, 1], k=len(draft) + 1) for draft in drafts]
     monkeypatch.setattr(
-        verification, "gumbel_sample", lambda *_, **__: torch.tensor([t for row in own for t in row])
+        sampler_v2.gumbel, "gumbel_sample", lambda *_, **__: torch.tensor([t for row in own for t in row])
     )
     inputs = torch.tensor([token for draft in drafts for token in (rng.randrange(2), *draft)])
     starts = torch.tensor([0, *map(len, own)]).cumsum(0)
-    tokens, counts = verification.verify_by_sampling(
+    tokens, counts = sampler_v2.verify_by_sampling(
         inputs, None, inputs, starts, *[None] * 6, MAX_K, use_fp64=False
     )
     for draft, sampled, row, count in zip(drafts, own, tokens.tolist(), counts.tolist(), strict=True):

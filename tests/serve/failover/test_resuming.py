@@ -2,10 +2,12 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.endpoint import eventually
+from tests.endpoint import eventually, plain_vllm
+from tests.parity import plain_seeded_outcomes, seeded_requests
 from tests.serve.failover.cutting import cutting
 from tests.v2_on_cpu.environment import V2_ENV
 
@@ -73,26 +75,46 @@ def assert_unchanged_by_cuts(endpoint, path, request, cuts):
     return expected
 
 
-GREEDY = {
+REPEATABLE = {
     "plain": {},
     "echo": {"echo": True},
     "penalties": {"frequency_penalty": 1.5, "presence_penalty": 1, "repetition_penalty": 1.3},
     "min_tokens": {"min_tokens": 25, "ignore_eos": False, "stop_token_ids": list(range(0, 255, 3))},
     "grammar": {"structured_outputs": {"regex": "[a-f]{11}-[0-9]{11}-[x-z]{11}"}, "ignore_eos": False},
     "prompts": {"prompt": ["one", "and another"]},
-    "seeded": {"temperature": 1, "seed": 5, "top_k": 1},
+    "seeded": {"temperature": 1, "seed": 5, "n": 2},
 }
 
 
-@pytest.mark.parametrize("options", GREEDY.values(), ids=GREEDY)
-def test_greedy_text_usage_and_ending_are_those_of_an_unbroken_stream(engine, options):
+@pytest.mark.parametrize("options", REPEATABLE.values(), ids=REPEATABLE)
+def test_text_usage_and_ending_are_those_of_an_unbroken_stream(engine, options):
     assert_unchanged_by_cuts(engine, COMPLETIONS, PROMPT | options, [0, 5, "1,2,1,2"])
+
+
+@pytest.mark.parametrize(
+    ("runner", "count"), [("engine", 200), pytest.param("v2", 200, marks=pytest.mark.long)]
+)
+def test_a_seeded_stream_goes_on_with_plain_vllms_text(request, chatty, runner, count):
+    ours = request.getfixturevalue(runner)
+    with plain_vllm(chatty["model"], V2_ENV if runner == "v2" else ()) as plain:
+        expected = plain_seeded_outcomes(plain, count)
+
+    def resumed(asked):
+        response = ours.http.post(COMPLETIONS, json={"stream": True, **asked}, headers={"x-cut": "1,1"})
+        chunks = [json.loads(data) for data in re.findall(r"^data: (\{.*)$", response.text, re.MULTILINE)]
+        answer, attempts = gathered(chunks), len(json.loads(logged(ours, response))["replicas"])
+        return [answer.get(f"choices {index} text", "") for index in range(asked.get("n", 1))], attempts
+
+    with ThreadPoolExecutor(6) as pool:
+        texts, attempts = zip(*pool.map(resumed, seeded_requests(count)), strict=True)
+    assert list(texts) == [[text for _, text, _ in choices] for choices, _ in expected]
+    assert sum(each > 1 for each in attempts) > 0.9 * count
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("options", ["plain", "penalties", "grammar"])
 def test_the_gpus_runner_resumes_too(v2, options):
-    assert_unchanged_by_cuts(v2, COMPLETIONS, PROMPT | GREEDY[options] | {"max_tokens": 14}, [2])
+    assert_unchanged_by_cuts(v2, COMPLETIONS, PROMPT | REPEATABLE[options] | {"max_tokens": 14}, [2])
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """A draft model in a pool, shared by targets on both runners and at TP 2, on real Ray."""
 
+import contextlib
 import itertools
 import signal
 import time
@@ -14,7 +15,9 @@ from tests.parity import (
     COMPLETIONS,
     ENGINE,
     MAX_K,
+    assert_drafts_share_the_noise,
     assert_every_option_in_a_crowd,
+    assert_seeded_text_is_plain_vllms,
     assert_the_targets_distribution,
     k_held,
     outcome,
@@ -34,6 +37,13 @@ GREEDY = {"temperature": 0, "ignore_eos": True}
 def plain(tiny):
     with plain_vllm(tiny / "target") as endpoint:
         yield endpoint
+
+
+@pytest.fixture(scope="module")
+def plain_for(tiny, plain, request):
+    """The two runners draw different noise from a seed."""
+    with plain_vllm(tiny / "target", V2_ENV) if runs_long_tests(request) else contextlib.nullcontext() as v2:
+        yield lambda name: v2 if name == "v2" else plain
 
 
 @pytest.fixture(scope="module")
@@ -89,6 +99,12 @@ def test_greedy_output_is_plain_vllms(fleet, plain, name, k):
         assert 0 < counts["accepted_tokens"][2] < counts["drafted_tokens"][2]
 
 
+@pytest.mark.parametrize("name", ["v1", long("v2")])
+def test_the_pool_shares_the_targets_noise_and_seeded_text_is_plain_vllms(fleet, plain_for, name):
+    assert_drafts_share_the_noise(fleet.named(name))
+    assert_seeded_text_is_plain_vllms(fleet.named(name), plain_for(name), 3, 24)
+
+
 @pytest.mark.long
 def test_sampled_output_keeps_the_targets_distribution(fleet, tiny):
     assert_the_targets_distribution(fleet.named("v1"), tiny, 2400)
@@ -97,9 +113,9 @@ def test_sampled_output_keeps_the_targets_distribution(fleet, tiny):
 @pytest.mark.parametrize(
     ("name", "k"), [("v1", "jumping"), long("v1", "adaptive"), long("tp2", 3), long("v2", 3)]
 )
-def test_every_option_in_one_crowded_batch_and_the_pool_frees_them_all(fleet, plain, name, k):
+def test_every_option_in_one_crowded_batch_and_the_pool_frees_them_all(fleet, plain_for, name, k):
     """Some of the clients disconnect in mid-stream."""
-    assert_every_option_in_a_crowd(fleet.named(name), plain, 1, k)
+    assert_every_option_in_a_crowd(fleet.named(name), plain_for(name), 1, k)
     eventually(
         lambda: [(each["load"]["requests"], each["load"]["kv_use"]) for each in fleet.pool()] == [(0, 0)]
     )

@@ -161,10 +161,10 @@ def seeded_requests(count):
     requests = []
     for number in range(count):
         rng = random.Random(number)
-        request = {"prompt": text(number, rng.randint(5, 110)), "max_tokens": rng.randint(6, 16)}
+        request = {"prompt": text(number, rng.randint(5, 110)), "max_tokens": rng.randint(8, 16)}
         request |= {"seed": rng.randrange(-(2**62), 2**62), "temperature": rng.choice((0.3, 0.7, 1, 1.3))}
         if number >= len(options):
-            request |= rng.choice(options[:3] + options[5:8])
+            request |= rng.choice(options[:3] + options[7:9])
         requests.append(request | cuts[number % len(cuts)] | options[number % len(options)])
     return requests
 

@@ -47,13 +47,13 @@ class Controller:
             raise ValueError(f"choices must be lengths from 0 to {LONGEST_DRAFT}, not {self.choices}")
         self._max_k = self.choices[-1]
         self._traits = traits or DrafterTraits()
-        self._max_passes = self._max_k if self._traits.max_passes is None else self._traits.max_passes
+        max_passes = self._max_k if self._traits.max_passes is None else self._traits.max_passes
         self._pinned: int | None = None
         self._last = _IDLE
 
         self._history = DraftHistory(self._max_k)
         self._acceptance = self._history.by_position
-        self._cost = StepCost(self._max_k, self._max_passes, graphs)
+        self._cost = StepCost(self._max_k, max_passes, graphs, self._traits.blocks)
         self._gain = GainMeter()
         self._arrivals = Arrivals()
         self._prober = Prober(seed)
@@ -164,7 +164,7 @@ class Controller:
     def _work(self, step: Step) -> Work:
         return Work(
             requests=len(step.verified),
-            passes=min(step.drafted, self._max_passes),
+            passes=self._cost.passes_at(step.drafted),
             longest=min(max(set(step.verified), default=0), self._max_k),
             draft_tokens=sum(step.verified),
             context_tokens=step.load.context_tokens,

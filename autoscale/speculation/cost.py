@@ -50,10 +50,16 @@ BY_PASSES = BY_TOKENS + KNOTS
 
 
 class StepCost:
-    def __init__(self, max_k: int, max_passes: int, graphs: Graphs | None = None) -> None:
-        """Passes beyond `max_passes` cost nothing more."""
+    def __init__(
+        self, max_k: int, max_passes: int, graphs: Graphs | None = None, blocks: Sequence[int] = ()
+    ) -> None:
+        """`max_passes` and `blocks` are as in `DrafterTraits`."""
         self.graphs = graphs or Graphs()
         self._max_passes = max_passes
+        self._passes_at = [
+            next((length for length in (0, *blocks) if length >= k), min(k, max_passes))
+            for k in range(max_k + 1)
+        ]
         self._by_longest = BY_PASSES + max_k + 1
         size = self._by_longest + max_k + 1
         self._drafting = np.zeros((size, size))  # The pattern of a change that all K above 0 share.
@@ -74,6 +80,10 @@ class StepCost:
     @property
     def _steady(self) -> bool:
         return self._recent_ks.count(self._recent_ks[-1]) == self._recent_ks.maxlen
+
+    def passes_at(self, k: int) -> int:
+        """`Work.passes` at this K."""
+        return self._passes_at[min(k, len(self._passes_at) - 1)]
 
     def predict(self, works: Sequence[Work], leads_s: Iterable[float] | None = None) -> tuple[Floats, Floats]:
         """Each work's seconds, and the covariance of their logarithms. For a lead, see `_next_lead_s`."""
@@ -216,10 +226,10 @@ class StepCost:
         weights = list(map(math.exp, state[WEIGHTS]))
         logs, slopes = [], np.zeros((len(works), len(state)))
         for work, slope, lead_s in zip(works, slopes, leads_s or repeat(0.0), strict=False):
-            if work.passes > self._max_passes:
-                work = work._replace(passes=self._max_passes)
+            if work.passes != (passes := self.passes_at(work.passes)):
+                work = work._replace(passes=passes)
             launch, padding = self.launch(work)
-            parts = list(map(mul, weights, work.amounts(1 / weights[0], padding)))
+            parts = list(map(mul, weights, work.amounts(1 / weights[0], padding, self._max_passes)))
             total = 1 + sum(parts)
             slope[WEIGHTS] = [part / total for part in parts]
             place = min(

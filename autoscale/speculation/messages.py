@@ -18,6 +18,8 @@ class DrafterTraits:
     """It reports its confidence in each token, in `Step.trials`, and ends each draft by `Plan.costs`."""
     is_remote: bool = False
     """The engine waits for its drafts, for `Plan.wait_s` at most."""
+    blocks: tuple[int, ...] = ()
+    """The lengths that a block drafter can draft, ascending. K gets the shortest that holds it."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class Step:
 
     load: Load
     drafted: int
-    """Draft passes whose time is in `seconds`."""
+    """Draft passes whose time is in `seconds`. For a drafter with `blocks`, the K that it drafted for."""
     verified: tuple[int, ...]
     accepted: tuple[int, ...]
     seconds: float

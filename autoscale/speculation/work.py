@@ -9,6 +9,7 @@ class Work(NamedTuple):
 
     requests: int
     passes: int
+    """The tokens drafted for each request. A drafter of blocks makes them all in one pass."""
     longest: int
     """The longest draft verified."""
     draft_tokens: int
@@ -23,7 +24,9 @@ class Work(NamedTuple):
     def without_drafting(self) -> "Work":
         return self._replace(passes=0, caught_up_tokens=0)
 
-    def amounts(self, knee: float = math.inf, padding: int = 0) -> tuple[float, ...]:
+    def amounts(
+        self, knee: float = math.inf, padding: int = 0, max_passes: float = math.inf
+    ) -> tuple[float, ...]:
         """In the order of the weights in `cost.py`. Beyond `knee` tokens, a step is compute-bound."""
         requests, passes, longest, drafts, context, prefill, caught_up = self
         tokens = requests + drafts + padding
@@ -32,7 +35,7 @@ class Work(NamedTuple):
             tokens,
             requests,
             context,
-            passes,
+            min(passes, max_passes),
             passes * requests,
             min(passes, 1),
             min(longest, 1),

@@ -8,7 +8,7 @@ differently, so plain vLLM's own streams get the same checks, to show how many t
 import asyncio
 import contextlib
 import itertools
-import os
+import operator
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -118,7 +118,7 @@ async def sample_again(
 def agreement(streams: Sequence[Stream], others: Sequence[Stream]) -> Agreement:
     compared = differing = 0
     for stream, other in zip(streams, others, strict=True):
-        same = len(os.path.commonprefix([stream.tokens, other.tokens]))
+        same = sum(itertools.takewhile(bool, map(operator.eq, stream.tokens, other.tokens)))
         differs = stream.tokens != other.tokens
         compared, differing = compared + same + differs, differing + differs
     return Agreement(len(streams), differing, compared)

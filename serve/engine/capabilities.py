@@ -12,6 +12,8 @@ from serve.engine.attention_limits import AttentionLimits
 from serve.engine.options import POOLED, RECORDED, STUB_ARCHITECTURE
 from serve.protocol.drafts import NoiseKind
 
+SHORT_BLOCKS = (1, 2, 3, 5, 7, 11)
+
 
 @dataclass(frozen=True)
 class Capabilities:
@@ -30,7 +32,9 @@ class Capabilities:
     draft_loop: bool
     """Our own loop can run the drafter, after the step."""
     drafts_block: bool
-    """Drafting takes as long at every K above 0."""
+    """The drafter makes all its tokens in one pass."""
+    block_lengths: tuple[int, ...]
+    """The blocks that such a drafter can choose among, ascending. Empty if it has only one."""
     seeded_drafts: bool
     """A draft cannot change what is sampled, so a request with a seed may have one."""
     budgeted_drafts: bool
@@ -63,6 +67,7 @@ class Capabilities:
             draft_loop=catch_up and not v2 and _suits_our_loop(config),
             # V2 always runs all of several MTP layers.
             drafts_block=bool(drafter.parallel_drafting or (v2 and drafter.use_multi_module_mtp())),
+            block_lengths=block_lengths(config),
             seeded_drafts=is_own_rule,
             budgeted_drafts=v2,
             noise=_noise(config) if is_own_rule else None,
@@ -96,6 +101,16 @@ def verifies_by_sampling(config: VllmConfig) -> bool:
     return (
         config.watermark_config is None and config.speculative_config.rejection_sample_method != "synthetic"
     )
+
+
+def block_lengths(config: VllmConfig) -> tuple[int, ...]:
+    """For `workers/short_blocks.py`. A head that chooses among candidates has buffers for one length."""
+    drafter, longest = config.speculative_config, config.num_speculative_tokens
+    if not (config.use_v2_model_runner and drafter.method in ("dflash", "dspark")):
+        return ()
+    if {"DFlash2DraftModel", "LiLiCorrDraftModel"} & set(drafter.draft_model_config.architectures):
+        return ()
+    return (*(length for length in SHORT_BLOCKS if length < longest), longest)
 
 
 def _noise(config: VllmConfig) -> NoiseKind | None:

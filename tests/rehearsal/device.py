@@ -1,5 +1,6 @@
 """The simulated device: it gives each step its tokens, and a place in time."""
 
+import functools
 import itertools
 import random
 from collections import Counter
@@ -57,6 +58,7 @@ class Device:
         self._splits_decodes = splits_decodes and config.scheduler_config.async_scheduling
         self._drafts_before_output = not config.use_v2_model_runner
         self._has_timer, self._last_ready = config.scheduler_config.async_scheduling, 0.0
+        self._acceptance = functools.cache(machine.acceptance)
         self._contexts, self._chances, self._noise = {}, {}, random.Random(0)
 
     def execute(self, step):
@@ -68,7 +70,6 @@ class Device:
             if new.req_id not in self.jobs:
                 self.jobs[new.req_id] = replace(PROFILED, prompt=len(new.prompt_token_ids))
             self._contexts[new.req_id] = new.num_computed_tokens
-            self._chances[new.req_id] = self._machine.acceptance(self.jobs[new.req_id].workload, self._block)
         scheduled, drafts = step.num_scheduled_tokens, step.scheduled_spec_decode_tokens
         if not scheduled:
             return ModelRunnerOutput([], {}), [clock.now for clock in self._clocks]
@@ -85,6 +86,8 @@ class Device:
             self._sample(row, scheduled[row], drafts.get(row, ()), distances.get(row), row in on_host)
             for row in rows
         ]
+        block = self._graphs.block(step.num_spec_tokens_to_schedule) if self._drafting else 0
+        self._chances |= {row: self._acceptance(self.jobs[row].workload, block) for row in rows}
         places = {row: place for place, row in enumerate(rows)}
         output = ModelRunnerOutput(rows, places, sampled, cudagraph_stats=launch)
         if self._has_timer:
@@ -104,7 +107,9 @@ class Device:
         mode, padded = self._graphs.dispatch(requests, tokens, uniform, None if has_prefill else longest)
         drafter_s = drafter_launches = 0.0
         if self._drafting and (given is None or given.drafter_runs):
-            drafter_s = self._machine.drafter_s(self._graphs.drafter_rows(requests), padded, k, self._block)
+            drafter_s = self._machine.drafter_s(
+                self._graphs.drafter_rows(requests, k), padded, k, self._graphs.block(k)
+            )
             if not self._graphs.drafter_is_graphed(requests, padded, uniform, k):
                 drafter_launches = DRAFTER_LAUNCHES * (k if self._drafting.uses_draft_model() else 1)
         self.steps["all"] += 1

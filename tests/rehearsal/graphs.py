@@ -4,6 +4,7 @@ import contextlib
 from types import SimpleNamespace
 from unittest import mock
 
+import torch
 from vllm.config import CUDAGraphMode
 from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.cudagraph_dispatcher import CudagraphDispatcher
@@ -49,6 +50,9 @@ class Speculator:
         self.num_query_per_req = config.num_speculative_tokens + (
             not (self._drafting and self._drafting.use_dspark())
         )
+        self.max_num_reqs, self.query_cudagraph_manager = config.scheduler_config.max_num_seqs, None
+        self.sample_col = torch.arange(self.num_speculative_steps)
+        self.draft_tokens = self.draft_token_confidence_probs = torch.zeros(1, self.num_speculative_steps)
 
     def init_cudagraph_manager(self, mode):
         if self._drafting and self._drafting.parallel_drafting:
@@ -57,8 +61,8 @@ class Speculator:
             TargetDependentARSpeculator.init_cudagraph_manager(self, mode)
 
     def capture(self):
-        for name in {"query_cudagraph_manager", "prefill_cudagraph_manager"} & vars(self).keys():
-            cudagraph_utils.CudaGraphManager.capture(getattr(self, name), nothing)
+        if manager := self.query_cudagraph_manager or getattr(self, "prefill_cudagraph_manager", None):
+            cudagraph_utils.CudaGraphManager.capture(manager, nothing)
         if hasattr(self, "decode_cudagraph_manager") and self.num_speculative_steps > 1:
             # As with the backends that capture the most: those whose passes share one graph.
             by_k = self._drafting.uses_dynamic_speculative_decoding()
@@ -74,18 +78,23 @@ class V2Graphs:
             self.target = cudagraph_utils.ModelCudaGraphManager(
                 config, "cpu", mode, length, varlen_decode=is_varlen
             )
-            speculator = Speculator(config)
+            self._speculator = speculator = Speculator(config)
+            self._blocks = None
             if is_ours:
-                capture_every_k(
+                self._blocks = capture_every_k(
                     SimpleNamespace(vllm_config=config, cudagraph_manager=self.target, speculator=speculator)
                 )
             speculator.init_cudagraph_manager(mode)
             cudagraph_utils.CudaGraphManager.capture(self.target, nothing)
             speculator.capture()
-        self._passes, self._block, self._reading = (
-            getattr(speculator, f"{name}_cudagraph_manager", None) for name in ("decode", "query", "prefill")
+        self._passes, self._reading = (
+            getattr(speculator, f"{name}_cudagraph_manager", None) for name in ("decode", "prefill")
         )
-        managers = filter(None, (self.target, self._passes, self._block, self._reading))
+        self._block_by_k = [self._block_at(k) for k in range(config.num_speculative_tokens + 1)]
+        drafters = (
+            each for each in vars(speculator).values() if isinstance(each, cudagraph_utils.CudaGraphManager)
+        )
+        managers = [self.target, *drafters]
         self.count = sum(len(each.graphs) + len(each._capture_descs.get(PIECEWISE, ())) for each in managers)
         self.as_data = v2_graphs(self.target)
 
@@ -96,9 +105,8 @@ class V2Graphs:
 
     def drafter_is_graphed(self, requests, padded_tokens, uniform, k):
         """Whether all that the drafter does after a step in a full graph is in full graphs too."""
-        if self._block:
-            length = self._block.decode_query_len
-            return not k or self._block.dispatch(requests, requests * length, length, 0).cg_mode == FULL
+        if graph := self._block_graph(requests, k):
+            return not k or graph.cg_mode == FULL
         if not self._reading:
             return not k  # A draft model has none.
         if self._reading.dispatch(requests, padded_tokens, uniform, 0).cg_mode != FULL:
@@ -106,9 +114,25 @@ class V2Graphs:
         passes = self._passes.dispatch(requests, requests, 1, 0)
         return k < 2 or self._passes.specialize_spec_tokens(passes, k).cg_mode == FULL
 
-    def drafter_rows(self, requests):
+    def drafter_rows(self, requests, k):
         """With padding."""
+        if graph := self._block_graph(requests, k):
+            return graph.num_reqs or requests
         return self._passes.dispatch(requests, requests, 1, 0).num_tokens if self._passes else requests
+
+    def block(self, k):
+        """How many tokens a block drafter drafts at this K."""
+        return self._block_by_k[k][0]
+
+    def _block_at(self, k):
+        with self._blocks.drafting(k) if self._blocks else no_context():
+            return self._speculator.num_speculative_steps, self._speculator.query_cudagraph_manager
+
+    def _block_graph(self, requests, k):
+        manager = self._block_by_k[k][1]
+        return manager and manager.dispatch(
+            requests, requests * manager.decode_query_len, manager.decode_query_len, 0
+        )
 
 
 class V1Graphs:
@@ -132,5 +156,8 @@ class V1Graphs:
     def drafter_is_graphed(self, *_):
         return True
 
-    def drafter_rows(self, requests):
+    def drafter_rows(self, requests, k):
         return requests
+
+    def block(self, k):
+        return self._length - 1

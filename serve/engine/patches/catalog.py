@@ -317,6 +317,25 @@ PATCHES = [
         reason="As an option it stops a drafter that lacks it from loading, so we turn it on after loading.",
     ),
     Patch(
+        file="workers/short_blocks.py",
+        names=[
+            *("init_cudagraph_manager", "capture", "query_cudagraph_manager", "num_speculative_steps"),
+            *(
+                "num_query_per_req",
+                "sample_col",
+                "draft_tokens",
+                "draft_token_confidence_probs",
+                "_anchor_idx",
+            ),
+        ],
+        upstream=[
+            "vllm.v1.worker.gpu.spec_decode.dflash.speculator:DFlashSpeculator",
+            "vllm.v1.worker.gpu.spec_decode.dspark.speculator:DSparkSpeculator",
+            "vllm.v1.worker.gpu.cudagraph_utils:profile_cudagraph_memory",
+        ],
+        reason="A block drafter drafts its longest block whatever K is, which is costly in a large batch.",
+    ),
+    Patch(
         file="workers/graphs.py",
         names=["init_cudagraph_manager", "_capture_descs", "_candidates"],
         upstream=[

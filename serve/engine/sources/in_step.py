@@ -18,7 +18,9 @@ class InStepSource(DraftSource):
     def __init__(self, context: SourceContext) -> None:
         super().__init__(context)
         allowed = context.allowed
-        self.traits = DrafterTraits(max_passes=1 if allowed.drafts_block else None)
+        self.traits = DrafterTraits(
+            max_passes=1 if allowed.drafts_block else None, blocks=allowed.block_lengths
+        )
         self._sleep = DrafterSleep(self.scheduler) if allowed.catch_up else None
         self._runs = False
         self._catch_up: Sequence[Span] = ()
@@ -38,7 +40,7 @@ class InStepSource(DraftSource):
         if self._sleep:
             self._wake(self._sleep, batch, drafts)
         drafts.k = max(drafts.lengths.values(), default=0)
-        drafts.passes = min(drafts.k, 1) if self.allowed.drafts_block else drafts.k
+        drafts.passes = drafts.k if self.traits.blocks or not self.allowed.drafts_block else min(drafts.k, 1)
         # A head must see every position to keep its cache whole, so it runs at K=0 too.
         may_rest = self._sleep or not self.allowed.drafter_cache
         self._runs = drafts.k > 0 if may_rest else self._is_within_reach(batch)

@@ -12,14 +12,17 @@ from vllm.config import CUDAGraphMode
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor, CudaGraphManager
 
 from autoscale.speculation.graphs import Graphs
+from serve.engine.capabilities import block_lengths
 from serve.engine.patches.install import patch, patched
+from serve.engine.workers.short_blocks import SHORT_MANAGER, ShortBlocks
 
 FULL, PIECEWISE = CUDAGraphMode.FULL, CUDAGraphMode.PIECEWISE
 MOST_GRAPHS = 3  # Over stock vLLM's at the longest draft.
+SHORT_BLOCK_STRIDE = 96  # In tokens. Padding costs a drafter a small part of what it costs the target.
 SMALL_BATCHES = (1, 2, 4)  # They are never padded to a larger one, since they have kernels of their own.
 
 
-def capture_every_k(runner: Any) -> None:
+def capture_every_k(runner: Any) -> ShortBlocks | None:
     """Call it before the runner has its KV cache. vLLM then makes its graph managers, perhaps twice."""
     speculator, config = runner.speculator, runner.vllm_config.speculative_config
 
@@ -32,10 +35,13 @@ def capture_every_k(runner: Any) -> None:
         with patched(config, "num_speculative_tokens_per_batch_size", table):
             stock_capture()
 
+    lengths = block_lengths(runner.vllm_config)
+    blocks = ShortBlocks(speculator, lengths) if lengths else None
     ks = range(2, config.num_speculative_tokens + 1)[-runner.vllm_config.scheduler_config.max_num_seqs :]
     table = [(batch, batch, k) for batch, k in enumerate(ks, 1)]
     stock_make_managers = patch(speculator, "init_cudagraph_manager", make_managers)
     stock_capture = patch(speculator, "capture", capture)
+    return blocks
 
 
 def v2_graphs(manager: Any) -> Graphs:
@@ -68,7 +74,12 @@ def _plan(runner: Any) -> None:
         name: each for name, each in vars(runner.speculator).items() if isinstance(each, CudaGraphManager)
     }
     managers = [target, *drafters.values()]
-    budget = MOST_GRAPHS * sum(map(_count, managers))
+    short = [manager for name, manager in drafters.items() if name.startswith(SHORT_MANAGER)]
+    budget = MOST_GRAPHS * sum(_count(manager) for manager in managers if manager not in short)
+    sizes, longest = target.compilation_config.cudagraph_capture_sizes, target.decode_query_len
+    for block in (manager for manager in short if FULL in manager._capture_descs):
+        length = block.decode_query_len
+        _set_full_graphs(block, {length: _batches(sizes, length, block.max_num_reqs, SHORT_BLOCK_STRIDE)})
     if (passes := drafters.get("decode_cudagraph_manager")) and FULL in passes._capture_descs:
         _set_full_graphs(passes, {1: _few_batches(passes)})
         later_ks = (
@@ -81,7 +92,6 @@ def _plan(runner: Any) -> None:
         drafters[name] for name in ("prefill_cudagraph_manager", "cudagraph_manager") if name in drafters
     ]
     verifying += [] if target.varlen_decode else [target]
-    sizes, longest = target.compilation_config.cudagraph_capture_sizes, target.decode_query_len
     for stride in range(1, max(sizes) + 1):
         # Most steps have the longest draft or none, so those two keep all of vLLM's sizes.
         batches = {

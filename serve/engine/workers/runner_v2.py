@@ -23,7 +23,7 @@ class V2Adapter(RunnerAdapter):
     def __init__(self, runner: Any) -> None:
         super().__init__(runner)
         self._stock_propose = patch(runner.speculator, "propose", self._propose)
-        capture_every_k(runner)
+        self._blocks = capture_every_k(runner)
         if verifies_by_sampling(runner.vllm_config):
             use_targets_samples()
         if runner.rejection_sampler:  # Only the last stage of a pipeline samples.
@@ -86,6 +86,9 @@ class V2Adapter(RunnerAdapter):
                 # Only store the context. A graph would draft the block too, and `is_profile` avoids graphs.
                 with patched(speculator, "_generate_draft", lambda *_, **__: None):
                     self._stock_propose(batch, *args, **kwargs, is_profile=True)
+            elif self._blocks:
+                with self._blocks.drafting(k):
+                    self._stock_propose(batch, *args, **kwargs)
             else:
                 return self._stock_propose(batch, *args, **kwargs)
         return speculator.draft_tokens[: batch.num_reqs]  # The runner blanks those beyond K.

@@ -122,7 +122,8 @@ def test_k_sets_the_passes_of_a_sequential_drafter_and_the_controller_is_told_th
     assert {step["k"] for step in steps} == set(range(BLOCK + 1))
     for step in steps:
         passes = min(step["k"], 1) if METHODS[method].drafts_block else step["k"]
-        assert step["told"] == passes
+        has_short_blocks = METHODS[method].drafts_block and runner == "V2"
+        assert step["told"] == (step["k"] if has_short_blocks else passes)
         assert step["passes"] - step["catches_up"] == max(passes, (method, runner) in PASSES_AT_K_0)
 
 

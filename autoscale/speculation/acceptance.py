@@ -7,6 +7,7 @@ The offset is there because a block drafter's early tokens get worse as its bloc
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,8 +31,10 @@ TEST_DRAFTS = 32  # Enough for a verdict in spite of a lucky hit.
 
 
 class Acceptance:
-    def __init__(self, max_k: int) -> None:
+    def __init__(self, max_k: int, blocks: Sequence[int] = ()) -> None:
         self._max_k = max_k
+        # By K, the length that has its offset. All the Ks that are cut from one block share that block's.
+        self._lengths = np.array([next((n for n in blocks if n >= k), max(k, 1)) for k in range(max_k + 1)])
         walk = np.minimum.outer(np.arange(max_k), np.arange(max_k))
         covariance = np.zeros((2 * max_k, 2 * max_k))
         covariance[:max_k, :max_k] = LEVEL_SPREAD**2 + POSITION_SPREAD**2 * (walk + np.eye(max_k))
@@ -61,12 +64,14 @@ class Acceptance:
     def chances(self, ks: list[int]) -> Floats:
         """The chance of acceptance once reached, with a row for each K and a column for each position."""
         positions, offsets = self.state.mean[: self._max_k], self.state.mean[self._max_k - 1 :]
-        chances: Floats = np.minimum(np.maximum(positions + offsets[np.maximum(ks, 1), None], 0.001), 0.999)
+        chances: Floats = np.minimum(np.maximum(positions + offsets[self._lengths[ks], None], 0.001), 0.999)
         return chances
 
     def covariance(self, ks: list[int], slopes: Floats) -> Floats:
         """The covariance of one value for each K, given each value's gradient in that K's chances."""
-        by_offset = np.equal.outer(ks, range(1, self._max_k + 1)) * slopes.sum(axis=1, keepdims=True)
+        by_offset = np.equal.outer(self._lengths[ks], range(1, self._max_k + 1)) * slopes.sum(
+            axis=1, keepdims=True
+        )
         gradient = np.concatenate([slopes, by_offset], axis=1)
         return self.state.covariance_of(gradient)
 
@@ -83,7 +88,7 @@ class Acceptance:
         self._test_usefulness(int(reached[0]), int(hits[0]))
 
         slopes = np.eye(depth, 2 * self._max_k)
-        slopes[:, self._max_k + k - 1] = 1
+        slopes[:, self._max_k + self._lengths[k] - 1] = 1
         expected = slopes @ self.state.mean
         errors = hits / reached - expected
         noises = np.maximum(expected * (1 - expected), 0.06) / reached

@@ -51,7 +51,7 @@ class Controller:
         self._pinned: int | None = None
         self._last = _IDLE
 
-        self._history = DraftHistory(self._max_k)
+        self._history = DraftHistory(self._max_k, self._traits.blocks)
         self._acceptance = self._history.by_position
         self._cost = StepCost(self._max_k, max_passes, graphs, self._traits.blocks)
         self._gain = GainMeter()
@@ -241,7 +241,9 @@ class Controller:
         best, cost, traits = self._best, self._cost, self._traits
         self._keeps_equal = cutoffs.keeps_equal(forecast, best, cost)
         if forecast.load.matches and self._max_k:
-            self._lookup = cutoffs.lookup_cutoffs(forecast, best, self._max_k, cost, self._keeps_equal)
+            self._lookup = cutoffs.lookup_cutoffs(
+                forecast, best, self._max_k, cost, self._keeps_equal, traits.scores_tokens
+            )
         self._costs = None
         if traits.scores_tokens and not self._keeps_equal:
             self._costs = cutoffs.marginal_costs(

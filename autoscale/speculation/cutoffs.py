@@ -13,6 +13,9 @@ from autoscale.speculation.work import Work
 
 GRAPH_WORTH = 0.05  # If a step outside its full graph takes less than this longer, drafts may be unequal.
 LONGEST_WAIT_S = 2.0
+# A drafter does better than usual on text that repeats. If it scores its tokens, a repeat can still replace
+# its draft afterwards, so it is left out beforehand only for a repeat worth this many of its usual drafts.
+SCORED_MARGIN = 2
 
 
 def keeps_equal(forecast: Forecast, best: Option, cost: StepCost) -> bool:
@@ -71,7 +74,7 @@ class LookupCutoffs:
 
 
 def lookup_cutoffs(
-    forecast: Forecast, best: Option, max_k: int, cost: StepCost, is_equal: bool
+    forecast: Forecast, best: Option, max_k: int, cost: StepCost, is_equal: bool, scores_tokens: bool
 ) -> LookupCutoffs:
     """A draft is worth the tokens it should gain, less those that the engine could have made in its time."""
     load, chances = forecast.load, np.array(forecast.load.repeat_chances)
@@ -91,6 +94,7 @@ def lookup_cutoffs(
         return LookupCutoffs((best.k,) * len(chances), tuple((gained[:, best.k] > drafters).tolist()))
     worth = gained - rate * np.maximum(seconds - seconds[0], 0) / repeating
     drafters_worth = max((rate * seconds[0] - requests) / (load.draftable + load.joining), 0.0)
+    drafters_worth *= SCORED_MARGIN if scores_tokens else 1
     return LookupCutoffs(
         tuple(worth.argmax(axis=1).tolist()), tuple((worth.max(axis=1) > drafters_worth).tolist())
     )

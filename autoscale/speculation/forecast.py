@@ -117,12 +117,18 @@ def _off_graph_s(
     works: Sequence[Work], tokens: Floats, seconds: Floats, cost: StepCost, arrivals: Arrivals
 ) -> Floats:
     """What prefills add to the mean step beyond their own tokens. A slow host favours long drafts."""
-    chances, sizes = np.transpose([arrivals.in_a_step(each) for each in tokens.tolist()])
-    mixed = [work._replace(prefill_tokens=int(size)) for work, size in zip(works, sizes, strict=True)]
+    chances, means = np.transpose([arrivals.in_a_step(each) for each in tokens.tolist()])
+    sizes = np.ceil(np.outer(arrivals.spread(), means))
+    mixed = [
+        work._replace(prefill_tokens=int(size))
+        for row in sizes
+        for work, size in zip(works, row, strict=True)
+    ]
     # The host is a step ahead, unless the step before was outside full graphs too.
     is_ahead = [cost.graphs.host_runs_ahead and cost.launch(work)[0] is Launch.FULL for work in works]
-    mixed_s, _ = cost.predict(mixed, ((1 - chances) * seconds * is_ahead).tolist())
-    extra_s: Floats = chances * np.maximum(mixed_s - seconds - sizes * cost.prefill_s, 0.0)
+    mixed_s, _ = cost.predict(mixed, ((1 - chances) * seconds * is_ahead).tolist() * len(sizes))
+    beyond_s = mixed_s.reshape(sizes.shape) - seconds - sizes * cost.prefill_s
+    extra_s: Floats = chances * np.maximum(beyond_s, 0.0).mean(axis=0)
     return extra_s
 
 

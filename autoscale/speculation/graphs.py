@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-SHARPNESS = 8  # Of the smooth maximum.
+SHARPNESS = 20  # Of the smooth maximum.
 
 
 class Launch(IntEnum):

@@ -1,6 +1,6 @@
 """Learns from verified drafts: acceptance by position, by request, and by the drafter's confidence."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -16,8 +16,8 @@ MAX_SCORED_REQUESTS = 32  # In a larger batch, requests take turns.
 class DraftHistory:
     """Queues steps and counts them together in `flush`, because numpy's overhead is per call."""
 
-    def __init__(self, max_k: int) -> None:
-        self.by_position = Acceptance(max(max_k, 1))
+    def __init__(self, max_k: int, blocks: Sequence[int] = ()) -> None:
+        self.by_position = Acceptance(max(max_k, 1), blocks)
         self.by_request = RequestAcceptance()
         self.by_confidence = Calibration()
         self._max_k = max_k

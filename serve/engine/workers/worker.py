@@ -1,5 +1,6 @@
 """The `worker_cls` for GPUs: vLLM's worker, with a call to the runner's adapter at each stage of a step."""
 
+import logging
 import multiprocessing
 import os
 import threading
@@ -7,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.sample import logits_processor
 from vllm.v1.worker.gpu_worker import Worker
 
 from autoscale.speculation import Graphs
@@ -24,6 +26,11 @@ from serve.protocol.drafts import Draft, Job
 
 class FleetWorker(Worker):
     _adapter: RunnerAdapter | None = None
+
+    def init_device(self) -> None:
+        # It warns that `min_p` and `logit_bias` will not work with speculation. With `V1Sampler` they do.
+        logging.getLogger(logits_processor.__name__).addFilter(lambda record: "min_p" not in record.msg)
+        super().init_device()
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         _exit_with_parent()

@@ -148,6 +148,18 @@ def test_a_stop_string_that_straddles_the_cut_still_stops(engine):
     assert (answer["choices 0 text"], answer["choices 0 finish_reason"]) == (text[:4], "stop")
 
 
+def test_a_thinking_budget_is_kept_beside_a_request_with_drafts(engine):
+    (end,) = engine.ask("/tokenize", prompt="</think>")["tokens"]
+    request = PROMPT | {"prompt": "why?<think>", "return_token_ids": True, "logit_bias": {end: -100}}
+    alone = engine.ask(COMPLETIONS, **request)["choices"][0]["token_ids"]
+    with ThreadPoolExecutor(3) as pool:
+        budgets = pool.map(
+            lambda n: engine.ask(COMPLETIONS, **request, thinking_token_budget=n), (None, 6, 9)
+        )
+        free, six, nine = (answer["choices"][0]["token_ids"] for answer in budgets)
+    assert (free, six[:7], nine[:10]) == (alone, [*alone[:6], end], [*alone[:9], end])
+
+
 def test_logprobs_go_on(engine):
     whole, resumed = (gathered(events(engine, COMPLETIONS, cut, **PROMPT, logprobs=2)) for cut in (None, 4))
     for field in ("tokens", "text_offset"):

@@ -17,6 +17,9 @@ TlsCert = Annotated[
 TlsKey = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Its private key, if in a file of its own.")
 ]
+AllowOrigin = Annotated[
+    list[str] | None, typer.Option(metavar="URL", help="Let this site's pages call the endpoint. Repeatable.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ModelName = Annotated[str | None, typer.Option(help="Needed if there are several.")]
 Url = Annotated[

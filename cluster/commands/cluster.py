@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from cluster.commands import deploy as deploying
-from cluster.commands.arguments import Json, KeysFile, Source, TlsCert, TlsKey
+from cluster.commands.arguments import AllowOrigin, Json, KeysFile, Source, TlsCert, TlsKey
 from cluster.common.console import out, print_json
 from configs.errors import UserError
 
@@ -40,6 +40,7 @@ def write(
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
     allow_anonymous: Annotated[bool, typer.Option("--allow-anonymous", help="Serve without a key.")] = False,
+    allow_origin: AllowOrigin = None,
     send_hf_token: Annotated[
         bool, typer.Option("--send-hf-token", help="Give every host your Hugging Face token.")
     ] = False,
@@ -51,12 +52,13 @@ def write(
 ) -> None:
     """Write a file with which `ray up` serves a fleet on these hosts."""
     from cluster.common import keys
-    from cluster.common.listening import certificate
+    from cluster.common.listening import certificate, origins
     from cluster.launch import writing
 
     certificate(tls_cert, tls_key)
     options = [f"--{flag}={value}" for flag, value in (("port", port), ("gateways", gateways)) if value]
     options += ["--allow-anonymous"] if allow_anonymous else []
+    options += [f"--allow-origin={origin}" for origin in origins(allow_origin or ())]
     request = writing.Request(
         hosts=hosts,
         fleet=source,
@@ -200,6 +202,7 @@ def launch(
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
     allow_anonymous: Annotated[bool, typer.Option("--allow-anonymous")] = False,
+    allow_origin: AllowOrigin = None,
     patience: Annotated[int, typer.Option(min=1, help="Seconds to wait for a silent worker.")] = 60,
 ) -> None:
     from cluster.common.processes import interrupt_on_stop_signals
@@ -210,7 +213,9 @@ def launch(
         from cluster.launch import first_deploy
 
         interrupt_on_stop_signals()
-        options = listening.Options(bind, port, gateways, tls_cert, tls_key, allow_anonymous)
+        options = listening.Options(
+            bind, port, gateways, tls_cert, tls_key, allow_anonymous, allow_origin or ()
+        )
         first_deploy.launch(raylet, source, options, keys_file, patience)
 
 

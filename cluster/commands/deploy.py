@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cluster.commands.arguments import Json, KeysFile, Source, TlsCert, TlsKey
+from cluster.commands.arguments import AllowOrigin, Json, KeysFile, Source, TlsCert, TlsKey
 from cluster.common.console import err, out, print_json
 from configs.errors import UserError
 
@@ -44,6 +44,7 @@ def deploy(
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
     allow_anonymous: Anonymous = None,
+    allow_origin: AllowOrigin = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check, and say what would change.")] = False,
     yes: Yes = False,
     print_config: Annotated[
@@ -57,7 +58,9 @@ def deploy(
     from cluster.common.processes import interrupt_on_stop_signals
     from cluster.deploy import connection, listening
 
-    options = listening.Options(bind, port, gateways, tls_cert, tls_key, allow_anonymous)
+    options = listening.Options(
+        bind, port, gateways, tls_cert, tls_key, allow_anonymous, allow_origin or None
+    )
     if print_config:
         from cluster.deploy import plain
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from cluster.commands.arguments import KeysFile, Source, TlsCert, TlsKey
+from cluster.commands.arguments import AllowOrigin, KeysFile, Source, TlsCert, TlsKey
 from cluster.common.client import DEFAULT_PORT
 from configs.load.loading import DEFAULT_RECIPE
 
@@ -20,8 +20,11 @@ def serve(
     keys: KeysFile = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
+    allow_origin: AllowOrigin = None,
 ) -> None:
     """Serve a fleet on this host, in the foreground."""
     from cluster.local import foreground
 
-    foreground.serve(source, host, port, gateways, allow_anonymous, keys, tls_cert, tls_key)
+    foreground.serve(
+        source, host, port, gateways, allow_anonymous, keys, tls_cert, tls_key, allow_origin or ()
+    )

@@ -1,5 +1,6 @@
 """The options that say how the endpoint listens, checked before anything starts."""
 
+import re
 import ssl
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 from configs.errors import UserError
 from configs.schema.keys import Key
 from serve.protocol.endpoint import API_KEY_VARIABLE, Listener
+
+_DEFAULT_PORTS = (("http", ":80"), ("https", ":443"))
 
 
 def certificate(cert: Path | None, key: Path | None) -> tuple[str | None, str | None]:
@@ -26,6 +29,22 @@ def certificate(cert: Path | None, key: Path | None) -> tuple[str | None, str | 
     except OSError as error:
         raise UserError(f"cannot read {' or '.join(dict.fromkeys(paths))}: {error.strerror}") from None
     return paths[0], paths[1]
+
+
+def origins(given: Sequence[str]) -> tuple[str, ...]:
+    """Each `--allow-origin` as a browser would send it. `none` stands for no origin."""
+    found = []
+    for word in (word.strip().lower() for each in given for word in each.split(",")):
+        match = re.fullmatch(r"([a-z][a-z0-9+.-]*)://([a-z0-9._-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?/?", word)
+        if match:
+            scheme, name, port = match.groups("")
+            found.append(f"{scheme}://{name}{'' if (scheme, port) in _DEFAULT_PORTS else port}")
+        elif word == "*":
+            found.append(word)
+        elif word != "none":
+            example = "write a scheme and a host with no path, such as https://app.example.com, or `*`"
+            raise UserError(f"--allow-origin {word:.200}: {example}")
+    return tuple(dict.fromkeys(found))
 
 
 def require_guard(listener: Listener, keys: Sequence[Key]) -> None:

@@ -44,8 +44,9 @@ _DROPPED = {
     ),
     **dict.fromkeys(
         ("allowed_origins", "allowed_methods", "allowed_headers", "allow_credentials"),
-        "CORS belongs to a proxy in front of the endpoint",
+        "web pages are refused until you pass `specfleet serve --allow-origin`",
     ),
+    "root_path": "the routes are at `/`, so have your proxy remove the prefix",
 }
 _DROPPED_SWITCHES = ("headless", "enable_ssl_refresh", "allow_credentials")
 _SPECULATIVE_FLAGS = {
@@ -119,15 +120,13 @@ def _model(flags: Flags, notes: list[str]) -> dict[str, Any]:
         raise UserError("found no model; put it straight after `vllm serve`, or give --model")
     names = flags.pop("served_model_name", None) or target.lstrip("./~")
     name, *others = names if isinstance(names, list) else [names]
-    if others:
-        notes.append(f"a model has one name, so {', '.join(map(str, others))} is dropped")
     if names != target and name == target.lstrip("./~"):
         notes.append(f"the model is named {name}, as a name begins with a letter or digit")
     speculation = _speculation(flags, target, notes)
     for path in (target, (speculation or {}).get("drafter")):
         if str(path).startswith("."):
             notes.append(f"{path} will be looked for from the fleet file's folder")
-    model = {"name": name, "model": target}
+    model = {"name": name, **({"aliases": others} if others else {}), "model": target}
     if "tensor_parallel_size" in flags:
         model["tensor_parallel"] = flags.pop("tensor_parallel_size")
     if flags:

@@ -1,12 +1,13 @@
-"""The gateways' address, TLS and anonymous access. An option that an update leaves out keeps its value."""
+"""The gateways' address, TLS and who may call them. An option that an update leaves out keeps its value."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from cluster.common import host
 from cluster.common.client import DEFAULT_PORT
-from cluster.common.listening import certificate
+from cluster.common.listening import certificate, origins
 from configs.errors import UserError
 from serve.protocol.endpoint import Listener
 from serve.ray.deployments import constructor_arguments
@@ -20,6 +21,7 @@ class Options:
     tls_cert: Path | None = None
     tls_key: Path | None = None
     allow_anonymous: bool | None = None
+    allowed_origins: Sequence[str] | None = None
 
 
 def of_gateway(target: Any) -> Listener:
@@ -36,6 +38,8 @@ def merged(options: Options, current: Listener | None, gateways: int) -> Listene
     }
     if options.tls_cert:
         given.setdefault("tls_key", given["tls_cert"])
+    if options.allowed_origins is not None:
+        given["allowed_origins"] = origins(options.allowed_origins)
     if options.host is not None:
         given["host"] = host.resolve_address(options.host)
     return replace(current or Listener("127.0.0.1", DEFAULT_PORT, gateways), **given)

@@ -33,7 +33,9 @@ def keys_file(keys: Sequence[Key]) -> SentFile:
     for key in keys:
         by_digest.setdefault(key.sha256, key)
     entries = [
-        {"name": key.name, "sha256": key.sha256, "may": list(key.rights)} for key in by_digest.values()
+        {"name": key.name, "sha256": key.sha256, "may": list(key.rights)}
+        | ({"models": list(key.models)} if key.models else {})
+        for key in by_digest.values()
     ]
     names = ", ".join(key.name for key in by_digest.values())
     text = yaml.safe_dump({"keys": entries}, sort_keys=False)

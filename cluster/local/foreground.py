@@ -7,14 +7,14 @@ import secrets
 import shlex
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from cluster.common import host, keys
 from cluster.common.checked_fleet import checked_fleet
 from cluster.common.client import FleetClient
 from cluster.common.console import err, out, progress
-from cluster.common.listening import certificate, require_guard
+from cluster.common.listening import certificate, origins, require_guard
 from cluster.common.processes import interrupt_on_stop_signals
 from cluster.common.waiting import polling
 from cluster.local.embedded import EmbeddedCluster, embedded_cluster
@@ -40,10 +40,13 @@ def serve(
     keys_file: Path | None = None,
     tls_cert: Path | None = None,
     tls_key: Path | None = None,
+    allow_origin: Sequence[str] = (),
 ) -> None:
     interrupt_on_stop_signals()
     address = host.resolve_address(bind)
-    listener = Listener(address, port, gateways or 0, *certificate(tls_cert, tls_key), allow_anonymous)
+    listener = Listener(
+        address, port, gateways or 0, *certificate(tls_cert, tls_key), allow_anonymous, origins(allow_origin)
+    )
     rotation = _Rotation(keys_file)
     require_guard(listener, rotation.keys)
     try:

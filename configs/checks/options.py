@@ -15,7 +15,8 @@ _IGNORED_PROTECTIONS = {
     **dict.fromkeys(("ssl_ca_certs", "ssl_cert_reqs"), f"no client certificate is asked for; {_IN_A_PROXY}"),
     "ssl_ciphers": f"Python's default ciphers are used; {_IN_A_PROXY}",
     "enable_ssl_refresh": "the certificate is read only at the start; delete it, and restart to renew",
-    "allow_credentials": f"CORS is not answered; {_IN_A_PROXY}",
+    "allow_credentials": "a key is sent in a header, and cookies are not read; delete it",
+    "root_path": "the routes are at `/`; delete it, and have your proxy remove the prefix",
     **dict.fromkeys(
         ("h11_max_header_count", "h11_max_incomplete_event_size"),
         f"the gateway's own limit on headers holds; {_IN_A_PROXY}",

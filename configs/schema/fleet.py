@@ -46,7 +46,7 @@ _ENV_SCHEMA = {"type": ["string", "number", "boolean"]}
 
 _SET_ELSEWHERE = {
     "model": "use the model's `model`",
-    "served_model_name": "use the model's `name`",
+    "served_model_name": "use the model's `name` and `aliases`",
     "tensor_parallel_size": "use the model's `tensor_parallel`",
     "speculative_config": "use the model's `speculation`",
     **dict.fromkeys(("spec_method", "spec_model", "spec_tokens"), "use the model's `speculation`"),
@@ -58,7 +58,7 @@ _SET_ELSEWHERE = {
     **dict.fromkeys(("ssl_keyfile", "ssl_certfile"), "for TLS, use `specfleet serve --tls-cert --tls-key`"),
     **dict.fromkeys(
         ("allowed_origins", "allowed_methods", "allowed_headers"),
-        "CORS belongs to a proxy in front of the endpoint",
+        "for CORS, use `specfleet serve --allow-origin`",
     ),
 }
 _POOL_SET_ELSEWHERE = _SET_ELSEWHERE | {
@@ -271,13 +271,28 @@ class Speculation(Section):
             yield ("k",), f"k is {self.k}, above max_k {self.max_k}; lower k or raise max_k"
 
 
+def _printable(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.:/@+ -]{0,127}", name):
+        raise ValueError(f"{name!r} must be 1 to 128 letters, digits or `_.:/@+-`, a letter or digit first")
+    return name
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value or []
+
+
+Name = Annotated[str, Field(coerce_numbers_to_str=True), AfterValidator(_printable)]
+
+
 class Model(Section):
     """A target, and how it is served."""
 
     extendable = True
 
-    name: Annotated[str, Field(coerce_numbers_to_str=True)]
+    name: Name
     """What clients pass as `model`."""
+    aliases: Annotated[list[Name], BeforeValidator(_listed)] = Field(default=[], exclude_if=lambda names: not names)
+    """Further names that clients may pass."""
     model: Checkpoint
     """The target's hub name or folder."""
     accelerator: Annotated[str, _one_of(ACCELERATORS)] | None = None
@@ -297,14 +312,9 @@ class Model(Section):
     frozen_after_s: Annotated[Count, Field(le=86_400)] = 30
     """An engine that has work, and neither steps nor computes for this long, is replaced."""
 
-    @field_validator("name")
-    @classmethod
-    def _printable(cls, name: str) -> str:
-        if not re.fullmatch(r"\w[\w.:/@+ -]{0,127}", name):
-            raise ValueError(
-                f"{name!r} must be 1 to 128 letters, digits or `_.:/@+-`, a letter or digit first"
-            )
-        return name
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([self.name, *self.aliases]))
 
     @property
     def on_cpu(self) -> bool:
@@ -366,7 +376,8 @@ class Fleet(Section):
     @field_validator("models")
     @classmethod
     def _distinct(cls, models: list[Model]) -> list[Model]:
-        repeated = [name for name, count in Counter(model.name for model in models).items() if count > 1]
+        counts = Counter(name for model in models for name in model.names)
+        repeated = [name for name, count in counts.items() if count > 1]
         _refuse(((), f"two models are named {name!r}; rename one") for name in repeated)
         return models
 

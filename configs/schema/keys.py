@@ -13,7 +13,7 @@ from configs.files.yaml_file import YamlFile, read_yaml
 Right = Literal["generate", "metrics", "steer"]
 RIGHTS: tuple[Right, ...] = get_args(Right)
 MAX_KEYS = 1000
-_FIELDS = ("name", "key", "sha256", "may")
+_FIELDS = ("name", "key", "sha256", "may", "models")
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class Key:
     name: str
     sha256: str
     rights: tuple[Right, ...] = RIGHTS
+    models: tuple[str, ...] | None = None
+    """The names of the models that it may use. None means all."""
 
 
 def digest(secret: bytes) -> str:
@@ -61,11 +63,16 @@ def _key(file: YamlFile, index: int, entry: object) -> Key:
         raise mistake(f"the key of {name} must be ASCII text without spaces; put a number in quotation marks")
     if hashed and not re.fullmatch(r"[0-9a-fA-F]{64}", hashed):
         raise mistake(f"the sha256 of {name} must be 64 hexadecimal digits")
-    given = entry.get("may") or "generate"
-    may = [
-        str(word).strip().lower() for word in (given if isinstance(given, list) else str(given).split(","))
-    ]
+    may = [word.lower() for word in _words(entry.get("may") or "generate")]
     for word in may:
         if word not in RIGHTS:
             raise mistake(f"{name} has an unknown right; {suggestion(word, RIGHTS)}")
-    return Key(name, hashed.lower() or digest(secret.encode()), tuple(each for each in RIGHTS if each in may))
+    models = tuple(filter(None, _words(entry["models"] or ""))) if "models" in entry else None
+    if models == ():
+        raise mistake(f"{name} has no `models`; name some, or remove that line to allow all")
+    rights = tuple(each for each in RIGHTS if each in may)
+    return Key(name, hashed.lower() or digest(secret.encode()), rights, models)
+
+
+def _words(given: object) -> list[str]:
+    return [str(word).strip() for word in (given if isinstance(given, list) else str(given).split(","))]

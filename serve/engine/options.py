@@ -98,7 +98,7 @@ def stock_options(model: Model) -> Options:
     """The model on unmodified vLLM, which runs no code of ours."""
     options: Options = {
         "model": model.model,
-        "served_model_name": model.name,
+        "served_model_name": model.names if model.aliases else model.name,
         "tensor_parallel_size": model.tensor_parallel,
         "allowed_media_domains": ["none.invalid"],  # An empty list would let clients have any URL fetched.
     }

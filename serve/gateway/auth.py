@@ -12,6 +12,7 @@ from serve.gateway.access_log import current_record
 from serve.protocol.endpoint import API_KEY_VARIABLE
 from serve.protocol.errors import Refusal
 
+HEALTH_ROUTES = ("/health", "/ping")
 _HEADERS = {
     401: {"www-authenticate": "Bearer"},
     408: {"connection": "close"},
@@ -30,10 +31,10 @@ class Keyring:
         self.keys = keys
         self._may_be_open = may_be_open
 
-    def tenant(self, scope: Scope) -> str:
-        """The id of the request's tenant. Raises 401 or 403. Without keys, there is one tenant."""
-        if scope["path"] == "/health" or (self._may_be_open and not self.keys):
-            return ""
+    def key_of(self, scope: Scope) -> Key | None:
+        """The request's key, or None if it needs none. Raises 401 or 403."""
+        if scope["path"] in HEALTH_ROUTES or (self._may_be_open and not self.keys):
+            return None
         if not self.keys:
             raise Refusal(401, f"this fleet has no key yet; deploy it with {API_KEY_VARIABLE} or --keys")
         if not (key := self._matching_key(Headers(scope=scope))):
@@ -42,7 +43,7 @@ class Keyring:
         needed = _rights_for(scope["method"], scope["path"])
         if set(needed).isdisjoint(key.rights):
             raise Refusal(403, f"the key {key.name} lacks the right `{needed[0]}`")
-        return digest(key.sha256.encode())[:16]
+        return key
 
     def _matching_key(self, headers: Headers) -> Key | None:
         scheme, _, token = headers.get("authorization", "").partition(" ")
@@ -53,23 +54,26 @@ class Keyring:
 
 
 class RequireKey:
-    def __init__(self, app: ASGIApp, keyring: Keyring) -> None:
-        self._app, self._keyring = app, keyring
+    def __init__(self, app: ASGIApp, keyring: Keyring, allowed_origins: Sequence[str]) -> None:
+        self._app, self._keyring, self._allowed_origins = app, keyring, allowed_origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            _refuse_web_pages(Headers(scope=scope))
-            scope["tenant"] = self._keyring.tenant(scope)
+            self._refuse_other_pages(Headers(scope=scope).get("origin"))
+            key = self._keyring.key_of(scope)
         except Refusal as refusal:
             await refusal_response(refusal, scope["path"])(scope, receive, send)
         else:
+            scope["tenant"] = digest(key.sha256.encode())[:16] if key else ""  # Without keys there is one.
+            scope["models"] = key and key.models
             await self._app(scope, receive, send)
 
-
-def _refuse_web_pages(headers: Headers) -> None:
-    """Browsers send `Origin`. The gateway serves no pages, so such a request is always cross-site."""
-    if "origin" in headers:
-        raise Refusal(403, "requests from web pages are refused; send this one without an Origin header")
+    def _refuse_other_pages(self, origin: str | None) -> None:
+        """Browsers send `Origin`. CORS alone would only keep a page from reading the answer."""
+        if origin is not None and {origin, "*"}.isdisjoint(self._allowed_origins):
+            raise Refusal(
+                403, "requests from this web page are refused; the fleet needs --allow-origin for it"
+            )
 
 
 def _rights_for(method: str, path: str) -> tuple[Right, ...]:

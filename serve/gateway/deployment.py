@@ -35,7 +35,7 @@ from serve.state import live_state
 KEYS_PERIOD_S = 2.0
 LOG_BYTES, OLD_LOGS = 64 << 20, 4
 _PUBLIC_FIELDS: dict[str, Any] = {
-    **dict.fromkeys(("name", "model", "accelerator", "autoscale"), True),
+    **dict.fromkeys(("name", "aliases", "model", "accelerator", "autoscale"), True),
     "speculation": {"drafter", "method", "placement", "k", "max_k"},
 }
 
@@ -67,7 +67,9 @@ class Gateway:
         self._routes = Routes(self._models, bool(await live_state.has_started.get()))
         prometheus = PrometheusRoutes(self._models, gateways, ray.util.get_node_ip_address(), self._listener)
         _log_requests_to(logs_folder() / f"requests-{self._id}.jsonl")
-        self._server = Server(self._routes.app(self._keyring, self._counts, prometheus), self._listener)
+        self._server = Server(
+            self._routes.app(self._keyring, self._counts, prometheus, listener.allowed_origins), listener
+        )
         self._serving: asyncio.Task[None] | None = None
         self._tasks = [
             asyncio.create_task(self._sync_live_state()),

@@ -2,21 +2,24 @@
 
 import asyncio
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from importlib import metadata
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from configs.schema.fleet import parse_k
+from serve.engine.options import VLLM_VERSION
 from serve.gateway.access_log import AccessLog, RequestCounts, current_record
-from serve.gateway.auth import Keyring, RequireKey, refusal_response
+from serve.gateway.auth import HEALTH_ROUTES, Keyring, RequireKey, refusal_response
 from serve.gateway.limits import BodyBudget, read_json
 from serve.gateway.model_handle import ModelHandle
 from serve.gateway.prometheus import PrometheusRoutes
@@ -52,7 +55,11 @@ class Routes:
         self._body_budget = BodyBudget()
 
     def app(
-        self, keyring: Keyring, counts: RequestCounts, prometheus: PrometheusRoutes | None = None
+        self,
+        keyring: Keyring,
+        counts: RequestCounts,
+        prometheus: PrometheusRoutes | None = None,
+        allowed_origins: Sequence[str] = (),
     ) -> ASGIApp:
         errors = (Refusal, HTTPException, ClientDisconnect, Exception)
         app = Starlette(
@@ -60,13 +67,19 @@ class Routes:
                 *(Route(path, self.forward, methods=["POST"]) for path in MODEL_ROUTES),
                 Route("/v1/models", self.list_models),
                 Route("/v1/models/{name:path}", self.describe_model),
-                Route("/health", self.health),
+                *(Route(path, self.health, methods=["GET", "POST"]) for path in HEALTH_ROUTES),
+                Route("/version", _version),
                 Route("/speculation", self.speculation, methods=["GET", "PUT"]),
                 *(prometheus.routes() if prometheus else ()),
             ],
             exception_handlers=dict.fromkeys(errors, _error_response),
         )
-        return AccessLog(RequireKey(self._body_budget.middleware(app), keyring), counts)
+        logged = AccessLog(RequireKey(self._body_budget.middleware(app), keyring, allowed_origins), counts)
+        if not allowed_origins:
+            return logged
+        return CORSMiddleware(
+            logged, allowed_origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]
+        )
 
     def has_started(self) -> bool:
         self._started = self._started or all(each.available for each in self._models.values())
@@ -79,7 +92,7 @@ class Routes:
         if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise Refusal(400, "send the header `content-type: application/json`")
         body, fields = await read_json(request, RequestFields)
-        handle = self._find(fields.model)
+        handle = self._find(request, fields.model)
         record.model = handle.model.name
         fields.check_limits()
         headers = [header for header in request.headers.raw if header[0] not in _WITHHELD_HEADERS]
@@ -92,12 +105,21 @@ class Routes:
             call = replace(call, sequences=sequences, prefix=fields.prefix(call.tenant))
         return Relay(handle.request(call))
 
-    async def list_models(self, _: Request) -> Response:
-        cards = await asyncio.gather(*map(_model_card, self._models.values()), return_exceptions=True)
-        return _json({"object": "list", "data": [card for card in cards if not isinstance(card, Exception)]})
+    async def list_models(self, request: Request) -> Response:
+        handles = self._visible(request)
+        cards = await asyncio.gather(*map(_model_card, handles), return_exceptions=True)
+        listed = [
+            card | {"id": name}
+            for handle, card in zip(handles, cards, strict=True)
+            if not isinstance(card, BaseException)
+            for name in handle.model.names
+        ]
+        return _json({"object": "list", "data": listed})
 
     async def describe_model(self, request: Request) -> Response:
-        return _json(await _model_card(self._find(request.path_params["name"])))
+        name = request.path_params["name"]
+        handle = self._find(request, name)
+        return _json(await _model_card(handle) | {"id": name or handle.model.name})
 
     async def health(self, _: Request) -> Response:
         """503 until every model has started. After that, 200 as long as any model is available."""
@@ -108,11 +130,10 @@ class Routes:
         if request.method == "PUT":
             current_record.get().route = "/speculation"
             _, pin = await read_json(request, _Pin)
-            await self._pin(pin)
-        return _json(FleetReport(await asyncio.gather(*map(_report, self._models.values()))))
+            await self._pin(self._find(request, pin.model), pin)
+        return _json(FleetReport(await asyncio.gather(*map(_report, self._visible(request)))))
 
-    async def _pin(self, pin: _Pin) -> None:
-        handle = self._find(pin.model)
+    async def _pin(self, handle: ModelHandle, pin: _Pin) -> None:
         name, speculation = handle.model.name, handle.model.speculation
         if speculation is None:
             raise Refusal(400, f"the model {name} has no `speculation` in its fleet file", "model")
@@ -126,12 +147,21 @@ class Routes:
             raise Refusal(503, "K cannot be changed while the cluster's head is down")
         await handle.ask_all("sync", PIN_TIMEOUT_S)
 
-    def _find(self, name: str | None) -> ModelHandle:
-        if name and name in self._models:
-            return self._models[name]
-        if not name and len(self._models) == 1:
-            return next(iter(self._models.values()))
-        served = ", ".join(self._models)
+    def _visible(self, request: Request) -> list[ModelHandle]:
+        """The models that the request's key may use. To it, the others do not exist."""
+        allowed = request.scope["models"]
+        return [
+            handle
+            for handle in self._models.values()
+            if allowed is None or any(name in allowed for name in handle.model.names)
+        ]
+
+    def _find(self, request: Request, name: str | None) -> ModelHandle:
+        handles = self._visible(request)
+        for handle in handles:
+            if name in handle.model.names or (not name and len(handles) == 1):
+                return handle
+        served = ", ".join(handle.model.name for handle in handles) or "nothing to this key"
         if not name:
             raise Refusal(400, f"say which `model` to use: {served}", "model")
         raise Refusal(404, f"The model `{name:.200}` does not exist. This fleet serves: {served}", "model")
@@ -168,6 +198,11 @@ async def _report(handle: ModelHandle) -> ModelReport:
         pool,
         scaling,
     )
+
+
+async def _version(_: Request) -> Response:
+    """`version` is vLLM's, as clients of `vllm serve` expect."""
+    return _json({"version": VLLM_VERSION, "specfleet": metadata.version("specfleet")})
 
 
 def _json(content: object, status: int = 200) -> Response:

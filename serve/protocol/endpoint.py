@@ -24,6 +24,8 @@ class Listener:
     tls_cert: str | None = None
     tls_key: str | None = None
     allow_anonymous: bool = False
+    allowed_origins: tuple[str, ...] = ()
+    """The web pages that may call it, as browsers write them in `Origin`. `*` is any."""
 
     @property
     def scheme(self) -> str:

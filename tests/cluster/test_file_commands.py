@@ -157,11 +157,13 @@ def test_whatever_is_dropped_is_named_and_no_key_is_written():
         "convert",
         "--json",
         "cd /srv; HF_TOKEN=sesame VLLM_API_KEY=sesame HIP_VISIBLE_DEVICES=0 PATH=$PATH:/x vllm serve a/b "
-        "--port 9000 --api-key sesame --hf-token=sesame --served-model-name one two",
+        "--port 9000 --api-key sesame --hf-token=sesame --root-path /x --served-model-name one two",
     )
     assert "sesame" not in result.output
-    assert json.loads(result.stdout)["fleet"]["models"] == [{"name": "one", "model": "a/b"}]
-    named = "`cd` HF_TOKEN VLLM_API_KEY HIP_VISIBLE PATH 9000 --api-key --hf-token two"
+    assert json.loads(result.stdout)["fleet"]["models"] == [
+        {"name": "one", "aliases": ["two"], "model": "a/b"}
+    ]
+    named = "`cd` HF_TOKEN VLLM_API_KEY HIP_VISIBLE PATH 9000 --api-key --hf-token --root-path"
     for dropped in named.split():
         assert dropped in result.stderr
 

@@ -233,7 +233,8 @@ def test_a_method_that_contradicts_the_drafter_is_refused_with_the_right_one(tmp
         ({"engine": {"uds": "/run/vllm.sock"}}, "listens for HTTP on a TCP port"),
         ({"engine": {"config": "with-a-key.yaml"}}, "that file is not read"),
         ({"engine": {"api_key": "k"}}, "set SPECFLEET_API_KEY"),
-        ({"engine": {"allowed_origins": ["https://a.example"]}}, "CORS belongs to a proxy"),
+        ({"engine": {"allowed_origins": ["https://a.example"]}}, "--allow-origin"),
+        ({"engine": {"root_path": "/llm"}}, "have your proxy remove the prefix"),
         # Adapters.
         *(
             ({"engine": {"enable_lora": True, "lora_modules": given}, **GPU}, "/gone/sql does not exist")

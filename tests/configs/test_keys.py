@@ -1,5 +1,6 @@
 import pytest
 
+from cluster.launch.sent_files import keys_file
 from configs.errors import UserError
 from configs.schema.keys import Key, digest, load_keys
 
@@ -40,3 +41,18 @@ def test_a_mistake_is_named_and_no_secret_is_quoted(tmp_path, text, cause):
     with pytest.raises(UserError, match=cause) as refusal:
         load_keys(tmp_path / "keys.yaml")
     assert SECRET not in str(refusal.value)
+
+
+@pytest.mark.parametrize("models", ["[chat, 7]", "chat, 7"])
+def test_a_keys_models_survive_the_trip_to_a_cluster(tmp_path, models):
+    (file := tmp_path / "keys.yaml").write_text(f"keys:\n- name: a\n  key: b\n  models: {models}\n")
+    (key,) = load_keys(file)
+    file.write_bytes(keys_file([key]).data)
+    assert (key.models, load_keys(file)) == (("chat", "7"), [key])
+
+
+@pytest.mark.parametrize("models", ["", "[]", "''"])
+def test_an_empty_list_of_models_is_not_taken_for_all(tmp_path, models):
+    (file := tmp_path / "keys.yaml").write_text(f"keys:\n- name: a\n  key: b\n  models: {models}\n")
+    with pytest.raises(UserError, match="a has no `models`"):
+        load_keys(file)

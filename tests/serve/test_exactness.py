@@ -70,6 +70,7 @@ def fleet(tiny, heads, cache_root, request):
         common = {"name": name, "model": str(tiny / "target"), "accelerator": "cpu", "engine": ENGINE}
         models.append(common | setup | {"speculation": {"max_k": MAX_K, **source}})
     models.append({"name": "eagle3", "accelerator": "cpu", "engine": ENGINE} | speculation(heads, "eagle3"))
+    models[0]["aliases"] = ["old/name"]
     wants_all = runs_long_tests(request)
     env = ONE_THREAD | {"SPECFLEET_PROFILE_SECONDS": "3", "VLLM_CACHE_ROOT": str(cache_root)}
     models = [each | {"env": env | each.get("env", {})} for each in models]
@@ -143,6 +144,11 @@ def test_a_head_leaves_greedy_output_the_targets_own(fleet, heads, k):
 @pytest.mark.parametrize("k", [0, 3, "adaptive"])
 def test_seeded_text_is_plain_vllms_on_the_same_runner(fleet, plain_for, name, count, k):
     assert_seeded_text_is_plain_vllms(fleet.named(name), plain_for(name), k, count)
+
+
+def test_an_alias_gets_the_answer_of_its_model(fleet):
+    request = {"prompt": "a", "temperature": 0, "max_tokens": 4}
+    assert outcome(fleet.named("old/name"), **request) == outcome(fleet.named("v1"), **request)
 
 
 def test_our_own_loop_shares_the_targets_noise(fleet):

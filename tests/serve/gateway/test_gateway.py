@@ -8,6 +8,7 @@ from starlette.testclient import TestClient
 
 from configs.schema.fleet import Model
 from configs.schema.keys import Key, digest
+from serve.engine.options import VLLM_VERSION
 from serve.gateway import limits
 from serve.gateway.auth import Keyring
 from serve.gateway.limits import MAX_BODY_BYTES
@@ -20,22 +21,25 @@ from serve.protocol.frames import Frame
 class Echo:
     available = True
 
-    def __init__(self, name):
-        self.model = Model(name=name, model="a/b", speculation={"method": "ngram"})
+    def __init__(self, name, aliases=()):
+        self.model = Model(name=name, aliases=list(aliases), model="a/b", speculation={"method": "ngram"})
         self.calls = []
 
     async def request(self, call):
         self.calls.append(call)
+        if call.path == "/v1/models":
+            yield Frame(b'{"data": [{"object": "model"}]}', status=200, last=True)
+            return
         yield Frame(self.model.name.encode(), status=200)
         if b"die" in call.body:
             raise Refusal(503, "gone")
         yield Frame(b" " + b" ".join(name for name, _ in call.headers), last=True)
 
 
-def client(*targets, key=None):
+def client(*targets, key=None, models=None, origins=()):
     by_name = {each.model.name: each for each in targets or [Echo("a"), Echo("b")]}
-    keys = [Key("default", digest(secret.encode())) for secret in (key or "").split()]
-    app = Routes(by_name).app(Keyring(keys), Counter())
+    keys = [Key("default", digest(secret.encode()), models=models) for secret in (key or "").split()]
+    app = Routes(by_name).app(Keyring(keys), Counter(), allowed_origins=origins)
     return TestClient(app, headers={"content-type": "application/json"})
 
 
@@ -123,6 +127,57 @@ def test_nothing_that_a_web_page_can_send_reaches_a_model(path, headers, status)
     target = Echo("a")
     assert client(target).post(path, content=b"{}", headers=headers).status_code == status
     assert len(target.calls) == (status == 200)
+
+
+def test_an_alias_reaches_its_model_and_is_listed():
+    http = client(Echo("a", ["old", "org/older"]), Echo("b"))
+    assert http.post("/v1/completions", json={"model": "org/older"}).text.startswith("a ")
+    assert [card["id"] for card in http.get("/v1/models").json()["data"]] == ["a", "old", "org/older", "b"]
+    assert http.get("/v1/models/org/older").json()["id"] == "org/older"
+
+
+@pytest.mark.parametrize("granted", ["a", "old"])
+def test_to_a_key_with_models_the_others_do_not_exist(granted):
+    hidden = Echo("hidden")
+    http = client(Echo("a", ["old"]), hidden, key="secret", models=(granted, "removed"))
+    http.headers["x-api-key"] = "secret"
+    for body in ({"model": "a"}, {"model": "old"}, {}):
+        assert http.post("/v1/completions", json=body).text.startswith("a ")
+    assert [card["id"] for card in http.get("/v1/models").json()["data"]] == ["a", "old"]
+    refusals = [http.post(path, json={"model": "hidden"}) for path in MODEL_ROUTES]
+    refusals += [http.get("/v1/models/hidden"), http.put("/speculation", json={"model": "hidden", "k": 1})]
+    assert {
+        (each.status_code, each.json()["error"]["message"].partition("serves: ")[2]) for each in refusals
+    } == {(404, "a")}
+    assert hidden.calls == []
+
+
+def test_ping_needs_no_key_and_version_is_vllms():
+    http = client(key="secret")
+    assert [http.request(method, "/ping").status_code for method in ("GET", "POST")] == [200, 200]
+    assert http.get("/version").status_code == 401
+    assert http.get("/version", headers={"x-api-key": "secret"}).json()["version"] == VLLM_VERSION
+
+
+def test_an_allowed_page_gets_its_preflight_without_a_key_and_can_read_a_refusal():
+    target, ours = Echo("a"), {"origin": "https://app.example"}
+    http = client(target, key="secret", origins=["https://app.example"])
+    asking = {"access-control-request-method": "POST", "access-control-request-headers": "authorization"}
+    answers = [
+        http.options("/v1/completions", headers=ours | asking),
+        http.post("/v1/completions", json={}, headers=ours),
+        http.post("/v1/completions", json={}, headers=ours | {"x-api-key": "secret"}),
+    ]
+    assert [each.status_code for each in answers] == [200, 401, 200]
+    assert {each.headers["access-control-allow-origin"] for each in answers} == {"https://app.example"}
+    other = http.post(
+        "/v1/completions", json={}, headers={"origin": "https://app.example.org", "x-api-key": "secret"}
+    )
+    assert (other.status_code, "access-control-allow-origin" in other.headers, len(target.calls)) == (
+        403,
+        False,
+        1,
+    )
 
 
 def test_each_key_is_a_tenant_even_if_two_share_a_name():

@@ -291,7 +291,9 @@ class Model(Section):
 
     name: Name
     """What clients pass as `model`."""
-    aliases: Annotated[list[Name], BeforeValidator(_listed)] = Field(default=[], exclude_if=lambda names: not names)
+    aliases: Annotated[list[Name], BeforeValidator(_listed)] = Field(
+        default=[], exclude_if=lambda names: not names
+    )
     """Further names that clients may pass."""
     model: Checkpoint
     """The target's hub name or folder."""

@@ -49,7 +49,14 @@ def fleet_applications(
     """Before Serve runs them, `replica_config.store` must have been given `replica_models`."""
     fixed = held_without_policy(models)
     targets = [_model_application(*pair, fixed) for pair in zip(models, on_disk, strict=True)]
-    return [*_pool_applications(models, on_disk, fixed), *targets, _gateway_application(models, listener)]
+    versions = {
+        model.name: _target_version(model, fetched) for model, fetched in zip(models, on_disk, strict=True)
+    }
+    return [
+        *_pool_applications(models, on_disk, fixed),
+        *targets,
+        _gateway_application(models, listener, versions),
+    ]
 
 
 def replica_models(models: Sequence[Model], on_disk: Sequence[Model]) -> dict[str, Model]:
@@ -64,7 +71,7 @@ def replica_models(models: Sequence[Model], on_disk: Sequence[Model]) -> dict[st
 
 
 def gateway_application(models: Sequence[Model], host: str, port: int, replicas: int) -> serve.RunTarget:
-    return _gateway_application(models, Listener(host, port, replicas, allow_anonymous=True))
+    return _gateway_application(models, Listener(host, port, replicas, allow_anonymous=True), {})
 
 
 def _model_application(model: Model, on_disk: Model, fixed: Mapping[str, int]) -> serve.RunTarget:
@@ -106,12 +113,14 @@ def target_application(model: Model, target: Callable[..., object], *arguments: 
     return versioned(application_name(model.name), deployment, None, *arguments)
 
 
-def _gateway_application(models: Sequence[Model], listener: Listener) -> serve.RunTarget:
+def _gateway_application(
+    models: Sequence[Model], listener: Listener, versions: Mapping[str, str]
+) -> serve.RunTarget:
     deployment = serve.deployment(
         gateway.Gateway,
         name=GATEWAY_DEPLOYMENT,
         ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": environment.REPLICA}},
-        user_config=gateway.live_settings(models),
+        user_config=gateway.live_settings(models, versions),
         max_ongoing_requests=MAX_ONGOING_REQUESTS,
         graceful_shutdown_wait_loop_s=0.1,
         graceful_shutdown_timeout_s=DRAIN_S,

@@ -1,12 +1,15 @@
 """The checkpoints that tests serve: real ones from the hub, and tiny ones made here. Run it to download."""
 
 import copy
+import json
 import shutil
 
 from configs.models.checkpoints import Checkpoint
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 TINY_CONTEXT = 256
 TINY_DRAFTER_CONTEXT = 160
 
@@ -48,6 +51,28 @@ def build_tiny(root):
     return root
 
 
+def build_adapter(root, seed, strength):
+    """A LoRA adapter for the tiny target. The stronger it is, the less the drafter knows of it."""
+    import torch
+    from safetensors.torch import save_file
+
+    torch.manual_seed(seed)
+    rank, weights = 8, {}
+    for layer in range(2):
+        for module, (outputs, inputs) in {
+            "self_attn.q_proj": (128, 128),
+            "mlp.down_proj": (128, 256),
+        }.items():
+            name = f"base_model.model.model.layers.{layer}.{module}"
+            weights[f"{name}.lora_A.weight"] = 0.1 * torch.randn(rank, inputs)
+            weights[f"{name}.lora_B.weight"] = strength * torch.randn(outputs, rank)
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": ["q_proj", "down_proj"]}
+    root.mkdir()
+    save_file(weights, root / "adapter_model.safetensors")
+    (root / "adapter_config.json").write_text(json.dumps(config))
+    return root
+
+
 def build_random_drafter(root):
     """SmolLM2's vocabulary with random weights."""
     import torch
@@ -62,5 +87,5 @@ def build_random_drafter(root):
 
 
 if __name__ == "__main__":
-    for name in (SMALL, MEDIUM):
+    for name in (SMALL, MEDIUM, EMBEDDER, RERANKER):
         folder(name)

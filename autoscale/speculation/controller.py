@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from autoscale.speculation import cutoffs
-from autoscale.speculation.acceptance import TEST_DRAFTS
+from autoscale.speculation.acceptance import TEST_DRAFTS, Acceptance
 from autoscale.speculation.arrivals import Arrivals
 from autoscale.speculation.cost import StepCost
 from autoscale.speculation.forecast import Forecast, Option, forecast_options
@@ -52,7 +52,7 @@ class Controller:
         self._last = _IDLE
 
         self._history = DraftHistory(self._max_k, self._traits.blocks)
-        self._acceptance = self._history.by_position
+        self._acceptance = self._history.base  # Or that of the adapter which most of the batch uses.
         self._cost = StepCost(self._max_k, max_passes, graphs, self._traits.blocks)
         self._gain = GainMeter()
         self._arrivals = Arrivals()
@@ -113,8 +113,12 @@ class Controller:
         """The predicted time of a decoding step with no context."""
         return float(self._cost.predict([Work(batch, k, k, batch * k, 0)])[0][0])
 
+    def assign(self, request_id: str, adapter: str) -> None:
+        """Say which LoRA adapter a new request uses."""
+        self._history.assign(request_id, adapter)
+
     def forget(self, request_id: str) -> None:
-        self._history.by_request.forget(request_id)
+        self._history.forget(request_id)
         self._arrivals.record_end()
 
     def pin(self, k: int | None) -> None:
@@ -133,7 +137,7 @@ class Controller:
                 if not option.trimmed or (option == self._best and self._pinned is None):
                     rates[option.k] = float(rate)
         in_force = self._best.k if self._pinned is None else self._pinned
-        survival = self._acceptance.chances([in_force])[0].cumprod()[: self._max_k]
+        by_adapter = self._history.by_adapter.items()
         useless = self._acceptance.useless and self._best.k == self.choices[0]
         return Explanation(
             k=self._last.k,
@@ -141,25 +145,33 @@ class Controller:
             pinned=self._pinned,
             reason=self._describe_choice(useless),
             tokens_per_s=rates,
-            acceptance=tuple(survival.tolist()) if self._acceptance.informed else (),
+            acceptance=self._survival(self._history.base, in_force),
             gain=self._gain.read(self._cost).if_known,
-            drafter_useless=useless,
+            drafter_useless=useless and self._acceptance is self._history.base,
+            acceptance_by_adapter={
+                name: self._survival(each, in_force) for name, each in by_adapter if name and each.informed
+            },
         )
 
     def knowledge(self) -> Knowledge:
+        base = self._history.base
         return Knowledge(
             choices=self.choices,
-            acceptance=tuple(self._acceptance.state.mean.tolist()) if self._acceptance.informed else (),
+            acceptance=tuple(base.state.mean.tolist()) if base.informed else (),
             cost=tuple(self._cost.state.mean.tolist()) if self._cost.ready else (),
         )
 
     def adopt(self, knowledge: Knowledge) -> None:
         """Start from what another replica has learned, unless it does not fit or was measured here."""
         if tuple(knowledge.choices) == self.choices:
-            self._acceptance.state.adopt(knowledge.acceptance)
+            self._history.base.state.adopt(knowledge.acceptance)
             if not self._cost.ready:
                 self._cost.state.adopt(knowledge.cost)
             self._steps_to_review = 0
+
+    def _survival(self, acceptance: Acceptance, k: int) -> tuple[float, ...]:
+        chances = acceptance.chances([k])[0].cumprod()[: self._max_k]
+        return tuple(chances.tolist()) if acceptance.informed else ()
 
     def _work(self, step: Step) -> Work:
         return Work(
@@ -204,11 +216,12 @@ class Controller:
 
     def _review(self, load: Load) -> Forecast:
         """Forecast every option, choose the best, and decide whether to probe another first."""
-        by_request = self._history.by_request
-        by_request.add(load.requests or ())
-        self._history.flush()
-        may_trim = self._max_k and not load.equal_drafts
-        relative = by_request.relative(load.requests) if load.requests and may_trim else None
+        history, requests, relative = self._history, load.requests or (), None
+        history.by_request.add(requests)
+        history.flush()
+        self._acceptance = history.leading(requests)
+        if requests and self._max_k:
+            relative = history.relative(requests, self._acceptance, by_request=not load.equal_drafts)
         ks = sorted({0, self._pinned or 0, *self.choices})
         forecast = forecast_options(load, ks, self._acceptance, relative, self._cost, self._arrivals)
 

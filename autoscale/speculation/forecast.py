@@ -76,7 +76,8 @@ def forecast_options(
 ) -> Forecast:
     """Predict each K in `ks`, which ascends from 0. The target's prefills are left out: K cannot change them.
 
-    `relative` is each request's acceptance over the batch's. If given, trimmed plans are predicted too.
+    `relative` is each request's acceptance over the batch's. If given, trimmed plans are predicted too,
+    unless drafts must be equal.
     """
     requests, drafted = load.expected, load.draftable + load.joining
     chances = acceptance.chances(ks)  # Like `accepted`, by option and position.
@@ -93,6 +94,7 @@ def forecast_options(
         worthwhile = dict(zip(load.requests, pays.sum(axis=1).tolist(), strict=True))
         takers = pays.sum(axis=0).tolist()
         rows = [row for row, k in enumerate(ks) if k and 0 < takers[k - 1] < load.draftable]
+        rows = [] if load.equal_drafts else rows
         for k in (ks[row] for row in rows):
             options.append(Option(k, trimmed=True))
             works.append(Work(requests, k, k, sum(takers[:k]) + k * load.joining, load.context_tokens))

@@ -131,6 +131,8 @@ class Explanation:
     gain: float | None
     """The throughput of recent steps over that of K=0. None until K=0 has been timed well enough to tell."""
     drafter_useless: bool
+    acceptance_by_adapter: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+    """Like `acceptance`, which is the base model's, for each LoRA adapter that has had drafts."""
 
 
 @dataclass(frozen=True)

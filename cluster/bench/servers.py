@@ -22,7 +22,7 @@ from cluster.common.waiting import polling
 from configs.errors import UserError
 from configs.schema.fleet import Fleet, Model
 from serve.engine.options import VLLM_VERSION, command_line, engine_environment
-from serve.protocol.endpoint import VLLM_KEY_VARIABLE, api_key_from_env
+from serve.protocol.endpoint import USAGE_VARIABLE, VLLM_KEY_VARIABLE, api_key_from_env
 
 STOP_TIMEOUT_S = 30
 # Every user can read a command line, and an engine's options may hold a secret such as `hf_token`.
@@ -79,9 +79,8 @@ def fleet_server(fleet: Fleet, *flags: str) -> Iterator[ServerProcess]:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "fleet.yaml")
         file.write_text(fleet.model_dump_json(exclude_none=True))
-        with started(
-            "specfleet", [sys.executable, "-m", "cluster", "serve", str(file), *flags], {}
-        ) as server:
+        command = [sys.executable, "-m", "cluster", "serve", str(file), *flags]
+        with started("specfleet", command, {USAGE_VARIABLE: folder}) as server:
             yield server
 
 

@@ -71,6 +71,10 @@ def bench(
     neighbours: Annotated[
         bool, typer.Option("--neighbours", help="Time one key's stream while another sends costly requests.")
     ] = False,
+    priority: Annotated[
+        bool,
+        typer.Option("--priority", help="Time an interactive key while a batch key floods the fleet file."),
+    ] = False,
 ) -> None:
     """Measure throughput and latency, alone or beside plain vLLM."""
     from cluster.bench.driver import runs
@@ -89,11 +93,17 @@ def bench(
         return
     sizes = {"requests": requests, "max_tokens": max_tokens, "temperature": temperature}
     subject = BenchSubject(target, model, k, not no_lookup)
-    solos = {runs.overload: overload, runs.routing: routing, runs.neighbours: neighbours}
+    solos = {
+        runs.overload: overload,
+        runs.routing: routing,
+        runs.neighbours: neighbours,
+        runs.priority: priority,
+    }
     if chosen := [run for run, is_chosen in solos.items() if is_chosen]:
         if len(chosen) > 1 or suite or trace or rate or compare or against or plot:
             raise UserError(
-                "--overload, --routing and --neighbours each run alone: no suite, trace, rate, rival or plot"
+                "--overload, --routing, --neighbours and --priority each run alone: "
+                "no suite, trace, rate, rival or plot"
             )
         phases = scenarios_for(workload or [], concurrency or "8", None, None, sizes)
         if len(phases) > 1:

@@ -105,6 +105,7 @@ def _speculation(state: SpeculationState) -> list[tuple[str, str]]:
     return [
         ("K", f"{state.k}. {state.reason}"),
         ("gain", _gain(state)),
+        ("saved", _saved(state.saved_s)),
         (
             "predicted tokens/s",
             "  ".join(f"K={k}: {rate:.1f}" for k, rate in sorted(state.tokens_per_s.items())) or "-",
@@ -114,6 +115,10 @@ def _speculation(state: SpeculationState) -> list[tuple[str, str]]:
         (
             "prompt lookup",
             f"{state.lookup_accepted_tokens}/{state.lookup_tokens}" if state.lookup_tokens else "-",
+        ),
+        *(
+            (f"adapter {name}", f"{chances[0]:.0%} of first draft tokens accepted")
+            for name, chances in state.acceptance_by_adapter.items()
         ),
     ]
 
@@ -125,6 +130,15 @@ def _gain(state: SpeculationState) -> str:
         return "unknown without the pool"
     advice = "" if state.mode == "adaptive" else "; K is pinned, so free it or pin 0 for a while"
     return f"unknown until K=0 has been timed at this load{advice}"
+
+
+def _saved(seconds: float) -> str:
+    amount = f"{abs(seconds) / 3600:,.1f} h" if abs(seconds) >= 3600 else f"{abs(seconds):.1f} s"
+    return (
+        f"{amount} of the engine's time {'saved' if seconds > 0 else 'lost'} since it started"
+        if seconds
+        else "-"
+    )
 
 
 def _link(link: LinkState | None) -> list[tuple[str, str]]:

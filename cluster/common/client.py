@@ -1,6 +1,9 @@
-"""A client for a running fleet's own routes: `/speculation` and `/health`."""
+"""A client for a running fleet's own routes, such as `/speculation`."""
 
 from dataclasses import dataclass, field
+from datetime import date
+from typing import TypeVar
+from urllib.parse import urlencode
 
 import msgspec
 
@@ -8,9 +11,11 @@ from cluster.common.http import request
 from cluster.common.urls import https_note
 from configs.errors import UserError
 from configs.schema.fleet import K
-from serve.protocol.reports import FleetReport
+from serve.protocol.reports import FleetReport, LogPage, UsageReport
 
 DEFAULT_PORT = 8000
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -22,10 +27,18 @@ class FleetClient:
     """In place of the environment's API key."""
 
     def report(self) -> FleetReport:
-        return self._speculation("GET", None)
+        return self._decoded(FleetReport, "GET", "/speculation")
 
     def set_k(self, model: str | None, k: K) -> FleetReport:
-        return self._speculation("PUT", msgspec.json.encode({"model": model, "k": k}))
+        return self._decoded(
+            FleetReport, "PUT", "/speculation", msgspec.json.encode({"model": model, "k": k})
+        )
+
+    def usage(self, since: date | None, until: date | None) -> UsageReport:
+        return self._decoded(UsageReport, "GET", f"/usage?since={since or ''}&until={until or ''}")
+
+    def logs(self, **query: str | int) -> LogPage:
+        return self._decoded(LogPage, "GET", f"/logs?{urlencode(query, errors='replace')}")
 
     def is_healthy(self) -> bool:
         try:
@@ -34,9 +47,9 @@ class FleetClient:
             return False
         return True
 
-    def _speculation(self, method: str, body: bytes | None) -> FleetReport:
+    def _decoded(self, kind: type[T], method: str, path: str, body: bytes | None = None) -> T:
         try:
-            return msgspec.json.decode(self._call(method, "/speculation", body), type=FleetReport)
+            return msgspec.json.decode(self._call(method, path, body), type=kind)
         except msgspec.DecodeError:
             raise UserError(f"{self.url} answers, but it is not a specfleet endpoint") from None
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import msgspec
 from rich.console import Console
@@ -16,6 +16,16 @@ _LINE_PERIOD_S = 15
 
 def print_json(content: object, one_line: bool = False) -> None:
     print(msgspec.json.format(msgspec.json.encode(content), indent=0 if one_line else 2).decode(), flush=True)
+
+
+def print_columns(rows: Iterable[Sequence[str]], numbers_from: int | None = None) -> None:
+    """Plain columns, so that no figure is ever wrapped or cut. From `numbers_from` on, they align right."""
+    lines = list(rows)
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for row in lines:
+        cells = list(map(str.ljust, row[:numbers_from], widths))
+        cells += map(str.rjust, row[len(cells) :], widths[len(cells) :])
+        out.print("  ".join(cells).rstrip())
 
 
 @contextlib.contextmanager

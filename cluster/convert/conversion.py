@@ -10,7 +10,7 @@ from typing import Any
 from cluster.convert.flags import Flags, read_flags
 from cluster.convert.script import Script
 from cluster.convert.shell import UNKNOWN
-from configs.checks import options
+from configs.checks import options, server_options
 from configs.checks.setup import Setup
 from configs.errors import UserError
 from configs.files.validation import validated
@@ -23,6 +23,7 @@ _KEY_CURE = "the fleet asks for no key until you set SPECFLEET_API_KEY where you
 _NEEDS_SHELL = "a shell variable or command, a `~` or a wildcard; write its value"
 _DEVICES_CURE = "Ray gives each replica its devices"
 _DROPPED = {
+    **server_options.UNUSED,
     "host": "pass it to `specfleet serve --host`",
     "port": "pass it to `specfleet serve --port`",
     "uds": "the fleet listens on a port, which any user of the host can reach, so set SPECFLEET_API_KEY",
@@ -31,7 +32,7 @@ _DROPPED = {
     "device_ids": _DEVICES_CURE,
     **dict.fromkeys(("scheduler_cls", "worker_cls"), "specfleet supplies its own"),
     **dict.fromkeys(
-        ("api_server_count", "headless", "h11_max_header_count", "h11_max_incomplete_event_size"),
+        ("headless", "h11_max_header_count", "h11_max_incomplete_event_size"),
         "specfleet's gateway does the listening, within its own limits",
     ),
     **dict.fromkeys(
@@ -48,7 +49,7 @@ _DROPPED = {
     ),
     "root_path": "the routes are at `/`, so have your proxy remove the prefix",
 }
-_DROPPED_SWITCHES = ("headless", "enable_ssl_refresh", "allow_credentials")
+_SWITCH = re.compile(r"(enable|disable)_(?!access_log_for).*|.*_lb|headless|allow_credentials|tokens_only")
 _SPECULATIVE_FLAGS = {
     "spec_method": "method",
     "spec_model": "model",
@@ -105,7 +106,7 @@ def _secrets(given: dict[str, Any]) -> Iterator[str]:
 def _model(flags: Flags, notes: list[str]) -> dict[str, Any]:
     for name, value in list(flags.items()):
         flag = f"--{name.replace('_', '-')}"
-        is_dropped = name in _DROPPED and (name not in _DROPPED_SWITCHES or isinstance(value, bool))
+        is_dropped = name in _DROPPED and (not _SWITCH.fullmatch(name) or isinstance(value, bool))
         if is_dropped or is_secret(name, value):
             shown = f" {value}" if name in ("host", "port") and UNKNOWN not in str(value) else ""
             notes.append(f"{flag}{shown} is dropped; {_DROPPED.get(name, 'it looks like a secret')}")

@@ -32,11 +32,7 @@ def keys_file(keys: Sequence[Key]) -> SentFile:
     by_digest: dict[str, Key] = {}
     for key in keys:
         by_digest.setdefault(key.sha256, key)
-    entries = [
-        {"name": key.name, "sha256": key.sha256, "may": list(key.rights)}
-        | ({"models": list(key.models)} if key.models else {})
-        for key in by_digest.values()
-    ]
+    entries = [key.as_entry() for key in by_digest.values()]
     names = ", ".join(key.name for key in by_digest.values())
     text = yaml.safe_dump({"keys": entries}, sort_keys=False)
     return SentFile(KEYS, f"the SHA-256 of the API keys named {names:.200}", text.encode())

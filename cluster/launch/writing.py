@@ -20,7 +20,6 @@ from cluster.launch import host_list, sent_files, ssh_key
 from cluster.launch.host_list import Host, HostList
 from cluster.launch.ray_file import FILES, SOURCE_PARTS, Launch, content, public_address_warning
 from cluster.launch.sent_files import SentFile
-from configs.checks.files import adapter_paths
 from configs.checks.preflight import preflight
 from configs.errors import UserError
 from configs.files.text_file import decoded, read_text
@@ -96,7 +95,7 @@ def _fleet_for_hosts(source: str) -> Fleet:
 
 
 def _folders(fleet: Fleet) -> list[str]:
-    paths = {Path(name) for model in fleet.models for name in (*model.checkpoints, *adapter_paths(model))}
+    paths = {Path(name) for model in fleet.models for name in (*model.checkpoints, *model.adapters.values())}
     return sorted(str(path) for path in paths if path.is_absolute())
 
 

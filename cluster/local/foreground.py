@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import os
 import secrets
 import shlex
 import signal
@@ -44,8 +45,9 @@ def serve(
 ) -> None:
     interrupt_on_stop_signals()
     address = host.resolve_address(bind)
+    tls = certificate(tls_cert, tls_key)
     listener = Listener(
-        address, port, gateways or 0, *certificate(tls_cert, tls_key), allow_anonymous, origins(allow_origin)
+        address, port, gateways or 0, *tls, allow_anonymous, origins(allow_origin), _ledger_name(source)
     )
     rotation = _Rotation(keys_file)
     require_guard(listener, rotation.keys)
@@ -62,6 +64,12 @@ def serve(
                     _watch(dataclasses.replace(client, key=rotation.own_secret), cluster, rotation.follow)
     except KeyboardInterrupt:
         err.print("Stopped.")
+
+
+def _ledger_name(source: str) -> str:
+    """The same file or recipe goes on with the same accounts, on whichever port it is served."""
+    path = Path(source).expanduser()
+    return f"serve-{digest(os.fsencode(path.absolute() if path.is_file() else source))[:16]}"
 
 
 class _Rotation:
@@ -133,7 +141,7 @@ def _announce(fleet: Fleet, url: str, cluster: EmbeddedCluster, has_keys: bool) 
     body = {"model": fleet.models[0].name, "stream": True, "messages": [question]}
     key = f' -H "authorization: Bearer ${API_KEY_VARIABLE}"' if has_keys else ""
     out.print(f"Logs are in {cluster.logs}. Ctrl-C stops everything.")
-    out.print(f"Watch K with: specfleet status --watch --url {url}")
+    out.print(f"Watch K in the console at {url}/, or with: specfleet status --watch --url {url}")
     out.print(f"\nReady at {url}/v1. Try:\n", style="bold green")
     out.print(f"  curl -N {url}/v1/chat/completions -H 'content-type: application/json'{key} \\")
     out.print(f"    -d {shlex.quote(json.dumps(body))}\n")

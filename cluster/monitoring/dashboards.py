@@ -28,6 +28,7 @@ _VARIABLES = [
         "sort": 1,
         "multi": True,  # This also makes Grafana escape each name for `=~`.
         "includeAll": True,
+        "allValue": ".*",  # An adapter's requests and tokens are under its own name.
         "current": {"text": "All", "value": "$__all"},
     },
 ]

@@ -67,8 +67,8 @@ groups:
 
       - alert: SpecfleetRequestsRefused
         expr: |
-          sum by (model) (rate(specfleet_requests_total{model!="", status=~"429|503"}[2m]))
-          / sum by (model) (rate(specfleet_requests_total[2m])) > 0.01
+          sum by (model) (rate(specfleet_requests_total{model!="", status=~"429|503", throttled=""}[2m]))
+          / sum by (model) (rate(specfleet_requests_total{throttled=""}[2m])) > 0.01
         for: 5m
         labels: {severity: critical}
         annotations:
@@ -78,7 +78,7 @@ groups:
       - alert: SpecfleetRequestsFailing
         expr: |
           sum by (model) (rate(specfleet_requests_total{status=~"5..", status!="503"}[2m]))
-          / sum by (model) (rate(specfleet_requests_total[2m])) > 0.01
+          / sum by (model) (rate(specfleet_requests_total{throttled=""}[2m])) > 0.01
         for: 5m
         labels: {severity: critical}
         annotations:

@@ -23,6 +23,8 @@ class LayoutRanking:
     per_token_ms: float
     best: Layout
     runners_up: list[Layout]
+    no_drafter: Layout | None
+    """The best without speculation, if any meets the targets."""
 
 
 def plan(
@@ -44,8 +46,9 @@ def plan(
             f"{1000 * min(pace.alone_s for pace in paces):.1f} ms"
         )
     targets = policy.first_token_ms, policy.per_token_ms
+    plain = next((each for each in layouts if not each.method), None)
     return LayoutRanking(
-        True, model.name, device, rate, lengths, *targets, layouts[0], layouts[1 : 1 + runners_up]
+        True, model.name, device, rate, lengths, *targets, layouts[0], layouts[1 : 1 + runners_up], plain
     )
 
 

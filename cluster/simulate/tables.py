@@ -1,13 +1,13 @@
 """Simulations and plans, for a terminal."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from autoscale.simulation.latency import GOAL
 from autoscale.simulation.outcome import NEVER_S
 from autoscale.simulation.planner import Layout
 from cluster.bench.figures import Percentiles
-from cluster.common.console import out
+from cluster.common.console import out, print_columns
 from cluster.simulate.figures import ModelFigures, RayComparison, Simulation
 from cluster.simulate.planning import LayoutRanking
 
@@ -19,7 +19,7 @@ def show_simulation(simulation: Simulation) -> None:
     for run in simulation.runs:
         for figures in run.models:
             out.print(f"\n{figures.model} on {run.trace}", style="bold")
-            _show(_lines(figures))
+            print_columns(_lines(figures))
         if run.against_ray:
             _show_comparison(run.against_ray)
     if simulation.calibration_checks:
@@ -34,7 +34,7 @@ def show_simulation(simulation: Simulation) -> None:
             for each in simulation.calibration_checks
         ]
         out.print()
-        _show([("left out of the fit", "", "measured", "simulated", "error"), *rows])
+        print_columns([("left out of the fit", "", "measured", "simulated", "error"), *rows])
 
 
 def show_plan(plan: LayoutRanking) -> None:
@@ -45,9 +45,21 @@ def show_plan(plan: LayoutRanking) -> None:
         f"and the rest in {plan.per_token_ms:g} ms each.\n"
     )
     header = ("", "GPUs", "TP", "replicas", "method", "placement", "K", "first, ms", "per token, ms")
-    _show([header, ("best", *_cells(plan.best)), *(("", *_cells(each)) for each in plan.runners_up)])
+    rows = [("best", plan.best), *(("", each) for each in plan.runners_up)]
+    if plan.best.method and plan.no_drafter:
+        rows.append(("no drafter", plan.no_drafter))
+    print_columns([header, *((label, *_cells(layout)) for label, layout in rows)])
     if plan.best.drafter:
         out.print(f"\nThe best drafts with {plan.best.drafter}.")
+    if plan.best.method:
+        out.print(_saving(plan.best, plan.no_drafter))
+
+
+def _saving(best: Layout, plain: Layout | None) -> str:
+    if plain is None:
+        return "Without a drafter, no layout meets the targets."
+    per_token = f"a token takes {best.per_token_ms:.1f} ms in place of {plain.per_token_ms:.1f}"
+    return f"Speculation saves {plain.gpus - best.gpus} of {plain.gpus} GPUs, and {per_token}."
 
 
 def _lines(figures: ModelFigures) -> Iterable[tuple[str, str]]:
@@ -75,7 +87,7 @@ def _show_comparison(comparison: RayComparison) -> None:
     if comparison.ideal_replica_hours:
         rows.append(("ideal", _floored(GOAL), f"{comparison.ideal_replica_hours:,.1f}"))
     out.print()
-    _show([("tuned for this trace", "attainment", "replica-hours"), *rows])
+    print_columns([("tuned for this trace", "attainment", "replica-hours"), *rows])
     if comparison.saving is None:
         out.print(f"They cannot be compared, because one does not reach {GOAL:.0%}.")
     else:
@@ -112,11 +124,3 @@ def _milliseconds(times: Percentiles | None) -> str:
 def _floored(share: float) -> str:
     """So that a near miss is not shown as 99.00%."""
     return f"{math.floor(share * 10_000 + 1e-9) / 10_000:.2%}"
-
-
-def _show(rows: Iterable[Sequence[str]]) -> None:
-    """Plain columns, so that no figure is ever wrapped or cut."""
-    cells = list(rows)
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        out.print("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -1,14 +1,12 @@
 """The folders that a model names. These checks alone read the disk."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from configs.checks.setup import DRAFTER, TARGET, Finding, Setup
 from configs.errors import UserError
 from configs.models.checkpoint_files import WEIGHTS, files_in, matching
 from configs.models.checkpoints import checkpoints_of
-from configs.models.model_config import ModelConfig
 from configs.schema.fleet import Model
 
 ADAPTERS = ("engine", "lora_modules")
@@ -25,8 +23,18 @@ def checkpoints(setup: Setup) -> Iterator[Finding]:
                 yield Finding(key, str(error))
 
 
+def adapter_names(model: Model, others: Sequence[Model]) -> Iterator[Finding]:
+    taken = {*model.names, *(name for other in others for name in (*other.names, *other.adapters))}
+    for name in sorted(taken.intersection(model.adapters)):
+        yield Finding(
+            ADAPTERS,
+            f"`{name}` also names another model or adapter, so clients cannot choose it; rename it",
+            "unused",
+        )
+
+
 def adapters(setup: Setup) -> Iterator[Finding]:
-    paths = adapter_paths(setup.model)
+    paths = list(filter(None, setup.model.adapters.values()))
     if paths and setup.engine.get("enable_lora") is not True:
         yield Finding(ADAPTERS, "vLLM loads adapters only with `enable_lora: true`; add that")
     for path in paths:
@@ -46,20 +54,3 @@ def adapters(setup: Setup) -> Iterator[Finding]:
         elif "adapter_config.json" not in present or not matching(present, "adapter_model.*"):
             text = f"the folder {folder} holds no adapter; it needs adapter_config.json and adapter_model.*"
             yield Finding(ADAPTERS, text)
-
-
-def adapter_paths(model: Model) -> list[str]:
-    """The paths in `lora_modules`. Malformed entries are left for vLLM's parser to refuse."""
-    given = model.engine.get("lora_modules")
-    paths = []
-    for entry in given if isinstance(given, list) else [given]:
-        if isinstance(entry, str) and "=" in entry and "," not in entry:
-            paths.append(entry.partition("=")[2])
-            continue
-        try:
-            fields = json.loads(entry) if isinstance(entry, str) else entry
-        except (ValueError, RecursionError):
-            continue
-        if isinstance(fields, dict) and (path := ModelConfig(fields).text("path")):
-            paths.append(path)
-    return paths

@@ -10,31 +10,6 @@ from configs.schema.fleet import Model, is_true
 from configs.schema.vllm_names import OPTIONS, REMOVED_OPTIONS, REMOVED_SPECULATIVE_KEYS, SPECULATIVE_KEYS
 
 _COUNTS = ("max_num_seqs", "pipeline_parallel_size", "data_parallel_size")
-_IN_A_PROXY = "delete it, and set that in a proxy in front of the endpoint"
-_IGNORED_PROTECTIONS = {
-    **dict.fromkeys(("ssl_ca_certs", "ssl_cert_reqs"), f"no client certificate is asked for; {_IN_A_PROXY}"),
-    "ssl_ciphers": f"Python's default ciphers are used; {_IN_A_PROXY}",
-    "enable_ssl_refresh": "the certificate is read only at the start; delete it, and restart to renew",
-    "allow_credentials": "a key is sent in a header, and cookies are not read; delete it",
-    "root_path": "the routes are at `/`; delete it, and have your proxy remove the prefix",
-    **dict.fromkeys(
-        ("h11_max_header_count", "h11_max_incomplete_event_size"),
-        f"the gateway's own limit on headers holds; {_IN_A_PROXY}",
-    ),
-    **dict.fromkeys(
-        ("uds", "headless", "grpc", "grpc_port"),
-        "the fleet listens for HTTP on a TCP port; delete it, and use `specfleet serve --host`",
-    ),
-    "config": "that file is not read; write its options under `engine`, as `specfleet convert` does",
-}
-"""Options of vLLM's HTTP server. They have no effect here, so they would give a false sense of security."""
-_WITHOUT_EFFECT = (
-    "api_server_count",
-    "disable_access_log_for_endpoints",
-    "disable_uvicorn_access_log",
-    "uvicorn_log_level",
-)
-_KEY_VARIABLES = ("SPECFLEET_API_KEY", "VLLM_API_KEY")
 
 
 def names(setup: Setup) -> Iterator[Finding]:
@@ -61,27 +36,6 @@ def _in_place_of(name: str) -> str:
         return "move it out of `engine`"
     prefix = "no_" if name.lower().startswith("no_") else ""
     return suggestion(name.lower(), sorted(prefix + each for each in OPTIONS), "see `vllm serve --help`")
-
-
-def listener(setup: Setup) -> Iterator[Finding]:
-    """Clients reach the gateway, and never vLLM's own server."""
-    for key in setup.model.engine:
-        name = key.partition(".")[0]
-        if not setup.engine.get(name):
-            continue
-        if name in _IGNORED_PROTECTIONS:
-            yield Finding(("engine", key), f"`{name}` would be ignored: {_IGNORED_PROTECTIONS[name]}")
-        elif name in _WITHOUT_EFFECT:
-            yield Finding(("engine", key), f"`{name}` has no effect on the gateway; delete it", "warnings")
-        elif name == "middleware":
-            text = (
-                "it runs in replicas, behind the gateway, so it cannot guard the endpoint; use keys for that"
-            )
-            yield Finding(("engine", key), text, "warnings")
-    for variable in _KEY_VARIABLES:
-        if setup.model.env.get(variable):
-            fix = "delete it, and export it where you run `specfleet serve`, `deploy` or `cluster write`"
-            yield Finding(("env", variable), f"{variable} here would not guard the endpoint; {fix}")
 
 
 def values(setup: Setup) -> Iterator[Finding]:

@@ -16,6 +16,7 @@ from configs.checks import (
     parallelism,
     runtime,
     separation,
+    server_options,
     shapes,
 )
 from configs.checks.setup import DRAFTER, TARGET, Finding, Key, Setup, with_hf_overrides
@@ -32,7 +33,8 @@ SLOW_CHECKS_AT_ONCE = 4  # Each may hold a gigabyte.
 Check = Callable[[Setup], Iterable[Finding]]
 
 _CHECKS: tuple[Check, ...] = (
-    *(options.names, options.listener, options.values),
+    *(options.names, options.values),
+    *(server_options.options, server_options.variables, server_options.routes),
     *(files.checkpoints, files.adapters),
     *(identity.sizes, identity.target, identity.method, identity.misleading_name, identity.trained_for),
     *(shapes.vocabulary, shapes.hidden_size, shapes.layers),
@@ -88,7 +90,8 @@ def check_models(
 
     def note(index: int, found: Iterable[Finding]) -> None:
         for finding in found:
-            findings.add(finding.kind, f"{source.where(('models', index, *finding.key))}: {finding.text}")
+            kind = finding.kind if finding.kind != "unused" else "warnings" if needs_hub else "problems"
+            findings.add(kind, f"{source.where(('models', index, *finding.key))}: {finding.text}")
 
     setups: dict[int, Setup] = {}
     wanted = {checkpoint for model in models.values() for checkpoint in checkpoints_of(model)}
@@ -106,6 +109,7 @@ def check_models(
         target = configs.get(TARGET)
         setups[index] = Setup(model, target and with_hf_overrides(target, model), configs.get(DRAFTER))
         note(index, findings_of(setups[index]))
+        note(index, files.adapter_names(model, [other for at, other in models.items() if at != index]))
     if slow_check and not findings.problems:
         with ThreadPoolExecutor(SLOW_CHECKS_AT_ONCE) as threads:
             answers = threads.map(lambda setup: list(slow_check(setup)), setups.values())

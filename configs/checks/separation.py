@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from configs.checks import capacity, options, parallelism, runtime
+from configs.checks import capacity, options, parallelism, runtime, server_options
 from configs.checks.setup import DRAFTER, DRAFTER_ENGINE, SPECULATION, Finding, Setup
 from configs.schema.pool import pool_model
 
@@ -43,7 +43,12 @@ def pool(setup: Setup) -> Iterator[Finding]:
     if model is None or setup.method is None or setup.method.stays_colocated:
         return
     alone = Setup(model.model_copy(update={"speculation": None}), setup.drafter, name="drafter")
-    findings = [*options.names(alone), *options.listener(alone), *options.values(alone)]
+    findings = [
+        *options.names(alone),
+        *server_options.options(alone),
+        *server_options.variables(alone),
+        *options.values(alone),
+    ]
     findings += [*parallelism.heads(alone), *runtime.backends(alone), *capacity.memory(alone)]
     for degree in ("pipeline_parallel_size", "data_parallel_size"):
         if model.degree(degree) > 1:

@@ -23,7 +23,8 @@ DRAFTER_ENGINE = (*SPECULATION, "engine")
 class Finding:
     key: Key
     text: str
-    kind: Literal["problems", "warnings", "unchecked"] = "problems"
+    kind: Literal["problems", "warnings", "unchecked", "unused"] = "problems"
+    """`check` refuses an `unused` setting. Serving only warns, since files that have one have always run."""
 
 
 @dataclass(frozen=True)

@@ -79,14 +79,40 @@ def missing_side_files(
             needed.add(TOKENIZER)
         elif tokenizers == ["vocab.json"] and not own_tokenizer:
             needed.add("merges.txt")
-    return sorted(needed - present)
+    return sorted(needed - present) + missing_module_files(folder)
+
+
+def module_folders(folder: Path) -> dict[str, str]:
+    """The kind of each pooling or projection layer that sentence-transformers keeps in a subfolder."""
+    modules = _parse(folder / "modules.json")
+    listed = (
+        [ModelConfig(each) for each in modules if isinstance(each, dict)] if type(modules) is list else []
+    )
+    kinds = {each.text("path"): each.text("type").rpartition(".")[2] for each in listed}
+    return {path: kind for path, kind in kinds.items() if path and kind in ("Pooling", "Dense")}
+
+
+def missing_module_files(folder: Path) -> list[str]:
+    """Without them vLLM pools in another way, and its embeddings are wrong."""
+    missing = []
+    for path, kind in module_folders(folder).items():
+        present = files_in(folder / path)
+        if "config.json" not in present:
+            missing.append(f"{path}/config.json")
+        if kind == "Dense" and present.isdisjoint(("model.safetensors", "pytorch_model.bin")):
+            missing.append(f"{path}/model.safetensors")
+    return missing
+
+
+def _parse(path: Path) -> object:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return None
 
 
 def _read(path: Path) -> ModelConfig:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError):
-        content = None
+    content = _parse(path)
     return ModelConfig(content if isinstance(content, dict) else {})
 
 

@@ -20,6 +20,7 @@ from configs.models.checkpoint_files import (
     matching,
     missing_side_files,
     missing_weights,
+    module_folders,
 )
 from configs.models.model_config import ModelConfig
 from configs.schema.fleet import Model, is_true
@@ -107,6 +108,10 @@ class Checkpoint:
                 listing.write_text("\n".join(wanted), encoding="utf-8")
                 for file in wanted:  # In this thread, so that Ctrl-C interrupts it.
                     hub.hf_hub_download(self.name, file, revision=folder.name)
+            for module in module_folders(folder):
+                for file in self._files_on_hub(folder.name, module):
+                    with self._asking_hub():
+                        hub.hf_hub_download(self.name, file, revision=folder.name)
         self.require_whole()
         return folder
 
@@ -175,10 +180,10 @@ class Checkpoint:
                 raise ConnectionError("a web page answered in place of the hub")
         return _parsed(answer.content, f"{self.name}'s config.json", self.name)
 
-    def _files_on_hub(self, revision: str | None) -> dict[str, int]:
-        """The size of each file at the top of the repository."""
+    def _files_on_hub(self, revision: str | None, subfolder: str | None = None) -> dict[str, int]:
+        """The size of each file at the top of the repository, or of one of its folders."""
         with self._asking_hub():
-            entries = hub.list_repo_tree(self.name, revision=revision)
+            entries = hub.list_repo_tree(self.name, subfolder, revision=revision)
             return {entry.path: entry.size for entry in entries if isinstance(entry, hub.RepoFile)}
 
     def _weights_among(self, files: dict[str, int]) -> dict[str, int]:

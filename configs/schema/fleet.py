@@ -1,5 +1,6 @@
 """The fleet file's schema. `docs/fleet-file.md` describes each key."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -319,6 +320,14 @@ class Model(Section):
         return list(dict.fromkeys([self.name, *self.aliases]))
 
     @property
+    def adapters(self) -> dict[str, str]:
+        """The path of each LoRA adapter, by its name. vLLM's parser refuses malformed entries."""
+        given = self.engine.get("lora_modules")
+        entries = map(_adapter_fields, given if isinstance(given, list) else [given])
+        named = (each for each in entries if isinstance(each, dict) and "name" in each)
+        return {str(each["name"]): str(each.get("path") or "") for each in named}
+
+    @property
     def on_cpu(self) -> bool:
         return self.accelerator == "cpu"
 
@@ -351,6 +360,17 @@ class Model(Section):
             text = "data-parallel ranks cannot agree on K; remove data_parallel_size or speculation"
             _refuse([(("engine", "data_parallel_size"), text)])
         return self
+
+
+def _adapter_fields(entry: JsonValue) -> object:
+    if not isinstance(entry, str):
+        return entry
+    if "=" in entry and "," not in entry:
+        return dict(zip(("name", "path"), entry.split("=", 1), strict=True))
+    try:
+        return json.loads(entry)
+    except (ValueError, RecursionError):
+        return None
 
 
 def is_true(option: object) -> bool:

@@ -4,16 +4,29 @@ import hashlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 from configs.errors import UserError
-from configs.files.section import suggestion
+from configs.files.section import suggestion, underscored
 from configs.files.yaml_file import YamlFile, read_yaml
 
 Right = Literal["generate", "metrics", "steer"]
 RIGHTS: tuple[Right, ...] = get_args(Right)
 MAX_KEYS = 1000
-_FIELDS = ("name", "key", "sha256", "may", "models")
+Priority = Literal["interactive", "batch"]
+PRIORITIES: tuple[Priority, ...] = get_args(Priority)
+MAX_LIMIT = 10**15
+
+
+class Limits(NamedTuple):
+    """0 means no limit."""
+
+    max_concurrent: int = 0
+    requests_per_minute: int = 0
+    tokens_per_minute: int = 0
+
+
+_FIELDS = ("name", "key", "sha256", "may", "models", "priority", *Limits._fields)
 
 
 @dataclass(frozen=True)
@@ -23,6 +36,15 @@ class Key:
     rights: tuple[Right, ...] = RIGHTS
     models: tuple[str, ...] | None = None
     """The names of the models that it may use. None means all."""
+    limits: Limits = Limits()  # noqa: RUF009  It is immutable.
+    priority: Priority = "interactive"
+
+    def as_entry(self) -> dict[str, object]:
+        """As a keys file would have it, without its secret."""
+        entry: dict[str, object] = {"name": self.name, "sha256": self.sha256, "may": list(self.rights)}
+        optional = {"models": list(self.models or ()), **self.limits._asdict()}
+        optional["priority"] = self.priority if self.priority != Key.priority else None
+        return entry | {field: value for field, value in optional.items() if value}
 
 
 def digest(secret: bytes) -> str:
@@ -50,6 +72,11 @@ def _key(file: YamlFile, index: int, entry: object) -> Key:
     def mistake(problem: str) -> UserError:
         return UserError(f"{file.where(['keys', index])}: {problem}")
 
+    if isinstance(entry, dict):
+        try:
+            entry = underscored(entry)
+        except ValueError:
+            raise mistake("a field is given twice, in two spellings; keep one") from None
     if not isinstance(entry, dict) or not set(entry) <= set(_FIELDS):
         raise mistake(f"an entry has only {', '.join(_FIELDS)}")
     name, secret, hashed = (
@@ -71,7 +98,20 @@ def _key(file: YamlFile, index: int, entry: object) -> Key:
     if models == ():
         raise mistake(f"{name} has no `models`; name some, or remove that line to allow all")
     rights = tuple(each for each in RIGHTS if each in may)
-    return Key(name, hashed.lower() or digest(secret.encode()), rights, models)
+    given = str(entry.get("priority") or Key.priority).strip().lower()
+    if not (priority := next((each for each in PRIORITIES if each == given), None)):
+        raise mistake(f"the `priority` of {name} must be {' or '.join(PRIORITIES)}")
+    limits = {field: _count(entry[field]) for field in Limits._fields if entry.get(field) is not None}
+    for field, limit in limits.items():
+        if not 0 < limit <= MAX_LIMIT:
+            raise mistake(f"`{field}` of {name} must be a whole number from 1; remove that line for no limit")
+    return Key(name, hashed.lower() or digest(secret.encode()), rights, models, Limits(**limits), priority)
+
+
+def _count(given: object) -> int:
+    """0 if it is not a whole number. Thousands may be set apart, as in `100,000` or `100_000`."""
+    text = str(given).strip()
+    return int(re.sub("[,_]", "", text)) if re.fullmatch(r"[0-9]{1,18}([,_][0-9]{3}){0,5}", text) else 0
 
 
 def _words(given: object) -> list[str]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from configs.checks.server_options import UNUSED_VARIABLES
 from configs.checks.setup import nested
 from configs.models.memory import cpu_kv_bytes, parse_size
 from configs.schema.fleet import Model, Speculation, is_true
@@ -157,7 +158,7 @@ def engine_environment(model: Model) -> dict[str, str]:
             env |= method.cpu_env
         if len(method.runners) == 1:  # If both runners support the method, vLLM chooses.
             env["VLLM_USE_V2_MODEL_RUNNER"] = str(int("V2" in method.runners))
-    return env | model.env
+    return env | model.env | dict.fromkeys(UNUSED_VARIABLES.keys() & (os.environ | model.env).keys(), "0")
 
 
 def profile_seconds() -> float:

@@ -9,6 +9,8 @@ from serve.engine.patches.install import patch
 from serve.protocol.asgi import current_request
 
 RECENT_S = 60.0
+_CLIENTS_PRIORITY = 1 << 62  # Either way. In vLLM, a higher number runs later.
+_BATCH_PRIORITY = _CLIENTS_PRIORITY + 1
 
 
 class RecentTenants:
@@ -27,10 +29,22 @@ class RecentTenants:
         return any(each != tenant for each in self._served_at)
 
 
-def salted(request: Any) -> Any:
-    """vLLM hashes the salt into a prompt's first block. A client's own salt divides its tenant further."""
-    tenant = current_request.get().call.tenant
-    return replace(request, cache_salt=f"{tenant}:{request.cache_salt or ''}")
+def with_tenant(request: Any) -> Any:
+    """Tells the engine whose request it is, in fields that vLLM already carries there.
+
+    vLLM hashes the salt into a prompt's first block. A client's own salt divides its tenant further.
+    """
+    call = current_request.get().call
+    priority = (
+        _BATCH_PRIORITY
+        if call.is_batch
+        else max(-_CLIENTS_PRIORITY, min(request.priority, _CLIENTS_PRIORITY))
+    )
+    return replace(request, cache_salt=f"{call.tenant}:{request.cache_salt or ''}", priority=priority)
+
+
+def is_batch(request: Any) -> bool:
+    return bool(request.priority == _BATCH_PRIORITY)
 
 
 def tenant_of(request: Any) -> str:

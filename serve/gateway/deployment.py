@@ -4,48 +4,58 @@ It runs its own HTTP server, since Serve's proxy would double the CPU cost of a 
 """
 
 import asyncio
+import contextlib
 import gc
-import logging
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from logging.handlers import RotatingFileHandler
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import ray
+from opentelemetry.trace import Tracer
 from ray import serve
+from ray.exceptions import RayError
 
+from configs.errors import UserError
 from configs.schema.fleet import Model
 from configs.schema.pool import pool_name
-from serve.gateway import access_log
 from serve.gateway.auth import Keyring
 from serve.gateway.failover.host_memory import HostMemory
 from serve.gateway.failover.peers import Peers, Verdicts
+from serve.gateway.gateways import Gateways
 from serve.gateway.model_handle import ModelHandle
-from serve.gateway.prometheus import PrometheusRoutes
+from serve.gateway.operator.logs import write_log_to
+from serve.gateway.operator.prometheus import PrometheusRoutes
 from serve.gateway.routes import Routes
 from serve.gateway.server import Server, listen
+from serve.gateway.tracing import ENDPOINT_OPTION, tracer_for
 from serve.protocol.endpoint import GATEWAY_APPLICATION, GATEWAY_DEPLOYMENT, Listener, keys_from_env
+from serve.protocol.errors import Refusal
 from serve.protocol.reports import GatewayReport
 from serve.ray.replica_logs import logs_folder
 from serve.ray.replica_port import bind_to_node_address
 from serve.ray.replicas import Replicas
-from serve.state import live_state
+from serve.ray.store import SHORT_WAIT_S, in_thread
+from serve.state import live_state, replica_config
 
 KEYS_PERIOD_S = 2.0
-LOG_BYTES, OLD_LOGS = 64 << 20, 4
+LEDGER_PERIOD_S = 10.0
 _PUBLIC_FIELDS: dict[str, Any] = {
     **dict.fromkeys(("name", "aliases", "model", "accelerator", "autoscale"), True),
     "speculation": {"drafter", "method", "placement", "k", "max_k"},
 }
 
 
-def live_settings(models: Sequence[Model]) -> dict[str, Any]:
-    """A gateway's `user_config`. Ray's dashboard shows it, so it holds no `env` and no `engine`."""
+def live_settings(models: Sequence[Model], versions: Mapping[str, str]) -> dict[str, Any]:
+    """A gateway's `user_config`. Ray's dashboard shows it, so it holds no `env`, and of `engine` only names.
+
+    `versions` says where `replica_config` has each model's full settings.
+    """
     return {
         "models": [
             {
-                "model": each.model_dump(mode="json", include=_PUBLIC_FIELDS),
+                "model": each.model_dump(mode="json", include=_PUBLIC_FIELDS)
+                | {"engine": {"lora_modules": [{"name": name} for name in each.adapters]}},
+                "traced_version": versions.get(each.name) if each.engine.get(ENDPOINT_OPTION) else None,
                 "pool": pool_name(each),
                 "gpus": each.gpus,
             }
@@ -59,20 +69,25 @@ class Gateway:
         bind_to_node_address()
         self._listener = listener
         self._id = serve.get_replica_context().replica_tag
-        self._counts: access_log.RequestCounts = Counter()
         self._keyring = Keyring(await live_state.keys.get() or keys_from_env(), self._listener.may_be_open)
         gateways = Replicas(GATEWAY_DEPLOYMENT, GATEWAY_APPLICATION)
         self._peers, self._memory = Peers(gateways, self._id), HostMemory()
         self._models: dict[str, ModelHandle] = {}  # Serve calls `reconfigure` with them next.
-        self._routes = Routes(self._models, bool(await live_state.has_started.get()))
-        prometheus = PrometheusRoutes(self._models, gateways, ray.util.get_node_ip_address(), self._listener)
-        _log_requests_to(logs_folder() / f"requests-{self._id}.jsonl")
-        self._server = Server(
-            self._routes.app(self._keyring, self._counts, prometheus, listener.allowed_origins), listener
+        self._traced_versions: dict[str, str | None] = {}
+        self._tracers: dict[str, Tracer] = {}
+        node = ray.util.get_node_ip_address()
+        self._gateways, has_started = Gateways(self._id, gateways), bool(await live_state.has_started.get())
+        self._routes = Routes(
+            self._models, self._gateways, listener.ledger_path(node), logs_folder(), has_started
         )
+        metrics = PrometheusRoutes(self._models, gateways, self._routes.accounts, node, listener).routes()
+        write_log_to(logs_folder(), self._id)
+        self._server = Server(self._routes.app(self._keyring, metrics, listener.allowed_origins), listener)
         self._serving: asyncio.Task[None] | None = None
         self._tasks = [
             asyncio.create_task(self._sync_live_state()),
+            asyncio.create_task(self._keep_routes_up()),
+            asyncio.create_task(self._sync_ledger()),
             asyncio.create_task(self._memory.watch()),
         ]
 
@@ -85,16 +100,22 @@ class Gateway:
             handle = known.get(model.name) or ModelHandle(model, self._peers)
             handle.update(model, entry["pool"], entry["gpus"])
             self._models[model.name] = handle
+            self._traced_versions[model.name] = entry["traced_version"]
+        await self._load_tracers()
         self._start_listening()
 
     async def report(self) -> GatewayReport:
         dispatchers = {name: handle.dispatcher for name, handle in self._models.items()}
         return GatewayReport(
             self._id,
-            dict(self._counts),
+            dict(self._routes.log.counts),
             {name: dict(each.failovers) for name, each in dispatchers.items()},
             {name: each.waiting for name, each in dispatchers.items()},
         )
+
+    async def answer_gateway(self, method: str, *arguments: object) -> object:
+        """Called by another gateway, through `Gateways.call`."""
+        return await self._gateways.answer(method, *arguments)
 
     async def was_short_of_memory(self) -> bool:
         return self._memory.was_short()
@@ -133,11 +154,29 @@ class Gateway:
             self._keyring.keys = await live_state.keys.last_known() or keys_from_env()
             if not recorded and self._routes.has_started():
                 recorded = await live_state.has_started.try_put(True)
+            await self._load_tracers()
 
+    async def _load_tracers(self) -> None:
+        """If a model's settings cannot be read yet, its requests go untraced until the next try."""
+        for name, handle in list(self._models.items()):
+            version = self._traced_versions[name] or ""
+            if version and version not in self._tracers:
+                with contextlib.suppress(TimeoutError, UserError, RayError):
+                    model = await asyncio.wait_for(
+                        in_thread(partial(replica_config.load, version)), SHORT_WAIT_S
+                    )
+                    self._tracers[version] = tracer_for(model)
+            handle.tracer = self._tracers.get(version)
 
-def _log_requests_to(path: Path) -> None:
-    access_log.logger.addHandler(
-        RotatingFileHandler(path, maxBytes=LOG_BYTES, backupCount=OLD_LOGS, delay=True)
-    )
-    access_log.logger.setLevel(logging.INFO)
-    access_log.logger.propagate = False
+    async def _keep_routes_up(self) -> None:
+        while True:
+            await asyncio.sleep(KEYS_PERIOD_S)
+            await self._routes.keep_up()
+
+    async def _sync_ledger(self) -> None:
+        """A host's gateways share its ledger, so one of them does it for all."""
+        while True:
+            await asyncio.sleep(LEDGER_PERIOD_S)
+            if self._id in self._gateways.one_on_each_node():
+                with contextlib.suppress(Refusal):
+                    await self._routes.accounts.sync()

@@ -141,7 +141,7 @@ class Dispatcher:
             return None
         call, tracker, healthy = request.call, self.tracker, self.tracker.healthy()
         loads = {
-            replica: tracker.load(replica)
+            replica: tracker.load(replica, call)
             for replica in healthy
             if call.is_retry or (replica not in request.full and tracker.has_room(replica, call))
         }
@@ -151,6 +151,9 @@ class Dispatcher:
             return self._router.choose(call.prefix, loads)
         if not all(map(tracker.knows_capacity, healthy)):
             return None
+        if call.is_batch:  # It takes what is spare, so it is no load for the scaling policy.
+            current_record.get().is_throttled = True
+            raise Refusal(429, f"{self._name} has no spare room for a batch key; try again shortly")
         self._refused += call.sequences
         self.overloaded_s = time.monotonic()
         raise Refusal(429, f"every replica of {self._name} has a full queue; try again shortly")
@@ -158,7 +161,9 @@ class Dispatcher:
     async def _attempt(self, request: _Request, replica: str) -> AsyncGenerator[Frame, None]:
         """Streams from one replica, until the response ends, the replica refuses it, or it is lost."""
         call, tracker, attempt = request.call, self.tracker, _Attempt(replica)
-        encoded_call = encode(replace(call, prefix=None, refused=self._refused))
+        record = current_record.get()
+        sent = record.trace.attempt(replica, call) if record.trace else call
+        encoded_call = encode(replace(sent, prefix=None, refused=self._refused))
         self._refused = 0
         if request.failures.is_suspect:
             self._probation_ends_s = time.monotonic() + PROBATION_S
@@ -180,8 +185,10 @@ class Dispatcher:
                             attempt.loss = "killed"  # If the connection breaks from here on.
                             attempt.was_alone = frame.admission.held <= call.sequences
                             self._router.record(call.prefix, replica)
-                            current_record.get().replicas.append(replica)
-                        if frame.is_generating or frame.tokens:
+                            record.admitted_by(replica)
+                        if frame.usage:
+                            record.count(frame.usage)
+                        if frame.tokens or (frame.usage and not request.started):
                             attempt.is_generating = True
                             self._end_probation(request)
                         if frame.body or frame.last or frame.status:
@@ -193,6 +200,8 @@ class Dispatcher:
                 attempt.loss = "stalled"
             tracker.eject(replica, permanently=False)
         if not request.ended:
+            if record.trace:
+                record.trace.lost(attempt.loss)
             await self._prepare_retry(request, attempt)
 
     def _end_probation(self, request: _Request) -> None:
@@ -224,7 +233,8 @@ class Dispatcher:
             await asyncio.sleep(POLL_PERIOD_S)
             return
         call, unavailable = request.call, f"the model {self._name} is starting; try again shortly"
-        has_room = self.waiting < MAX_WAITING and self._waiting_bytes < MAX_WAITING_BYTES
+        share = 0.5 if call.is_batch else 1
+        has_room = self.waiting < share * MAX_WAITING and self._waiting_bytes < share * MAX_WAITING_BYTES
         may_wait = call.is_retry or (self.policy and has_room and call.method == "POST")
         if not may_wait:
             raise Refusal(503, unavailable)

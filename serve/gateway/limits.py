@@ -64,15 +64,24 @@ class BodyBudget:
         return counted
 
 
-async def read_json(request: Request, fields: type[T]) -> tuple[bytes, T]:
+async def read_json(request: Request, fields: type[T], any_type: bool = False) -> tuple[bytes, T]:
     """Returns the raw body, and the body decoded as `fields`."""
+    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if not (any_type or media_type == "application/json"):
+        raise Refusal(400, "send the header `content-type: application/json`")
     body = (await _read_body(request)).removeprefix(b"\xef\xbb\xbf")  # Windows tools write a byte order mark.
+    return body, await parse_json(body, fields)
+
+
+async def parse_json(body: bytes, fields: type[T]) -> T:
+    if len(body) > MAX_BODY_BYTES:
+        raise _too_large()
     if len(body) > SMALL_BODY_BYTES or body.count(b"[") + body.count(b"{") > MAX_NESTING:
         _check(await shape_of(body))
     try:
         if not body.isascii():
             body.decode()  # The parser checks only the fields that it keeps.
-        return body, msgspec.json.decode(body, type=fields)
+        return msgspec.json.decode(body, type=fields)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise Refusal(400, f"the request body is not valid: {error}") from None
 
@@ -113,10 +122,13 @@ def _check(shape: Shape) -> None:
             raise Refusal(400, f"the request body has {count:,} {things}, above the limit of {limit:,}")
 
 
+def _too_large() -> Refusal:
+    return Refusal(413, f"the request body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")
+
+
 async def _read_body(request: Request) -> bytes:
-    too_large = Refusal(413, f"the request body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
+        raise _too_large()
     received, loop = bytearray(), asyncio.get_running_loop()
     deadline = loop.time() + BODY_TIMEOUT_S
     try:
@@ -124,7 +136,7 @@ async def _read_body(request: Request) -> bytes:
             async for chunk in request.stream():
                 received += chunk
                 if len(received) > MAX_BODY_BYTES:
-                    raise too_large
+                    raise _too_large()
                 timeout.reschedule(min(loop.time() + BODY_PAUSE_S, deadline))
     except TimeoutError:
         raise Refusal(408, "the request body came too slowly") from None

@@ -1,8 +1,12 @@
 """A gateway's handle on one model. It connects the model's `Dispatcher` to its replicas in Ray Serve."""
 
+import contextlib
 import hashlib
 import re
 from collections.abc import AsyncGenerator, Collection
+
+import msgspec
+from opentelemetry.trace import Tracer
 
 from configs.schema.fleet import Model
 from configs.schema.pool import pool_name
@@ -12,6 +16,7 @@ from serve.gateway.failover.peers import Peers
 from serve.gateway.failover.quarantine import Verdict
 from serve.gateway.relay import pad_under_overload
 from serve.pool.deployment import POOL_DEPLOYMENT
+from serve.protocol.errors import Refusal
 from serve.protocol.frames import Call, Frame
 from serve.protocol.reports import PoolReport
 from serve.ray.replicas import ASK_TIMEOUT_S, Replicas
@@ -32,6 +37,7 @@ class ModelHandle(Replicas):
     def __init__(self, model: Model, peers: Peers) -> None:
         super().__init__(TARGET_DEPLOYMENT, application_name(model.name))
         self.dispatcher = Dispatcher(model.name, self)
+        self.tracer: Tracer | None = None
         self._peers = peers
         self._node_of: dict[str, str] = {}  # Includes lost replicas, which Serve no longer lists.
         self._pool: Replicas | None = None
@@ -75,3 +81,13 @@ class ModelHandle(Replicas):
 
     def share(self, request: bytes, verdict: Verdict) -> None:
         self._peers.share(self.model.name, request, verdict)
+
+
+async def fetch(handle: ModelHandle, path: str) -> bytes:
+    """The body of a GET route of the model's replicas. Raises `Refusal`."""
+    async with contextlib.aclosing(handle.request(Call("GET", path, [], b""))) as answer:
+        frames = [frame async for frame in answer]
+    body = b"".join(frame.body for frame in frames)
+    if (status := frames[0].status or 500) != 200:
+        raise Refusal(status, msgspec.json.decode(body)["error"]["message"])
+    return body

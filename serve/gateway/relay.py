@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections.abc import AsyncGenerator, Callable
 
+import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -14,6 +15,10 @@ from serve.protocol.frames import Frame
 
 PAD_AFTER_S = 4.0  # Just under a heartbeat. Most streams have ended by then.
 _PADDING = Frame((b":" + b" " * 4093 + b"\n\n") * 64)  # 256 KiB of SSE comments.
+
+
+def json_response(content: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(content), status, media_type="application/json")
 
 
 class Relay(Response):

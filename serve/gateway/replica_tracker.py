@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
-from serve.protocol.admission import Occupancy
+from serve.protocol.admission import SMALL_BODY_BYTES, Occupancy
 from serve.protocol.frames import Admission, Call, Capacity
 
 LOAD_REPORT_TTL_S = 1.0
@@ -19,15 +19,13 @@ class _Replica:
     own: Occupancy = field(default_factory=Occupancy)
     """This gateway's requests."""
     capacity: Capacity | None = None
-    reported_other_slots: int = 0
+    other_slots: int = 0
     """The slots that other gateways' requests held at the replica's last admission."""
+    other_interactive_slots: int = 0
     reported_s: float = -math.inf
+    refused: dict[str, tuple[int, float]] = field(default_factory=dict)
+    """By tenant: the slots that it would have held through this gateway with a refused call, and when."""
     ejected_until_s: float = 0.0
-
-    @property
-    def other_slots(self) -> int:
-        is_fresh = time.monotonic() - self.reported_s < LOAD_REPORT_TTL_S
-        return max(self.reported_other_slots, 0) if is_fresh else 0
 
 
 class ReplicaTracker:
@@ -42,9 +40,12 @@ class ReplicaTracker:
             del self._replicas[gone]
         return [replica for replica in listed if self._replicas[replica].ejected_until_s <= now]
 
-    def load(self, replica: str) -> int:
+    def load(self, replica: str, call: Call) -> int:
+        """Batch requests give way to an interactive one, so they are no load to it."""
         known = self._replicas[replica]
-        return known.own.slots + known.other_slots
+        own = known.own.slots if call.is_batch else known.own.interactive_slots
+        others = known.other_slots if call.is_batch else known.other_interactive_slots
+        return own + (max(others, 0) if _is_fresh(known.reported_s) else 0)
 
     def has_room(self, replica: str, call: Call) -> bool:
         """Predicts the replica's admission decision, so that a flood of requests stops at the gateway.
@@ -54,7 +55,10 @@ class ReplicaTracker:
         known = self._replicas[replica]
         if known.capacity is None:
             return not known.own.slots
-        return known.own.has_room(call, known.capacity, known.other_slots)
+        too_many, at_s = known.refused.get(call.tenant, (0, -math.inf))
+        if _is_fresh(at_s) and known.own.slots_of(call) + known.capacity.slots_for(call) >= too_many:
+            return False
+        return known.own.has_room(call, known.capacity)
 
     def knows_capacity(self, replica: str) -> bool:
         return self._replicas[replica].capacity is not None
@@ -71,7 +75,15 @@ class ReplicaTracker:
             slots = admission.capacity.slots_for(call) if admission.admitted else 0
             known.own.add(call, slots)
             known.capacity, known.reported_s = admission.capacity, time.monotonic()
-            known.reported_other_slots = admission.held - known.own.slots
+            known.other_slots = admission.held - known.own.slots
+            known.other_interactive_slots = (
+                admission.held - admission.held_by_batch - known.own.interactive_slots
+            )
+            if admission.admitted:
+                known.refused.pop(call.tenant, None)
+            elif call.sequences and len(call.body) <= SMALL_BODY_BYTES:  # A large one may lack only bytes.
+                wanted = known.own.slots_of(call) + admission.capacity.slots_for(call)
+                known.refused[call.tenant] = wanted, known.reported_s
 
         known.own.add(call, slots)
         try:
@@ -84,3 +96,7 @@ class ReplicaTracker:
         known = self._replicas[replica]
         until_s = math.inf if permanently else time.monotonic() + EJECT_S
         known.ejected_until_s = max(known.ejected_until_s, until_s)
+
+
+def _is_fresh(reported_s: float) -> bool:
+    return time.monotonic() - reported_s < LOAD_REPORT_TTL_S

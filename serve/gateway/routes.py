@@ -1,13 +1,12 @@
-"""The endpoint's routes. `docs/endpoint.md` describes them."""
+"""The endpoint: its middleware, its routes, and the parts behind them. `docs/endpoint.md` describes it."""
 
 import asyncio
-import contextlib
 from collections.abc import Mapping, Sequence
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -16,65 +15,71 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from configs.schema.fleet import parse_k
 from serve.engine.options import VLLM_VERSION
-from serve.gateway.access_log import AccessLog, RequestCounts, current_record
+from serve.gateway.access_log import AccessLog, current_record
 from serve.gateway.auth import HEALTH_ROUTES, Keyring, RequireKey, refusal_response
+from serve.gateway.directory import ModelDirectory, Served
+from serve.gateway.forwarding import Forwarder
+from serve.gateway.gateways import Gateways
 from serve.gateway.limits import BodyBudget, read_json
-from serve.gateway.model_handle import ModelHandle
-from serve.gateway.prometheus import PrometheusRoutes
-from serve.gateway.relay import Relay
-from serve.gateway.request_fields import RequestFields
+from serve.gateway.model_handle import ModelHandle, fetch
+from serve.gateway.operator.logs import LogRoutes
+from serve.gateway.operator.pages import PAGE_ROUTES, PageRoutes
+from serve.gateway.operator.speculation import SpeculationRoutes
+from serve.gateway.operator.usage import UsageRoutes
+from serve.gateway.relay import Relay, json_response
+from serve.gateway.request_fields import INVOCATIONS, MODEL_ROUTES, RequestFields
+from serve.gateway.responses import routes as responses
+from serve.gateway.teams.accounts import Accounts
+from serve.gateway.teams.limiter import Limiter
 from serve.protocol.errors import Refusal
-from serve.protocol.frames import Call
-from serve.protocol.reports import FleetReport, ModelReport
-from serve.state import live_state
-
-_GENERATING_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
-MODEL_ROUTES = (*_GENERATING_ROUTES, "/v1/messages/count_tokens", "/tokenize", "/detokenize")
-PIN_TIMEOUT_S = 30.0
-_WITHHELD_HEADERS = (
-    b"authorization",
-    b"x-api-key",
-    b"x-request-id",
-    b"content-type",
-    b"content-length",
-    b"transfer-encoding",
-)
-
-
-class _Pin(msgspec.Struct, forbid_unknown_fields=True):
-    k: int | str
-    model: str | None = None
 
 
 class Routes:
-    def __init__(self, models: Mapping[str, ModelHandle], started: bool = False) -> None:
+    def __init__(
+        self,
+        models: Mapping[str, ModelHandle],
+        gateways: Gateways,
+        ledger: Path,
+        logs: Path,
+        started: bool = False,
+    ) -> None:
         """`models` is by name. The deployment changes it in place when the fleet changes."""
-        self._models, self._started = models, started
-        self._body_budget = BodyBudget()
+        self._directory, self._started = ModelDirectory(models), started
+        self.log, self.accounts, self._limiter = AccessLog(), Accounts(ledger, gateways), Limiter(gateways)
+        self._forwarder = Forwarder(self._directory, self._limiter, self.accounts)
+        self._responses = responses.ResponseRoutes(self._forwarder, gateways)
+        self._log_routes = LogRoutes(self.log, logs, gateways)
 
     def app(
-        self,
-        keyring: Keyring,
-        counts: RequestCounts,
-        prometheus: PrometheusRoutes | None = None,
-        allowed_origins: Sequence[str] = (),
+        self, keyring: Keyring, more: Sequence[Route] = (), allowed_origins: Sequence[str] = ()
     ) -> ASGIApp:
         errors = (Refusal, HTTPException, ClientDisconnect, Exception)
         app = Starlette(
             routes=[
-                *(Route(path, self.forward, methods=["POST"]) for path in MODEL_ROUTES),
-                Route("/v1/models", self.list_models),
-                Route("/v1/models/{name:path}", self.describe_model),
-                *(Route(path, self.health, methods=["GET", "POST"]) for path in HEALTH_ROUTES),
+                *(
+                    Route(path, self._forward, methods=["POST"])
+                    for path in MODEL_ROUTES
+                    if path != responses.PATH
+                ),
+                *self._responses.routes(),
+                Route("/v1/models", self._list_models),
+                Route("/v1/models/{name:path}", self._describe_model),
+                Route("/tokenizer_info", self._tokenizer_info),
+                *(Route(path, self._health, methods=["GET", "POST"]) for path in HEALTH_ROUTES),
                 Route("/version", _version),
-                Route("/speculation", self.speculation, methods=["GET", "PUT"]),
-                *(prometheus.routes() if prometheus else ()),
+                *SpeculationRoutes(self._directory).routes(),
+                *UsageRoutes(self.accounts).routes(),
+                *self._log_routes.routes(),
+                *PageRoutes(self._directory).routes(),
+                *more,
             ],
             exception_handlers=dict.fromkeys(errors, _error_response),
         )
-        logged = AccessLog(RequireKey(self._body_budget.middleware(app), keyring, allowed_origins), counts)
+        guarded = RequireKey(
+            BodyBudget().middleware(app), keyring, allowed_origins, (*HEALTH_ROUTES, *PAGE_ROUTES)
+        )
+        logged = self.log.middleware(guarded)
         if not allowed_origins:
             return logged
         return CORSMiddleware(
@@ -82,131 +87,71 @@ class Routes:
         )
 
     def has_started(self) -> bool:
-        self._started = self._started or all(each.available for each in self._models.values())
+        self._started = self._started or all(each.available for each in self._directory.handles.values())
         return self._started
 
-    async def forward(self, request: Request) -> Response:
+    async def keep_up(self) -> None:
+        """Call it every 2 s."""
+        self._responses.store.expire()
+        await self._limiter.report_all()
+
+    async def _forward(self, request: Request) -> Response:
         """Sends a request to a replica of the model that it names, and relays the response."""
-        path, record = request.scope["path"], current_record.get()
-        record.route = path
-        if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-            raise Refusal(400, "send the header `content-type: application/json`")
+        path = current_record.get().route = request.scope["path"]
         body, fields = await read_json(request, RequestFields)
-        handle = self._find(request, fields.model)
-        record.model = handle.model.name
-        fields.check_limits()
-        headers = [header for header in request.headers.raw if header[0] not in _WITHHELD_HEADERS]
-        headers.append((b"content-type", b"application/json"))
-        if request.headers.get("x-request-id") == record.id:
-            headers.append((b"x-request-id", record.id.encode()))
-        call = Call("POST", path, headers, body, tenant=request.scope["tenant"])
-        if path in _GENERATING_ROUTES:
-            sequences = fields.count_sequences(len(body))
-            call = replace(call, sequences=sequences, prefix=fields.prefix(call.tenant))
-        return Relay(handle.request(call))
+        return Relay(
+            self._forwarder.frames(request, fields.route() if path == INVOCATIONS else path, body, fields)
+        )
 
-    async def list_models(self, request: Request) -> Response:
-        handles = self._visible(request)
-        cards = await asyncio.gather(*map(_model_card, handles), return_exceptions=True)
+    async def _list_models(self, request: Request) -> Response:
+        visible = self._directory.visible(request.scope["key"])
+        handles = {each.handle.model.name: each.handle for each in visible}
+        cards = await asyncio.gather(*map(_model_card, handles.values()), return_exceptions=True)
+        by_model = {name: card for name, card in zip(handles, cards, strict=True) if isinstance(card, dict)}
         listed = [
-            card | {"id": name}
-            for handle, card in zip(handles, cards, strict=True)
-            if not isinstance(card, BaseException)
-            for name in handle.model.names
+            _card_of(each, name, card)
+            for each in visible
+            if (card := by_model.get(each.handle.model.name))
+            for name in each.names
         ]
-        return _json({"object": "list", "data": listed})
+        return json_response({"object": "list", "data": listed})
 
-    async def describe_model(self, request: Request) -> Response:
+    async def _describe_model(self, request: Request) -> Response:
         name = request.path_params["name"]
-        handle = self._find(request, name)
-        return _json(await _model_card(handle) | {"id": name or handle.model.name})
+        served = self._directory.find(request.scope["key"], name)
+        return json_response(_card_of(served, name or served.name, await _model_card(served.handle)))
 
-    async def health(self, _: Request) -> Response:
+    async def _tokenizer_info(self, request: Request) -> Response:
+        served = self._directory.find(request.scope["key"], request.query_params.get("model"))
+        return Response(await fetch(served.handle, "/tokenizer_info"), media_type="application/json")
+
+    async def _health(self, _: Request) -> Response:
         """503 until every model has started. After that, 200 as long as any model is available."""
-        models = {name: handle.available for name, handle in self._models.items()}
-        return _json({"models": models}, 200 if self.has_started() and any(models.values()) else 503)
-
-    async def speculation(self, request: Request) -> Response:
-        if request.method == "PUT":
-            current_record.get().route = "/speculation"
-            _, pin = await read_json(request, _Pin)
-            await self._pin(self._find(request, pin.model), pin)
-        return _json(FleetReport(await asyncio.gather(*map(_report, self._visible(request)))))
-
-    async def _pin(self, handle: ModelHandle, pin: _Pin) -> None:
-        name, speculation = handle.model.name, handle.model.speculation
-        if speculation is None:
-            raise Refusal(400, f"the model {name} has no `speculation` in its fleet file", "model")
-        try:
-            k = parse_k(pin.k)
-        except ValueError as error:
-            raise Refusal(400, str(error), "k") from None
-        if k != "adaptive" and k > speculation.max_k:
-            raise Refusal(400, f"K is {k}, above the max_k of {name}, which is {speculation.max_k}", "k")
-        if not await live_state.operators_k(name).try_put(k, PIN_TIMEOUT_S):
-            raise Refusal(503, "K cannot be changed while the cluster's head is down")
-        await handle.ask_all("sync", PIN_TIMEOUT_S)
-
-    def _visible(self, request: Request) -> list[ModelHandle]:
-        """The models that the request's key may use. To it, the others do not exist."""
-        allowed = request.scope["models"]
-        return [
-            handle
-            for handle in self._models.values()
-            if allowed is None or any(name in allowed for name in handle.model.names)
-        ]
-
-    def _find(self, request: Request, name: str | None) -> ModelHandle:
-        handles = self._visible(request)
-        for handle in handles:
-            if name in handle.model.names or (not name and len(handles) == 1):
-                return handle
-        served = ", ".join(handle.model.name for handle in handles) or "nothing to this key"
-        if not name:
-            raise Refusal(400, f"say which `model` to use: {served}", "model")
-        raise Refusal(404, f"The model `{name:.200}` does not exist. This fleet serves: {served}", "model")
+        models = {name: handle.available for name, handle in self._directory.handles.items()}
+        return json_response({"models": models}, 200 if self.has_started() and any(models.values()) else 503)
 
 
-async def _model_card(handle: ModelHandle) -> Any:
-    own = {"id": handle.model.name, "root": handle.model.model}
+async def _model_card(handle: ModelHandle) -> dict[str, Any]:
     try:
-        async with contextlib.aclosing(handle.request(Call("GET", "/v1/models", [], b""))) as frames:
-            body = b"".join([frame.body async for frame in frames])
+        card: dict[str, Any] = msgspec.json.decode(await fetch(handle, "/v1/models"))["data"][0]
     except Refusal:
         if handle.model.min_replicas:
             raise
-        return own | {"object": "model", "created": 0, "owned_by": "vllm"}  # Scaled to zero.
-    return msgspec.json.decode(body)["data"][0] | own
+        card = {"object": "model", "created": 0, "owned_by": "vllm"}  # Scaled to zero.
+    return card | {"root": handle.model.model}
 
 
-async def _report(handle: ModelHandle) -> ModelReport:
-    model, speculation = handle.model, handle.model.speculation
-    replicas = await handle.ask_all("report")
-    scaling = await live_state.scaling(handle.application).last_known() if model.autoscale else None
-    if speculation is None:
-        return ModelReport(model.name, None, None, None, None, replicas, None, scaling)
-    pinned = await live_state.operators_k(model.name).last_known()
-    k = speculation.k if pinned is None else pinned
-    pool = await handle.pool_reports()
-    return ModelReport(
-        model.name,
-        speculation.method,
-        speculation.drafter,
-        k,
-        speculation.max_k,
-        replicas,
-        pool,
-        scaling,
+def _card_of(served: Served, name: str, card: dict[str, Any]) -> dict[str, Any]:
+    return (
+        card
+        | {"id": name}
+        | ({"root": name, "parent": served.handle.model.name} if served.is_adapter else {})
     )
 
 
 async def _version(_: Request) -> Response:
     """`version` is vLLM's, as clients of `vllm serve` expect."""
-    return _json({"version": VLLM_VERSION, "specfleet": metadata.version("specfleet")})
-
-
-def _json(content: object, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(content), status, media_type="application/json")
+    return json_response({"version": VLLM_VERSION, "specfleet": metadata.version("specfleet")})
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

@@ -12,8 +12,19 @@ from collections.abc import AsyncGenerator, Callable
 from starlette.types import ASGIApp, Message, Scope
 
 from serve.protocol.errors import Refusal
-from serve.protocol.frames import Admission, Call, Capacity, Frame, Headers, Tokens, decode_call, encode
+from serve.protocol.frames import (
+    Admission,
+    Call,
+    Capacity,
+    Frame,
+    Headers,
+    Tokens,
+    Usage,
+    decode_call,
+    encode,
+)
 from serve.protocol.transcript import ReplayFilter, ReplayMismatch, unpack_transcript
+from serve.protocol.usage import as_told, usage_of
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +66,7 @@ class AsgiRequest:
         self.is_admitted = False
         self.prepared = asyncio.Event()
         """Set when its prompts have been tokenised."""
-        self.is_streaming = self._is_generating = self._has_sent_status = False
+        self.is_streaming = self._has_sent_status = False
         self._refusal: Refusal | None = None
         self._status: int | None = None
         self._headers: Headers = []
@@ -72,6 +83,7 @@ class AsgiRequest:
         for frame in earlier:
             for tokens in frame.tokens:
                 self.earlier_tokens[tokens.prompt].append(tokens)
+        self._usage = usage_of(earlier)
 
     def when_ended(self, callback: Callable[[], None]) -> None:
         self._task.add_done_callback(lambda _: callback())
@@ -81,11 +93,14 @@ class AsgiRequest:
         self.is_admitted = True
         self._written.set()
 
-    def generating(self) -> None:
-        """The engine has made a token."""
-        if not (self._is_generating or self.is_streaming):
-            self._is_generating = self._heartbeat_is_due = True
-            self._written.set()
+    def generating(self) -> Usage:
+        """The engine has made an output. Returns the usage to add it to."""
+        if self._usage is None:
+            self._usage = Usage()
+            if not self.is_streaming:
+                self._heartbeat_is_due = True
+                self._written.set()
+        return self._usage
 
     def fail(self, refusal: Refusal) -> None:
         """End the answer with this status or, if it is too late for that, with an error event."""
@@ -124,7 +139,7 @@ class AsgiRequest:
                     yield self._take_frame()
                 elif self._heartbeat_is_due:
                     self._heartbeat_is_due = False
-                    yield Frame(b"", is_generating=self._is_generating)
+                    yield Frame(b"", usage=self._usage)
             if self._lost:
                 raise EngineLost
             yield self._take_frame()
@@ -142,7 +157,10 @@ class AsgiRequest:
         if self._refusal:
             body = self._refusal.body(self.call.path)
             return Frame(body, [], True, self._refusal.status, [(b"content-type", b"application/json")])
-        frame = Frame(b"".join(self._chunks), self._tokens, self._finished, self._status, self._headers)
+        body, usage = b"".join(self._chunks), self._usage
+        if usage and self._finished and body.startswith(b"{"):
+            usage = as_told(body, usage)
+        frame = Frame(body, self._tokens, self._finished, self._status, self._headers, usage=usage)
         self._chunks, self._tokens, self._status, self._headers = [], [], None, []
         self._has_sent_status = True
         return frame

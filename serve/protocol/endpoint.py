@@ -3,11 +3,14 @@
 import ipaddress
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from configs.schema.keys import Key, digest
 
 API_KEY_VARIABLE = "SPECFLEET_API_KEY"
 VLLM_KEY_VARIABLE = "VLLM_API_KEY"
+USAGE_VARIABLE = "SPECFLEET_USAGE_DIR"
+USAGE_FOLDER = "~/.specfleet/state/usage"  # `ray up` keeps `state` outside its containers.
 GATEWAY_APPLICATION = "gateway"
 GATEWAY_DEPLOYMENT = "Gateway"
 RANDOM_ROUTING = (b"x-specfleet-routing", b"random")
@@ -26,6 +29,14 @@ class Listener:
     allow_anonymous: bool = False
     allowed_origins: tuple[str, ...] = ()
     """The web pages that may call it, as browsers write them in `Origin`. `*` is any."""
+    ledger: str = "cluster"
+    """The name of the file in which each host keeps the fleet's usage."""
+
+    def ledger_path(self, node: str) -> Path:
+        """It has the node's address in its name, since hosts may share a home folder."""
+        return Path(
+            os.environ.get(USAGE_VARIABLE) or USAGE_FOLDER, f"{self.ledger}-{node}.sqlite"
+        ).expanduser()
 
     @property
     def scheme(self) -> str:

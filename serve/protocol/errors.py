@@ -1,5 +1,6 @@
 """Errors in the shape that each route's clients parse."""
 
+from collections.abc import Mapping
 from http import HTTPStatus
 
 import msgspec
@@ -30,9 +31,11 @@ class Stalled(Unreachable):
 class Refusal(Exception):
     """An error that the client gets as an HTTP status with a JSON body."""
 
-    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+    def __init__(
+        self, status: int, message: str, param: str | None = None, headers: Mapping[str, str] | None = None
+    ) -> None:
         super().__init__(message)
-        self.status, self.message, self.param = status, message, param
+        self.status, self.message, self.param, self.headers = status, message, param, dict(headers or {})
 
     def body(self, path: str) -> bytes:
         if _is_anthropic(path):

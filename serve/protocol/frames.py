@@ -31,6 +31,8 @@ class Call(msgspec.Struct, frozen=True, array_like=True):
     """Sequences that the gateway has refused since its last call. The autoscaler counts them as load."""
     tenant: str = ""
     """Identifies the API key. Tenants share no caches."""
+    is_batch: bool = False
+    """Its key has batch priority, and gets only what interactive keys leave."""
 
 
 class Tokens(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -48,6 +50,18 @@ class Tokens(msgspec.Struct, frozen=True, array_like=True, gc=False):
     logprobs: list[list[Logprob]] | None = None
 
 
+class Usage(msgspec.Struct, array_like=True, gc=False):
+    """A request's tokens so far, including those that a lost replica had sent."""
+
+    prompt: int = 0
+    cached: int = 0
+    generated: int = 0
+    accepted: int = 0
+    """The generated tokens that were drafts."""
+    queue_s: float = 0.0
+    """How long it waited for room in this replica's batch."""
+
+
 class Capacity(msgspec.Struct, frozen=True, array_like=True):
     slots: int
     """How many sequences the replica can run and queue in all."""
@@ -63,6 +77,7 @@ class Admission(msgspec.Struct, frozen=True, array_like=True):
     held: int
     """Slots in use, including this request's."""
     capacity: Capacity
+    held_by_batch: int = 0
 
 
 class Frame(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -81,8 +96,8 @@ class Frame(msgspec.Struct, frozen=True, array_like=True, gc=False):
     admission: Admission | None = None
     """In a frame of its own, before the response."""
     lost: Loss | None = None
-    is_generating: bool = False
-    """Tells the gateway that a response which is not streamed has got past prefill."""
+    usage: Usage | None = None
+    """On every frame once the request has got past prefill. If it is not streamed, a heartbeat says so."""
 
 
 encode = msgspec.msgpack.encode

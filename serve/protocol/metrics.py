@@ -1,14 +1,14 @@
 """Prometheus metrics: our own metric families, and the merging of all replicas' metrics into one page."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, SummaryMetricFamily
 from prometheus_client.parser import text_string_to_metric_families
 
-from serve.protocol.reports import GatewayReport, LinkState, PoolReport, SpeculationState, Traffic
+from serve.protocol.reports import GatewayReport, LinkState, PoolReport, SpeculationState, Traffic, UsageRow
 
 _RUNNING, _WAITING, _KV_USE = (
     "vllm:num_requests_running",
@@ -75,6 +75,7 @@ def speculation_families(state: SpeculationState) -> Iterator[Metric]:
         "accepted_length": (state.accepted_length, "Tokens that a request gains in a step, lately."),
         "estimated_gain": (state.estimated_gain, "Recent throughput over that at K=0, once it is known."),
         "predicted_gain": (_predicted_gain(state), "The same, as the cost model predicts it."),
+        "saved_seconds": (state.saved_s, "How much longer the engine would have taken at K=0."),
         "drafter_useless": (state.drafter_useless, "1 while almost no draft is accepted."),
     }
     for name, (value, meaning) in gauges.items():
@@ -125,7 +126,9 @@ def model_families(gauges: Mapping[str, Mapping[str, float | None]]) -> Iterator
 
 def gateway_families(reports: Iterable[GatewayReport]) -> list[Metric]:
     requests = CounterMetricFamily(
-        "specfleet_requests", "Requests that have ended.", labels=["model", "key", "status", "gateway"]
+        "specfleet_requests",
+        "Requests that have ended.",
+        labels=["model", "key", "status", "gateway", "throttled"],
     )
     failovers = CounterMetricFamily(
         "specfleet_failovers", "Requests that lost a replica.", labels=["model", "outcome", "gateway"]
@@ -134,13 +137,28 @@ def gateway_families(reports: Iterable[GatewayReport]) -> list[Metric]:
         "specfleet_gateway_waiting", "Requests that wait for a replica.", labels=["model", "gateway"]
     )
     for report in reports:
-        for (model, key, status), count in report.requests.items():
-            requests.add_metric([model, key, str(status), report.gateway], count)
+        for (model, key, status, is_throttled), count in report.requests.items():
+            requests.add_metric(
+                [model, key, str(status), report.gateway, "true" if is_throttled else ""], count
+            )
         for model, outcomes in report.failovers.items():
             waiting.add_metric([model, report.gateway], report.waiting[model])
             for outcome, count in outcomes.items():
                 failovers.add_metric([model, outcome, report.gateway], count)
     return [requests, failovers, waiting]
+
+
+def usage_families(rows: Sequence[UsageRow]) -> Iterator[Metric]:
+    """`rows` has one for each key and model."""
+    for name, meaning in (
+        ("prompt_tokens", "Tokens in prompts."),
+        ("cached_tokens", "Those that were found in the prefix cache."),
+        ("generated_tokens", "Tokens in answers."),
+    ):
+        family = CounterMetricFamily(f"specfleet_{name}", meaning, labels=["model", "key"])
+        for row in rows:
+            family.add_metric([row.model, row.key], getattr(row, name))
+        yield family
 
 
 def pool_families(

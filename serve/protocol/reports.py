@@ -1,4 +1,4 @@
-"""What `/speculation` says of each model and replica."""
+"""What the fleet reports: of each model and replica, of each key's usage, and of each request."""
 
 from dataclasses import dataclass
 
@@ -62,6 +62,10 @@ class SpeculationState(msgspec.Struct, frozen=True):
     link: LinkState | None = None
     steps_by_launch: dict[str, int] = {}
     """Steps with a `prefill`, and decoding steps in `full` graphs, in `piecewise` ones, or `eager`."""
+    saved_s: float = 0.0
+    """How much longer the engine would have taken at K=0, since it started. Negative if drafts have lost."""
+    acceptance_by_adapter: dict[str, list[float]] = {}
+    """Like `acceptance`, which is the base model's."""
 
 
 class Traffic(msgspec.Struct, frozen=True):
@@ -98,8 +102,8 @@ class Scaling(msgspec.Struct, frozen=True):
 
 class GatewayReport(msgspec.Struct, frozen=True):
     gateway: str
-    requests: dict[tuple[str, str, int], int]
-    """By model, key and status."""
+    requests: dict[tuple[str, str, int, bool], int]
+    """By model, key, status, and whether it was throttled."""
     failovers: dict[str, dict[str, int]]
     """By model and outcome."""
     waiting: dict[str, int]
@@ -119,3 +123,51 @@ class ModelReport(msgspec.Struct, frozen=True):
 
 class FleetReport(msgspec.Struct, frozen=True):
     models: list[ModelReport]
+
+
+class UsageRow(msgspec.Struct, frozen=True):
+    day: str
+    """In UTC, when the requests ended."""
+    key: str
+    model: str
+    requests: int
+    prompt_tokens: int
+    cached_tokens: int
+    """A part of the prompt tokens."""
+    generated_tokens: int
+
+
+class UsageReport(msgspec.Struct, frozen=True):
+    usage: list[UsageRow]
+
+
+class LoggedRequest(msgspec.Struct, frozen=True):
+    """One line of the access log."""
+
+    id: str
+    time: str
+    """When it ended."""
+    route: str
+    model: str
+    key: str
+    status: int
+    """For a stream that ends with an error event, the status of that error."""
+    seconds: float
+    replicas: list[str]
+    """More than one after a failover."""
+    queue_s: float | None = None
+    """Spent waiting, for a replica and then for room in its batch."""
+    first_token_s: float | None = None
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    accepted_tokens: int = 0
+    """The generated tokens that were drafts."""
+
+
+class LogPage(msgspec.Struct, frozen=True):
+    requests: list[LoggedRequest]
+    cursor: str = ""
+    """Pass it as `after` for the requests that have ended since."""
+    skipped: int = 0
+    """Requests that ended since the last cursor, and that were too many to keep for it."""

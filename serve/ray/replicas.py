@@ -35,17 +35,20 @@ class Replicas:
     def available(self) -> bool:
         return bool(self._running())
 
+    async def ask(self, replica: str, method: str, timeout_s: float, *arguments: object) -> Any:
+        try:
+            return await asyncio.wait_for(
+                self._send(replica, method, False, *arguments).get_async(), timeout_s
+            )
+        except (*_FAILURES, TimeoutError) as error:
+            raise Unreachable from error
+
     async def ask_all(
         self, method: str, timeout_s: float = ASK_TIMEOUT_S, node: str = "", arguments: Sequence[object] = ()
     ) -> list[Any]:
         """Call a method on every replica, or a node's, and return the answers that came in time."""
-
-        async def ask(replica: str) -> Any:
-            return await asyncio.wait_for(
-                self._send(replica, method, False, *arguments).get_async(), timeout_s
-            )
-
-        asked = [ask(replica) for replica, its_node in self.nodes.items() if node in ("", its_node)]
+        replicas = [replica for replica, its_node in self.nodes.items() if node in ("", its_node)]
+        asked = [self.ask(replica, method, timeout_s, *arguments) for replica in replicas]
         answers = await asyncio.gather(*asked, return_exceptions=True)
         return [answer for answer in answers if not isinstance(answer, BaseException)]
 

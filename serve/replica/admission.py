@@ -20,11 +20,15 @@ class AdmissionControl:
         self._occupancy = Occupancy()
         self.max_queue: int | None = None
         self.arrivals = 0
-        """Sequences since the start, including those that a gateway refused."""
+        """Interactive sequences since the start, including those that a gateway refused."""
 
     @property
     def held(self) -> int:
         return self._occupancy.slots
+
+    @property
+    def held_by_interactive(self) -> int:
+        return self._occupancy.interactive_slots
 
     @property
     def capacity(self) -> Capacity:
@@ -37,8 +41,8 @@ class AdmissionControl:
         self.arrivals += call.refused
         if admitted:
             self._occupancy.add(call, capacity.slots_for(call))
-            self.arrivals += call.sequences
-        return Admission(admitted, self.held, capacity)
+            self.arrivals += 0 if call.is_batch else call.sequences
+        return Admission(admitted, self.held, capacity, self.held - self.held_by_interactive)
 
     def release(self, call: Call) -> None:
         self._occupancy.remove(call, self.capacity.slots_for(call))

@@ -9,7 +9,6 @@ import time
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
-import msgspec
 import ray
 from prometheus_client import REGISTRY
 from prometheus_client.core import GaugeMetricFamily
@@ -42,6 +41,8 @@ STATE_WAIT_S = 1.0  # The engine answers between steps. During a long step, use 
 LATENCY_READINGS = 12
 LINK_PERIOD_S = 3.0
 EXIT_DELAY_S = 2.0  # Time for the gateways to learn why their requests were lost.
+_GENERATING_PROBE = "/v1/completions", b'{"prompt": [0], "max_tokens": 1, "temperature": 0}'
+_POOLING_PROBE = "/pooling", b'{"input": [0]}'
 
 
 def live_settings(model: Model) -> dict[str, Any]:
@@ -143,8 +144,8 @@ class Target:
             with contextlib.suppress(TimeoutError):
                 alone_s = await asyncio.wait_for(self._engine.alone_per_token_s(), STATE_WAIT_S)
                 self._alone_per_token_s = alone_s or self._alone_per_token_s
-        load = self._load.read(time.monotonic(), admission.arrivals, admission.held, self._alone_per_token_s)
-        return load._asdict()
+        held = admission.held_by_interactive  # Batch keys take what is spare, and ask for no more replicas.
+        return self._load.read(time.monotonic(), admission.arrivals, held, self._alone_per_token_s)._asdict()
 
     async def check_health(self) -> None:
         await self._engine.check_health()
@@ -169,14 +170,14 @@ class Target:
 
     async def _check_generation(self) -> None:
         """Serve sends a replica no request, and an update goes no further, until this has passed."""
-        body = msgspec.json.encode({"prompt": [0], "max_tokens": 1, "temperature": 0})
-        call = Call("POST", "/v1/completions", [(b"content-type", b"application/json")], body)
+        path, body = _GENERATING_PROBE if self._engine.generates else _POOLING_PROBE
+        call = Call("POST", path, [(b"content-type", b"application/json")], body)
         try:
             response = [frame async for frame in AsgiRequest(call).frames(self._engine.app)][-1]
         except EngineLost:
             raise UserError("the engine started, and died on its first request") from None
         if response.status != 200:
-            raise UserError(f"the engine started, but does not generate: {response.body.decode():.300}")
+            raise UserError(f"the engine started, but does not answer: {response.body.decode():.300}")
 
     async def _exit_when_engine_dies(self) -> None:
         """Exiting gets the replica replaced sooner than waiting for three failed health checks."""

@@ -2,13 +2,10 @@
 
 import asyncio
 import io
-import secrets
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
-import msgspec
 import psutil
 
 from cluster.bench.components.hostile import Hostile, hostile_requests
@@ -44,19 +41,6 @@ class Neighbours:
     disturbances: list[Disturbance]
 
 
-@dataclass(frozen=True)
-class TwoKeys:
-    hostile: str
-    neighbour: str
-
-    @classmethod
-    def written_to(cls, file: Path) -> "TwoKeys":
-        keys = cls(secrets.token_hex(), secrets.token_hex())
-        listed = [{"name": name, "key": key} for name, key in vars(keys).items()]
-        file.write_bytes(msgspec.json.encode({"keys": listed}))
-        return keys
-
-
 class Memory:
     def __init__(self, server: ServerProcess) -> None:
         engine = next(each for each in server.processes() if each.name().startswith("VLLM::EngineCor"))
@@ -75,13 +59,9 @@ class Memory:
 
 
 async def measure_neighbours(
-    endpoint: Endpoint, keys: TwoKeys, phase: Phase, repeats: int, server: ServerProcess
+    hostile: Endpoint, neighbour: Endpoint, phase: Phase, repeats: int, server: ServerProcess
 ) -> Neighbours:
     """Each costly request is sent again and again, until `repeats` streams have run beside it."""
-    hostile, neighbour = (
-        replace(endpoint, headers={"authorization": f"Bearer {key}"})
-        for key in (keys.hostile, keys.neighbour)
-    )
     prompt = load_prompts(phase.workload)[0]
     async with session() as http:
 
@@ -89,7 +69,7 @@ async def measure_neighbours(
             return (await ask(http, neighbour, phase, prompt)).total_s
 
         async def beside(request: Hostile, memory: Memory) -> Disturbance:
-            body = request.body(endpoint.model)
+            body = request.body(hostile.model)
             statuses: set[int] = set()
             times: list[float] = []
 

@@ -42,6 +42,7 @@ async def _stream(_scope: Scope, receive: Receive, send: Send) -> None:
     for step in range(first_step, first_step + request["max_tokens"]):
         if (wait_s := step * period_s - time.monotonic()) > 0:
             await asyncio.sleep(wait_s)
+        asgi_request.generating().generated += 1
         asgi_request.record(Tokens(0, 0, [step]))
         await send({"type": "http.response.body", "body": _CHUNK % (step * period_s), "more_body": True})
     await send({"type": "http.response.body"})

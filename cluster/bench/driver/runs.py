@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import json
 import os
+import secrets
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,8 +17,9 @@ from cluster.bench.comparison.suite import Contest, check_contests
 from cluster.bench.components.controller_time import measure_controller
 from cluster.bench.components.gateway import measure_gateway
 from cluster.bench.components.link_time import measure_link
-from cluster.bench.components.neighbours import TwoKeys, measure_neighbours
+from cluster.bench.components.neighbours import measure_neighbours
 from cluster.bench.components.overload import measure_overload
+from cluster.bench.components.priority import measure_priority
 from cluster.bench.components.routing import measure_routing
 from cluster.bench.driver import plots, tables
 from cluster.bench.driver.subject import BenchSubject
@@ -97,14 +100,34 @@ def routing(subject: BenchSubject, phase: Phase, repeats: int, output: Output) -
 
 
 def neighbours(subject: BenchSubject, phase: Phase, repeats: int, output: Output) -> None:
-    model = _with_replicas(subject, 1)
-    with tempfile.TemporaryDirectory() as folder, owning_descendants():
-        keys = TwoKeys.written_to(file := Path(folder, "keys.yaml"))
-        with fleet_server(Fleet(models=[model]), "--keys", str(file)) as server:
-            result = asyncio.run(
-                measure_neighbours(Endpoint(server.url, model.name), keys, phase, repeats, server)
-            )
+    with _two_keys(subject, "interactive") as (hostile, neighbour, server):
+        result = asyncio.run(measure_neighbours(hostile, neighbour, phase, repeats, server))
     output.show("neighbours", result, lambda: tables.show_neighbours(result))
+
+
+def priority(subject: BenchSubject, phase: Phase, repeats: int, output: Output) -> None:
+    with _two_keys(subject, "batch") as (interactive, batch, _):
+        result = asyncio.run(measure_priority(interactive, batch, phase, repeats))
+    output.show("priority", result, lambda: tables.show_priority(result))
+
+
+@contextlib.contextmanager
+def _two_keys(
+    subject: BenchSubject, second_priority: str
+) -> Iterator[tuple[Endpoint, Endpoint, ServerProcess]]:
+    model = _with_replicas(subject, 1)
+    keys = [
+        {"name": name, "key": secrets.token_hex(), "priority": its_priority}
+        for name, its_priority in (("first", "interactive"), ("second", second_priority))
+    ]
+    with tempfile.TemporaryDirectory() as folder, owning_descendants():
+        (file := Path(folder, "keys.yaml")).write_text(json.dumps({"keys": keys}))
+        with fleet_server(Fleet(models=[model]), "--keys", str(file)) as server:
+            first, second = (
+                Endpoint(server.url, model.name, headers={"authorization": f"Bearer {each['key']}"})
+                for each in keys
+            )
+            yield first, second, server
 
 
 def _with_replicas(subject: BenchSubject, count: int) -> Model:

@@ -12,6 +12,7 @@ from cluster.bench.components.gateway import GatewayLoad
 from cluster.bench.components.link_time import LinkTime
 from cluster.bench.components.neighbours import Neighbours
 from cluster.bench.components.overload import Overload
+from cluster.bench.components.priority import Priority
 from cluster.bench.components.routing import Routing
 from cluster.bench.figures import Percentiles
 from cluster.bench.single import Measurement
@@ -61,6 +62,19 @@ def show_overload(result: Overload) -> None:
                 "GiB before, and after each flood",
                 " ".join(f"{each / GIB:.2f}" for each in result.memory_bytes),
             ),
+        ),
+    )
+
+
+def show_priority(result: Priority) -> None:
+    _show(
+        ("a batch key at ten times capacity", ""),
+        (
+            ("interactive first token, to idle", f"{result.first_token_ratio:.2f}"),
+            ("idle first token, ms", f"{result.idle_first_token_s.times(1000):.0f}"),
+            ("throughput, to the peak's", f"{result.throughput_ratio:.2f}"),
+            ("interactive: answered, failed", f"{result.interactive_answered}, {result.interactive_failed}"),
+            ("batch: answered, refused", f"{result.batch_answered}, {result.batch_refused}"),
         ),
     )
 

@@ -8,12 +8,12 @@ rows:
       queries:
         requests: sum(rate(specfleet_requests_total{model=~"$model"}[$__rate_interval])) or vector(0)
     - title: Refused or failed
-      about: The share of requests that got a 429 or a 5xx.
+      about: The share of requests that got a 429 or a 5xx, but not for their key's own limits or priority.
       kind: stat
       unit: percentunit
       queries:
         share: |
-          sum(rate(specfleet_requests_total{model=~"$model", status=~"429|5.."}[$__rate_interval]))
+          sum(rate(specfleet_requests_total{model=~"$model", status=~"429|5..", throttled=""}[$__rate_interval]))
           / (sum(rate(specfleet_requests_total{model=~"$model"}[$__rate_interval])) > 0) or vector(0)
     - title: Nodes that answer
       about: Nodes that Prometheus could read at its last try.
@@ -50,7 +50,7 @@ rows:
       limits:
         "{{model}} target": max by (model) (specfleet_per_token_target_seconds{model=~"$model"})
   - - title: Requests by status
-      about: 429 is a full queue, 503 no replica, 499 a client that left. Requests for no known model count too.
+      about: 429 is a full queue or a key's limit, 503 no replica, 499 a client that left. Requests for no known model count too.
       unit: reqps
       queries:
         "{{status}} {{model}}": |
@@ -67,6 +67,16 @@ rows:
         "{{model}} generated": sum by (model) (rate(vllm:generation_tokens_total{model=~"$model"}[$__rate_interval]))
       right:
         "{{model}} prompt": sum by (model) (rate(vllm:prompt_tokens_total{model=~"$model"}[$__rate_interval]))
+  - - title: Generated tokens by key
+      about: A second, counted as requests end. `specfleet usage` has the totals by day.
+      kind: stack
+      queries:
+        "key {{key}}": sum by (key) (rate(specfleet_generated_tokens_total{model=~"$model"}[$__rate_interval]))
+    - title: Prompt tokens by key
+      about: A second, with those that were found in the prefix cache.
+      kind: stack
+      queries:
+        "key {{key}}": sum by (key) (rate(specfleet_prompt_tokens_total{model=~"$model"}[$__rate_interval]))
   - - title: Requests in hand
       about: A request waits in a gateway for a replica, then in the engine for room in a batch.
       queries:

@@ -8,6 +8,7 @@ from typing import Any
 
 from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason
 
+from serve.engine.api.metering import Meter, discount_queueing
 from serve.engine.grammars.guard import DEAD_END, TOO_SLOW
 from serve.engine.patches.install import patch
 from serve.engine.tenants import RecentTenants
@@ -34,6 +35,13 @@ class Feeder:
         process = processor.process_outputs
 
         def process_and_follow(outputs: list[EngineCoreOutput], *args: Any, **kwargs: Any) -> Any:
+            for output in outputs:
+                if (
+                    output.events
+                    and (sequences := self.in_engine.get(output.request_id))
+                    and sequences.is_batch
+                ):
+                    discount_queueing(output, self.unfinished.get(output.request_id))
             processed = process(outputs, *args, **kwargs)
             for output in outputs:
                 if sequences := self.in_engine.get(output.request_id):
@@ -64,6 +72,8 @@ class Sequences:
         self._waiting: deque[EngineCoreRequest] = deque()
         self._sending: set[asyncio.Task[None]] = set()
         self._awaits_first_token = False
+        self._meter = Meter()
+        self.is_batch = asgi_request.call.is_batch
 
     def expect_prompt(self) -> int:
         """Returns the prompt's index."""
@@ -80,11 +90,12 @@ class Sequences:
             if self._added_prompts < self._prompts:
                 await asyncio.sleep(0)
 
-    async def submit(self, request: EngineCoreRequest) -> None:
+    async def submit(self, request: EngineCoreRequest, is_resumed: bool) -> None:
+        self._meter.expect(request, is_resumed)
         params = request.sampling_params
-        if params.structured_outputs and not self._running:
+        if params and params.structured_outputs and not self._running:
             self._awaits_first_token = True  # A grammar may allow no token, which must get a 400.
-        if params.prompt_logprobs is not None:
+        if params and params.prompt_logprobs is not None:
             self._count_logprobs(len(request.prompt_token_ids or ()) * (params.prompt_logprobs + 1))
         if not self._waiting and self._has_room():
             self._mark_running(request)
@@ -99,7 +110,7 @@ class Sequences:
         if self._awaits_first_token:
             self._awaits_first_token = False
             self._admit_if_ready()
-        self._asgi_request.generating()
+        self._meter.count(output, self._asgi_request.generating())
         if output.new_logprobs is not None and not self._asgi_request.is_streaming:
             self._count_logprobs(output.new_logprobs.logprobs.size)
         if output.request_id not in self._feeder.unfinished:

@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 import contextvars
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
-from vllm.outputs import RequestOutput
+from vllm.outputs import PoolingRequestOutput, RequestOutput
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -16,7 +16,7 @@ from serve.engine.api.sampler_limits import allow_options_with_drafts, check_sam
 from serve.engine.grammars.sandbox import GrammarSandbox
 from serve.engine.patches.install import patch
 from serve.engine.patches.request_errors import refusal_for
-from serve.engine.tenants import salted
+from serve.engine.tenants import with_tenant
 from serve.protocol.asgi import AsgiRequest, current_request
 from serve.protocol.frames import Tokens
 
@@ -34,7 +34,8 @@ class FleetLLM(AsyncLLM):
 
         def process_and_check(*args: Any, **kwargs: Any) -> EngineCoreRequest:
             request = process(*args, **kwargs)
-            check_sampling(request.sampling_params, self.vllm_config)
+            if request.sampling_params:
+                check_sampling(request.sampling_params, self.vllm_config)
             return request
 
         patch(self.input_processor, "process_inputs", process_and_check)
@@ -70,13 +71,26 @@ class FleetLLM(AsyncLLM):
         prompt = self._feeder.sequences_of(asgi_request).expect_prompt()
         return self._recorded(asgi_request, prompt, super().generate(*args, **kwargs))
 
+    def encode(self, *args: Any, **kwargs: Any) -> AsyncGenerator[PoolingRequestOutput, None]:
+        """What `generate` is to a model that generates, this is to one that embeds or scores."""
+        self._feeder.sequences_of(current_request.get()).expect_prompt()
+        return self._pooled(super().encode(*args, **kwargs))
+
+    async def _pooled(
+        self, outputs: AsyncGenerator[PoolingRequestOutput, None]
+    ) -> AsyncGenerator[PoolingRequestOutput, None]:
+        with self._failing_over(current_request.get()):
+            async with contextlib.aclosing(outputs):
+                async for output in outputs:
+                    yield output
+
     async def _recorded(
         self, asgi_request: AsgiRequest, prompt: int, outputs: AsyncGenerator[RequestOutput, None]
     ) -> AsyncGenerator[RequestOutput, None]:
         record = asgi_request.earlier_tokens.get(prompt)
         _replay.set(replay := Replay(record) if record else None)
         first = not replay
-        try:
+        with self._failing_over(asgi_request):
             async with contextlib.aclosing(outputs):
                 async for output in outputs:
                     if replay:
@@ -87,6 +101,11 @@ class FleetLLM(AsyncLLM):
                         _record(asgi_request, prompt, output, first)
                     first = False
                     yield output
+
+    @contextlib.contextmanager
+    def _failing_over(self, asgi_request: AsgiRequest) -> Iterator[None]:
+        try:
+            yield
         except Exception:
             if self.errored:
                 asgi_request.lose()
@@ -95,7 +114,9 @@ class FleetLLM(AsyncLLM):
     async def _submit(self, request: EngineCoreRequest) -> None:
         replay = _replay.get()
         if continued := replay.continued(request, self.output_processor) if replay else request:
-            await self._feeder.sequences_of(current_request.get()).submit(salted(continued))
+            await self._feeder.sequences_of(current_request.get()).submit(
+                with_tenant(continued), is_resumed=bool(replay)
+            )
 
 
 def _record(asgi_request: AsgiRequest, prompt: int, output: RequestOutput, first: bool) -> None:

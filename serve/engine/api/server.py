@@ -87,6 +87,11 @@ class Engine:
         return self._llm.batch
 
     @property
+    def generates(self) -> bool:
+        """False for an embedding, reranking or classifying model."""
+        return bool(self._llm.model_config.runner_type == "generate")
+
+    @property
     def is_dead(self) -> bool:
         return bool(self._llm.errored)
 

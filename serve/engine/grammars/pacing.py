@@ -31,9 +31,13 @@ class GrammarPacer:
         for request in sorted(slow, key=lambda each: each.num_output_tokens):
             if left_s > 0:
                 left_s -= _cost_s(request)
-            else:  # vLLM increments `current_step` before it compares, so 2 skips one step.
-                later = max(request.next_decode_eligible_step, scheduler.current_step + 2)
-                request.next_decode_eligible_step = later
+            else:
+                skip_next_step(scheduler, request)
+
+
+def skip_next_step(scheduler: Scheduler, request: Any) -> None:
+    """vLLM increments `current_step` before it compares, so 2 skips one step."""
+    request.next_decode_eligible_step = max(request.next_decode_eligible_step, scheduler.current_step + 2)
 
 
 def _cost_s(request: Any) -> float:

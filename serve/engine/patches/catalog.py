@@ -106,6 +106,13 @@ PATCHES = [
         "begin.",
     ),
     Patch(
+        file="api/metering.py",
+        names=["arrival_time"],
+        upstream=["vllm.v1.metrics.stats:IterationStats.update_from_output"],
+        reason="A batch key's requests are meant to wait, which must not look like a slow replica to the "
+        "scaling policy and the alerts. So vLLM's latency metrics count them from when they start.",
+    ),
+    Patch(
         file="api/replay.py",
         names=["queue", "is_prefilling"],
         upstream=["vllm.v1.engine.output_processor:RequestState.make_request_output"],
@@ -196,6 +203,16 @@ PATCHES = [
         "planner then asks for less.",
     ),
     Patch(
+        file="scheduling/fair_share.py",
+        names=["waiting", "_preempt_request"],
+        upstream=[
+            "vllm.v1.core.sched.request_queue:FCFSRequestQueue",
+            "vllm.v1.core.sched.scheduler:Scheduler.schedule",
+            "vllm.v1.core.sched.scheduler:Scheduler._preempt_request",
+        ],
+        reason="vLLM's queues know no tenants, and it preempts only for a request that is already running.",
+    ),
+    Patch(
         file="scheduling/scheduler.py",
         names=["_free_request"],
         upstream=["vllm.v1.core.sched.scheduler:Scheduler._free_request"],
@@ -216,7 +233,7 @@ PATCHES = [
         names=["_handle_blocked_waiting_request"],
         upstream=["vllm.v1.core.sched.scheduler:Scheduler._handle_blocked_waiting_request"],
         reason="A resumed request's grammar must be advanced over its earlier tokens as soon as it has "
-        "compiled.",
+        "compiled. It is also where a waiting request can be passed over, as a batch key's may have to be.",
     ),
     Patch(
         file="resuming.py",

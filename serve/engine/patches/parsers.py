@@ -18,7 +18,7 @@ def patch_parsers(state: Any, tokenizer: Any) -> None:
     for handler, attribute in _PARSER_ATTRIBUTES.items():
         if (
             tokenizer is not None
-            and (server := getattr(state, handler))
+            and (server := getattr(state, handler, None))
             and (parser := getattr(server, attribute))
         ):
             patch(server, attribute, token_by_token(parser, tokenizer))

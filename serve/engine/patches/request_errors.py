@@ -14,6 +14,7 @@ from typing import Any
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 from vllm.exceptions import VLLMError
 
@@ -34,8 +35,9 @@ _AMBIGUOUS_ERRORS = (ValueError, TypeError, OverflowError, LookupError, Attribut
 def patch_error_handlers(app: Starlette) -> None:
     for kind in (Refusal, *_AMBIGUOUS_ERRORS):
         app.add_exception_handler(kind, _respond)
+    app.router.default = _unknown_route
     patch(app, "middleware_stack", None)  # vLLM has built it already, with the old handlers.
-    if messages := app.state.anthropic_serving_messages:  # Its routes catch everything themselves.
+    if messages := getattr(app.state, "anthropic_serving_messages", None):  # Its routes catch everything.
         patch(messages, "create_messages", _failing_request(messages.create_messages))
         patch(messages, "count_tokens", _failing_request(messages.count_tokens))
     for handler in logging.getLogger("vllm").handlers:
@@ -81,6 +83,10 @@ def _without_users_text(record: logging.LogRecord) -> bool:
         place = "".join(traceback.format_tb(error.__traceback__))
         record.msg, record.args, record.exc_info = "%s at\n%s", (type(error).__name__, place), None
     return True
+
+
+async def _unknown_route(scope: Scope, _receive: Receive, _send: Send) -> None:
+    raise Refusal(404, f"this model does not serve {scope['path']}", "model")
 
 
 async def _respond(request: Request, error: Exception) -> Response:

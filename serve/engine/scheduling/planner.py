@@ -29,6 +29,7 @@ from serve.engine.sources.base import (
     may_speculate,
 )
 from serve.engine.sources.choice import sources_for
+from serve.engine.tenants import is_batch
 from serve.protocol.reports import SpeculationState
 
 
@@ -147,6 +148,8 @@ class Planner:
             self._step_began, self._follows_a_step = None, False
 
     def admit(self, request: Request) -> None:
+        if request.lora_request:
+            self.controller.assign(request.request_id, request.lora_request.lora_name)
         for source in self._sources:
             source.admit(request)
 
@@ -221,11 +224,18 @@ class Planner:
             waiting=waiting,
             context_tokens=sum(each.span.end for each in batch),
             prefill_tokens=prefill_tokens,
-            requests=tuple(each.id for each in decoding if may_speculate(each.request, self._allowed)),
+            requests=self._to_draft_for(decoding),
             # A prefill is cut short when the step is full, so that is why the others wait.
             joining=prefilling + min(waiting, room) if prefilling else 0,
             equal_drafts=self._allowed.equal_drafts,
         )
+
+    def _to_draft_for(self, decoding: Sequence[Scheduled]) -> tuple[str, ...]:
+        """Batch keys get drafts only while no other decodes, unless unequal drafts would miss a graph."""
+        allowed = self._allowed
+        if not (allowed.graphs or allowed.equal_drafts):
+            decoding = [each for each in decoding if not is_batch(each.request)] or decoding
+        return tuple(each.id for each in decoding if may_speculate(each.request, allowed))
 
 
 def _after_cuts(scheduled: list[int], accepted: list[int], cut: int) -> list[int]:

@@ -20,6 +20,7 @@ from serve.engine.grammars.guard import GrammarGuard
 from serve.engine.grammars.pacing import GrammarPacer
 from serve.engine.scheduling.engine_core import connect_engine_core
 from serve.engine.scheduling.equal_drafts import EqualDrafts
+from serve.engine.scheduling.fair_share import FairShare
 from serve.engine.scheduling.planner import Planner
 from serve.engine.sources.base import SourceContext
 from serve.protocol.liveness import SchedulerStatus
@@ -33,6 +34,7 @@ class FleetScheduler(Scheduler):
         """None for a model without speculation."""
         self._equal_drafts: EqualDrafts | None = None
         self._grammars = GrammarPacer(guard)
+        self._fair_share = FairShare(self)
         self._scheduled_tokens = 0
 
     def start_speculating(self, executor: Any, limits: AttentionLimits, graphs: Graphs) -> None:
@@ -53,17 +55,20 @@ class FleetScheduler(Scheduler):
 
     def add_request(self, request: Request) -> None:
         resuming.restore_output(request)
+        self._fair_share.add(request)
         if self.planner:
             self.planner.admit(request)
         super().add_request(request)
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        self._fair_share.before_scheduling()
         self._grammars.pace(self)
         if self.planner:
             self.planner.before_scheduling()
         if self._equal_drafts:
             self._equal_drafts.choose_length()
         scheduled = super().schedule(*args, **kwargs)
+        self._fair_share.after_scheduling(scheduled)
         self._scheduled_tokens += scheduled.total_num_scheduled_tokens
         if self.planner and scheduled.num_scheduled_tokens:
             self.planner.after_scheduling(scheduled)
@@ -81,6 +86,7 @@ class FleetScheduler(Scheduler):
         return SchedulerStatus(self._scheduled_tokens, self.has_unfinished_requests())
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
+        self._fair_share.forget(request)
         if self.planner:
             self.planner.forget(request.request_id)
         return super()._free_request(request, *args, **kwargs)
@@ -92,7 +98,7 @@ class FleetScheduler(Scheduler):
 
     def _handle_blocked_waiting_request(self, request: Request) -> bool:
         awaited_grammar = request.status == RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
-        if not super()._handle_blocked_waiting_request(request):
+        if not (self._fair_share.may_start(request) and super()._handle_blocked_waiting_request(request)):
             return False
         return resuming.restore_grammar(self, request) if awaited_grammar else True
 

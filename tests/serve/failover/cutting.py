@@ -9,7 +9,6 @@ import contextlib
 import itertools
 import os
 import sys
-from collections import Counter
 
 from cluster.bench.servers import started
 from configs.models.resolution import resolved
@@ -18,7 +17,6 @@ from configs.schema.keys import Key, digest
 from serve.engine.options import engine_environment, engine_options
 from serve.gateway.auth import Keyring
 from serve.gateway.dispatch import Dispatcher
-from serve.gateway.routes import Routes
 from serve.gateway.server import Server, listen
 from serve.protocol.endpoint import Listener
 from serve.protocol.errors import Unreachable
@@ -26,8 +24,10 @@ from serve.protocol.frames import decode_call, decode_frame
 from serve.protocol.transcript import unpack_transcript
 from serve.replica.admission import AdmissionControl, admit_and_run
 from tests.endpoint import endpoint_of
+from tests.serve.gateway.stand_ins import routes_of
 
 KEYS = [Key(name, digest(name.encode())) for name in ("ours", "neighbours")]
+KEYS.append(Key("nightly", digest(b"nightly"), priority="batch"))
 
 
 @contextlib.contextmanager
@@ -42,7 +42,7 @@ def cutting(model):
 
 
 class OneEngine:
-    available = True
+    available, tracer = True, None
 
     def __init__(self, model, engine):
         self.model, self._engine, self._admission = model, engine, AdmissionControl(engine.batch)
@@ -78,7 +78,7 @@ async def main(model, port):
     engine = await Engine.start(engine_options(model))
     await engine.steer(model.speculation.k, model.speculation.looks_up)
     listener = Listener("127.0.0.1", port)
-    app = Routes({model.name: OneEngine(model, engine)}).app(Keyring(KEYS), Counter())
+    app = routes_of({model.name: OneEngine(model, engine)}).app(Keyring(KEYS))
     await Server(app, listener).serve([listen(listener)])
 
 

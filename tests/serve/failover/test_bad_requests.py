@@ -1,13 +1,14 @@
 """Malformed and extreme requests, against the real gateway and a real engine."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from serve.gateway.routes import MODEL_ROUTES
+from serve.gateway.request_fields import MODEL_ROUTES
 
 pytestmark = pytest.mark.engine
 
@@ -34,9 +35,19 @@ ROUTES = {
         {"model": "chat", "messages": MESSAGES},
         "messages system tools tool_choice",
     ),
+    "/v1/chat/completions/batch": (
+        {"messages": [MESSAGES, MESSAGES], "max_tokens": 2},
+        "messages n temperature stop max_tokens response_format",
+    ),
+    "/generative_scoring": (
+        {"query": "hi", "items": ["a"], "label_token_ids": [5, 6]},
+        "query items label_token_ids apply_softmax",
+    ),
+    "/invocations": ({"prompt": "hi", "max_tokens": 2}, "prompt messages input query documents"),
     "/tokenize": ({"prompt": "hi"}, "prompt messages add_special_tokens"),
     "/detokenize": ({"tokens": [1]}, "tokens"),
 }
+NEED_A_SPECIAL_MODEL = ("/cohere/v2/chat", "/v1/systemone")
 EXTREMES = [0, -1, 2, 257, 2**31, 2**63, 10**30, -(2**63), 1e-30, 1e308, 0.5, "", "\0", "\ud800", "("]
 KEYS = [
     "role",
@@ -62,7 +73,9 @@ CHECKS = list(HealthCheck)
 
 
 def test_every_route_is_tried():
-    assert set(ROUTES) == set(MODEL_ROUTES)
+    """`tests/serve/company` tries the routes of models that embed or score."""
+    pooling = {path for path in MODEL_ROUTES if re.search("embed|pooling|classify|score|rerank", path)}
+    assert set(ROUTES) == set(MODEL_ROUTES) - pooling - set(NEED_A_SPECIAL_MODEL)
 
 
 def drawn(strategy, count):

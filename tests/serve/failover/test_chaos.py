@@ -11,16 +11,18 @@ import sys
 from pathlib import Path
 
 import httpx
+import numpy as np
 import psutil
 import pytest
 
 from cluster.bench.traffic import session
-from serve.gateway.routes import MODEL_ROUTES
+from serve.gateway.request_fields import MODEL_ROUTES
 from serve.pool.process import PROCESS_NAME
 from tests.cluster.monitoring.live import assert_panels_and_rules, watching
 from tests.endpoint import eventually, serving
 from tests.parity import k_held
-from tests.serve.failover.traffic import CANARY, COMPLETIONS, amid, essence, long_streams, steady
+from tests.serve.failover.collector import collector
+from tests.serve.failover.traffic import CANARY, COMPLETIONS, TOLD, amid, essence, long_streams, steady
 
 pytestmark = [pytest.mark.engine, pytest.mark.timeout(1800)]
 
@@ -47,11 +49,20 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def model(chatty):
+def traces():
+    with collector() as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def model(chatty, traces):
+    tracing = {"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf", "OTEL_BSP_SCHEDULE_DELAY": "1000"}
+    engine = {"max_num_seqs": BATCH, "num_gpu_blocks_override": 40, "otlp_traces_endpoint": traces.url}
+    brittle = {"PYTHONPATH": str(Path(__file__).with_name("brittle"))}
     pool = {"engine": {"kv_cache_memory_bytes": "16M", "block_size": 32}}
     return chatty | {
-        "engine": chatty["engine"] | {"max_num_seqs": BATCH, "num_gpu_blocks_override": 40},
-        "env": chatty["env"] | {"HF_TOKEN": TOKEN, "PYTHONPATH": str(Path(__file__).with_name("brittle"))},
+        "engine": chatty["engine"] | engine,
+        "env": chatty["env"] | {"HF_TOKEN": TOKEN} | brittle | tracing,
         "speculation": chatty["speculation"] | {"placement": "separate", "pool": pool},
         "autoscale": {"version": 1, "min_replicas": 2, "max_replicas": 2},
         "max_queue": QUEUE,
@@ -94,6 +105,14 @@ def failovers(fleet):
     return {sample.labels["outcome"]: sample.value for sample in counts}
 
 
+def usage(fleet):
+    rows = fleet.http.get("/usage").json()["usage"]
+    return np.sum(
+        [[0, 0, 0], *([row[f] for f in ("requests", "prompt_tokens", "generated_tokens")] for row in rows)],
+        axis=0,
+    )
+
+
 def deploy(fleet, folder, model):
     (folder / "fleet.yaml").write_text(json.dumps({"models": [model]}))
     port = fleet.server.url.rpartition(":")[2]
@@ -130,7 +149,9 @@ def test_a_key_is_rotated_without_a_restart_and_counted_by_name(fleet, folder):
     write_keys(folder / "keys.yaml", {"new" if name == "app" else name: may for name, may in KEYS.items()})
     eventually(lambda: status("new") == 200, 60)
     assert status("app") == 401
-    counted = [sample for sample in fleet.samples() if sample.labels.get("key") == "new"]
+    counted = [
+        each for each in fleet.samples() if each.labels.get("key") == "new" and "status" in each.labels
+    ]
     assert [(sample.labels["status"], sample.value) for sample in counted] == [("200", 1)]
 
 
@@ -164,8 +185,8 @@ def test_a_flood_is_answered_or_told_when_to_return_and_costs_no_replica(fleet):
     assert replicas(fleet).keys() == before
 
 
-def test_no_request_fails_while_things_are_killed_and_an_update_rolls(fleet, folder, model):
-    streams = long_streams(4)
+def test_no_request_fails_while_things_are_killed_and_an_update_rolls(fleet, folder, model, traces):
+    streams, used, told = long_streams(4), usage(fleet), len(TOLD)
     with amid(fleet, streams) as undisturbed:
         first = replicas(fleet).keys()
     with steady(fleet, at_least=300):
@@ -182,6 +203,14 @@ def test_no_request_fails_while_things_are_killed_and_an_update_rolls(fleet, fol
         assert not second & replicas(fleet).keys()
     assert failovers(fleet) == moved, "the update should have let every request finish where it was"
     assert moved["failed"] == 0
+    assert (usage(fleet) - used).tolist() == [len(TOLD[told:]), *np.sum(TOLD[told:], axis=0)]
+    moved_request = [
+        ("POST /v1/completions", ""),
+        *[("replica", "POST /v1/completions")] * 2,
+        ("llm_request", "replica"),
+    ]
+    assert sorted(moved_request) in traces.shapes()
+    assert CANARY not in str(traces.spans)
 
 
 @pytest.mark.long

@@ -11,6 +11,8 @@ from tests.parity import text
 CANARY = "canaryprompt"
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 LONG = {"max_tokens": 200, "ignore_eos": True}
+TOLD = []
+"""The prompt and completion tokens in each answer that `essence` has read."""
 
 
 def mixed_requests():
@@ -43,11 +45,12 @@ def essence(endpoint, request, on_tokens=lambda: None):
     assert len({chunk["id"] for chunk in chunks}) == 1
     choices = [choice for chunk in chunks for choice in chunk["choices"]]
     parts = [choice.get("delta") or choice.get("message") or choice for choice in choices]
+    TOLD.append(usage := [chunks[-1]["usage"][key] for key in ("prompt_tokens", "completion_tokens")])
     return (
         [token for choice in choices for token in choice.get("token_ids") or ()],
         "".join(part.get(key) or "" for part in parts for key in ("reasoning", "content", "text")),
         choices[-1]["finish_reason"],
-        [chunks[-1]["usage"][key] for key in ("prompt_tokens", "completion_tokens")],
+        usage,
     )
 
 

@@ -6,7 +6,6 @@ import json
 import ssl
 import subprocess
 import time
-from collections import Counter
 from unittest import mock
 
 import pytest
@@ -17,9 +16,9 @@ from cluster.common.listening import certificate
 from configs.schema.fleet import Model
 from serve.gateway import limits, relay, server
 from serve.gateway.auth import Keyring
-from serve.gateway.routes import Routes
 from serve.protocol.endpoint import Listener
 from serve.protocol.frames import Frame
+from tests.serve.gateway.stand_ins import routes_of
 
 POST = (
     b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-type: application/json\r\ncontent-length: 2\r\n\r\n"
@@ -27,7 +26,7 @@ POST = (
 
 
 class Endless:
-    available, model = True, Model(name="a", model="a/b")
+    available, tracer, model = True, None, Model(name="a", model="a/b")
 
     def __init__(self):
         self.released = asyncio.Event()
@@ -46,7 +45,7 @@ class Endless:
 async def connected(*pair, trust=None, target=None):
     listener, target = Listener("127.0.0.1", 0, 1, *pair), target or Endless()
     http, opened = (
-        server.Server(Routes({"a": target}).app(Keyring(), Counter()), listener),
+        server.Server(routes_of({"a": target}).app(Keyring()), listener),
         server.listen(listener),
     )
     serving = asyncio.create_task(http.serve([opened]))

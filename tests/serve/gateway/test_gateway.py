@@ -1,7 +1,6 @@
 """The gateway's own decisions, with a stand-in for the replicas."""
 
 import json
-from collections import Counter
 
 import pytest
 from starlette.testclient import TestClient
@@ -12,14 +11,15 @@ from serve.engine.options import VLLM_VERSION
 from serve.gateway import limits
 from serve.gateway.auth import Keyring
 from serve.gateway.limits import MAX_BODY_BYTES
-from serve.gateway.routes import MODEL_ROUTES, Routes
+from serve.gateway.request_fields import MODEL_ROUTES
 from serve.protocol.endpoint import keys_from_env
 from serve.protocol.errors import Refusal
 from serve.protocol.frames import Frame
+from tests.serve.gateway.stand_ins import routes_of
 
 
 class Echo:
-    available = True
+    available, tracer = True, None
 
     def __init__(self, name, aliases=()):
         self.model = Model(name=name, aliases=list(aliases), model="a/b", speculation={"method": "ngram"})
@@ -30,7 +30,7 @@ class Echo:
         if call.path == "/v1/models":
             yield Frame(b'{"data": [{"object": "model"}]}', status=200, last=True)
             return
-        yield Frame(self.model.name.encode(), status=200)
+        yield Frame(self.model.name.encode(), status=200, headers=[(b"content-type", b"text/event-stream")])
         if b"die" in call.body:
             raise Refusal(503, "gone")
         yield Frame(b" " + b" ".join(name for name, _ in call.headers), last=True)
@@ -39,7 +39,7 @@ class Echo:
 def client(*targets, key=None, models=None, origins=()):
     by_name = {each.model.name: each for each in targets or [Echo("a"), Echo("b")]}
     keys = [Key("default", digest(secret.encode()), models=models) for secret in (key or "").split()]
-    app = Routes(by_name).app(Keyring(keys), Counter(), allowed_origins=origins)
+    app = routes_of(by_name).app(Keyring(keys), allowed_origins=origins)
     return TestClient(app, headers={"content-type": "application/json"})
 
 

@@ -1,6 +1,7 @@
 """The `/metrics` routes: the whole fleet's metrics, one node's, and service discovery of the nodes."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Mapping
 
@@ -11,8 +12,17 @@ from starlette.routing import Route
 
 from configs.schema.policy import Policy
 from serve.gateway.model_handle import ModelHandle
+from serve.gateway.teams.accounts import Accounts
 from serve.protocol.endpoint import Listener
-from serve.protocol.metrics import exposition, gateway_families, joined, model_families, pool_families
+from serve.protocol.errors import Refusal
+from serve.protocol.metrics import (
+    exposition,
+    gateway_families,
+    joined,
+    model_families,
+    pool_families,
+    usage_families,
+)
 from serve.ray.replicas import Replicas
 from serve.state import live_state
 
@@ -21,9 +31,15 @@ _ONE_REPLICA = Policy.model_validate({"version": 1, "min_replicas": 1, "max_repl
 
 class PrometheusRoutes:
     def __init__(
-        self, models: Mapping[str, ModelHandle], gateways: Replicas, node: str, listener: Listener
+        self,
+        models: Mapping[str, ModelHandle],
+        gateways: Replicas,
+        accounts: Accounts,
+        node: str,
+        listener: Listener,
     ) -> None:
         self._models, self._gateways, self._node, self._listener = models, gateways, node, listener
+        self._accounts = accounts
 
     def routes(self) -> list[Route]:
         return [
@@ -66,6 +82,8 @@ class PrometheusRoutes:
             *pool_families(pooled, {name: models[name].pool_size() for name in pooled} if node else None),
             *gateway_families(gateways),
         ]
+        with contextlib.suppress(Refusal):  # A ledger that cannot be read must not hide the other metrics.
+            own += usage_families(await self._accounts.totals(this_host_only=bool(node)))
         # Parsing takes tens of ms for each replica, so it runs off the event loop.
         page = await asyncio.to_thread(lambda: exposition([*own, *joined(pages)]))
         return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)

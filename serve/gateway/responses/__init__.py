@@ -1,0 +1,1 @@
+"""The stateful part of the Responses API. Gateways keep it, so that any replica can answer a follow-up."""

@@ -1,0 +1,1 @@
+"""What each key may use, and what it has used."""

@@ -51,26 +51,38 @@ def build_tiny(root):
     return root
 
 
-def build_adapter(root, seed, strength):
-    """A LoRA adapter for the tiny target. The stronger it is, the less the drafter knows of it."""
+def build_adapter(root, target, seed, strength):
+    """A LoRA adapter for a tiny Llama. The stronger it is, the less the drafter knows of it."""
     import torch
     from safetensors.torch import save_file
 
     torch.manual_seed(seed)
     rank, weights = 8, {}
-    for layer in range(2):
-        for module, (outputs, inputs) in {
-            "self_attn.q_proj": (128, 128),
-            "mlp.down_proj": (128, 256),
+    shape = json.loads((target / "config.json").read_text())
+    outputs = shape["hidden_size"]
+    for layer in range(shape["num_hidden_layers"]):
+        for module, inputs in {
+            "self_attn.o_proj": outputs,
+            "mlp.down_proj": shape["intermediate_size"],
         }.items():
             name = f"base_model.model.model.layers.{layer}.{module}"
             weights[f"{name}.lora_A.weight"] = 0.1 * torch.randn(rank, inputs)
             weights[f"{name}.lora_B.weight"] = strength * torch.randn(outputs, rank)
-    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": ["q_proj", "down_proj"]}
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": ["o_proj", "down_proj"]}
     root.mkdir()
     save_file(weights, root / "adapter_model.safetensors")
     (root / "adapter_config.json").write_text(json.dumps(config))
     return root
+
+
+def adapters_for(target):
+    """vLLM's options for two adapters. A drafter still suits the `mild` one, and not the `wild` one."""
+    strengths = enumerate({"mild": 0.002, "wild": 0.3}.items())
+    modules = [
+        f"{name}={build_adapter(target.with_name(name), target, seed, strength)}"
+        for seed, (name, strength) in strengths
+    ]
+    return {"enable_lora": True, "max_loras": 2, "lora_modules": modules}
 
 
 def build_random_drafter(root):

@@ -19,6 +19,7 @@ _SIZES = (
     "block_size",
 )
 _DEEPEST_HEAD = 8
+_POOLING = re.compile(r"berta?model|for(sequence|token)classification|forreward")
 _NAMES_THAT_OVERRULE = ("eagle-", "eagle3", "dflash", "dspark")
 
 
@@ -40,7 +41,10 @@ def target(setup: Setup) -> Iterator[Finding]:
         yield Finding(
             TARGET, f"this is a drafter for {made_for}; name it as `drafter`, and {its_target} as `model`"
         )
-    if setup.method and setup.method.in_target and (reason := why_no_mtp(config)):
+    pools = setup.engine.text("runner") == "pooling" or setup.engine.text("convert") in ("embed", "classify")
+    if setup.model.speculation and (pools or _POOLING.search(config.label)):
+        yield Finding(SPECULATION, "this model embeds or scores, so it has nothing to draft; delete this")
+    elif setup.method and setup.method.in_target and (reason := why_no_mtp(config)):
         yield Finding(METHOD, reason)
 
 

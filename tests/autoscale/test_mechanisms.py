@@ -106,3 +106,23 @@ def test_a_lasting_slowdown_is_not_taken_for_stalls() -> None:
     for seconds in [0.02] * 500 + [0.05] * 20:
         cost.record(work, seconds * rng.lognormvariate(0, 0.05))
     assert cost.predict([work])[0][0] == pytest.approx(0.05, rel=0.1)
+
+
+def test_an_adapter_that_the_drafter_does_not_suit_costs_the_others_no_drafts() -> None:
+    controller, drafts = Controller(), {"base": [], "tuned": []}
+    for batch in range(40):
+        names = (f"base {batch}", *(f"tuned {batch} {number}" for number in range(3)))
+        for name in names[1:]:
+            controller.assign(name, "tuned")
+        for _ in range(8):
+            plan = controller.plan(load := Load(4, 0, 400, 0, names))
+            seconds = 0.01 + 0.0005 * plan.k + 0.0005 * sum(plan.lengths)
+            controller.observe(Step(load, plan.k, plan.lengths, (plan.lengths[0], 0, 0, 0), seconds, names))
+            drafts["base"].append(plan.lengths[0])
+            drafts["tuned"].append(plan.lengths[1])
+        for name in names:
+            controller.forget(name)
+    explanation = controller.explain()
+    assert explanation.acceptance[0] > 0.9 > 0.1 > explanation.acceptance_by_adapter["tuned"][0]
+    assert not explanation.drafter_useless
+    assert mean(drafts["base"][-100:]) > 1.5 > 0.5 > mean(drafts["tuned"][-100:])

@@ -134,3 +134,15 @@ def test_looking_at_a_checkpoint_downloads_no_weights_and_pins_no_commit(publish
         "generation_config.json",
     }
     assert not (tmp_path / "host").exists()
+
+
+def test_an_embedding_model_is_whole_only_with_its_pooling_and_projection(tmp_path):
+    kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Dense": "Dense", "3_Normalize": "Normalize"}
+    modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in kinds.items()]
+    (fill(tmp_path, LAYERS, LAYERS) / "modules.json").write_text(json.dumps(modules))
+    missing = Checkpoint(str(tmp_path)).missing_files()
+    assert missing == ["1_Pooling/config.json", "2_Dense/config.json", "2_Dense/model.safetensors"]
+    for file in missing:
+        (tmp_path / file).parent.mkdir(exist_ok=True)
+        (tmp_path / file).touch()
+    assert Checkpoint(str(tmp_path)).is_whole_folder()

@@ -56,3 +56,21 @@ def test_an_empty_list_of_models_is_not_taken_for_all(tmp_path, models):
     (file := tmp_path / "keys.yaml").write_text(f"keys:\n- name: a\n  key: b\n  models: {models}\n")
     with pytest.raises(UserError, match="a has no `models`"):
         load_keys(file)
+
+
+@pytest.mark.parametrize("tokens", ["100000", "100,000", "100_000", "'100000'"])
+def test_limits_and_priority_read_as_typed_and_survive_the_trip_to_a_cluster(tmp_path, tokens):
+    fields = f"  tokens-per-minute: {tokens}\n  max_concurrent: 2\n  priority: Batch\n"
+    (file := tmp_path / "keys.yaml").write_text(f"keys:\n- name: a\n  key: b\n{fields}")
+    (key,) = load_keys(file)
+    file.write_bytes(keys_file([key]).data)
+    assert (key.limits, key.priority, load_keys(file)) == ((2, 0, 100_000), "batch", [key])
+
+
+@pytest.mark.parametrize(
+    "line", ["max_concurrent: 0", "requests_per_minute: -1", "tokens_per_minute: 1,5", "priority: low"]
+)
+def test_a_limit_that_could_be_misread_is_refused_by_name(tmp_path, line):
+    (file := tmp_path / "keys.yaml").write_text(f"keys:\n- name: a\n  key: b\n  {line}\n")
+    with pytest.raises(UserError, match=line.partition(":")[0]):
+        load_keys(file)

@@ -1,5 +1,6 @@
-"""Fixes for two layers that give wrong results on CPUs."""
+"""Fixes for layers that give wrong results on CPUs."""
 
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 from vllm import _custom_ops as ops
+from vllm.lora.ops.torch_ops import lora_ops
+from vllm.lora.punica_wrapper import punica_cpu
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 
 from serve.engine.patches.install import patch
@@ -24,6 +27,25 @@ def normalise_by_layer(head: Any, keys: torch.Tensor) -> torch.Tensor:
     for out, layer_keys, weight in zip(normalised, keys, head._k_norm_weights, strict=True):
         ops.rms_norm(out, layer_keys, weight, head._rms_norm_eps)
     return normalised
+
+
+def patch_adapters() -> None:
+    """A token with no adapter has the slot -1, which a CPU takes for the last adapter's."""
+    for module in (lora_ops, punica_cpu):
+        patch(module, "bgmv_expand", partial(only_with_adapters, module.bgmv_expand))
+        patch(module, "bgmv_expand_slice", partial(only_with_adapters, module.bgmv_expand_slice))
+
+
+def only_with_adapters(
+    expand: Callable[..., None],
+    inputs: torch.Tensor,
+    weights: torch.Tensor,
+    outputs: torch.Tensor,
+    slots: torch.Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    expand(inputs.masked_fill((slots < 0)[:, None], 0), weights, outputs, slots, *args, **kwargs)
 
 
 def patch_linear_attention() -> None:

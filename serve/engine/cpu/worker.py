@@ -13,6 +13,8 @@ from serve.engine.workers.worker import FleetWorker
 class CpuWorker(FleetWorker, CPUWorker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         self._spinning = Spinning()
+        if self.lora_config:
+            layers.patch_adapters()
         if not self.model_config.enforce_eager:  # The compiler cannot trace what follows.
             super().load_model(*args, **kwargs)
             return

@@ -473,6 +473,15 @@ PATCHES = [
         reason="DFlash and DSpark normalise every layer's context keys with layer 0's weights.",
     ),
     Patch(
+        file="cpu/layers.py",
+        names=["bgmv_expand", "bgmv_expand_slice"],
+        upstream=[
+            "vllm.lora.ops.torch_ops.lora_ops:bgmv_expand",
+            "vllm.lora.ops.torch_ops.lora_ops:bgmv_expand_slice",
+        ],
+        reason="In a batch with LoRA adapters, the base model's requests are answered with one of them.",
+    ),
+    Patch(
         file="cpu/matmul.py",
         names=["dispatch_cpu_unquantized_gemm"],
         upstream=["vllm.model_executor.layers.utils:dispatch_cpu_unquantized_gemm"],

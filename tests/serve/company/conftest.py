@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.endpoint import ONE_THREAD, serving
-from tests.models import EMBEDDER, RERANKER, build_adapter
+from tests.models import EMBEDDER, RERANKER, adapters_for
 from tests.parity import ENGINE
 from tests.serve.failover.checkpoint import build_chatty
 
@@ -18,16 +18,11 @@ KEYS = [
 
 @pytest.fixture(scope="package")
 def tuned(tiny, tmp_path_factory):
-    """The drafter still suits the `mild` adapter, and not the `wild` one."""
     root = build_chatty(tiny, tmp_path_factory.mktemp("tuned"))
-    strengths = {"mild": 0.002, "wild": 0.3}
-    modules = [
-        f"{name}={build_adapter(root / name, seed, strengths[name])}" for seed, name in enumerate(strengths)
-    ]
     return {
         "name": "chat",
         "model": str(root / "target"),
-        "engine": ENGINE | {"enable_lora": True, "max_loras": 2, "lora_modules": modules},
+        "engine": ENGINE | adapters_for(root / "target"),
         "env": ONE_THREAD,
         "speculation": {"drafter": str(root / "drafter"), "k": 3, "max_k": 3},
     }

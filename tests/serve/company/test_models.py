@@ -1,15 +1,17 @@
 """Adapters, embeddings and reranking give what plain vLLM gives."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import openai
 import pytest
 
 from serve.gateway.request_fields import MODEL_ROUTES
-from tests.endpoint import plain_vllm, serving
-from tests.models import EMBEDDER, RERANKER, folder
-from tests.parity import outcome, text
+from tests.endpoint import ONE_THREAD, plain_vllm, serving
+from tests.heads import build_heads, speculation
+from tests.models import EMBEDDER, RERANKER, adapters_for, folder
+from tests.parity import ENGINE, outcome, text
 from tests.v2_on_cpu.environment import V2_ENV
 
 pytestmark = pytest.mark.engine
@@ -24,20 +26,21 @@ def client(fleet):
 
 
 def in_one_batch(endpoint, names=NAMES, prompts=3, max_tokens=40):
-    asked = [(name, text(seed, 20)) for seed in range(prompts) for name in names]
+    asked = [(name, text(seed, 20)) for name in names for seed in range(prompts)]
     options = {"max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
     with ThreadPoolExecutor(len(asked)) as pool:
         return list(pool.map(lambda each: outcome(endpoint.named(each[0]), prompt=each[1], **options), asked))
 
 
 def plain_adapters(tuned, **options):
+    """One name at a time, since on a CPU plain vLLM gives the base an adapter that shares its batch."""
     with plain_vllm(tuned["model"], **tuned["engine"]) as plain:
-        return in_one_batch(plain, ("plain", *NAMES[1:]), **options)
+        return [each for name in ("plain", *NAMES[1:]) for each in in_one_batch(plain, [name], **options)]
 
 
-def test_adapters_in_one_batch_answer_as_at_k_0_and_their_acceptance_is_learned_apart(fleet, client):
+def test_adapters_in_one_batch_answer_as_alone_at_k_0_and_their_acceptance_is_learned_apart(fleet, client):
     fleet.set_k(0)
-    undrafted = in_one_batch(fleet)
+    undrafted = [each for name in NAMES for each in in_one_batch(fleet, [name])]
     fleet.set_k(3)
     assert in_one_batch(fleet) == undrafted
     assert len({str(each) for each in undrafted}) > 2 * len(undrafted) // 3
@@ -116,10 +119,17 @@ def test_a_route_that_a_model_lacks_is_named(client):
 
 
 @pytest.mark.long
-def test_adapters_on_v2_with_asynchronous_scheduling_are_plain_vllms(tuned):
-    on_v2 = tuned | {"engine": tuned["engine"] | {"async_scheduling": True}, "env": tuned["env"] | V2_ENV}
-    with serving(on_v2) as fleet:
-        answers = in_one_batch(fleet, prompts=1, max_tokens=16)
+def test_adapters_on_v2_with_a_head_and_asynchronous_scheduling_are_plain_vllms(tiny, tmp_path):
+    model = speculation(build_heads(tmp_path, tiny / "target"), "eagle3")
+    model["speculation"] |= {"k": 3, "max_k": 3}
+    model |= {
+        "name": "chat",
+        "engine": ENGINE | adapters_for(Path(model["model"])),
+        "env": ONE_THREAD | V2_ENV,
+    }
+    with serving(model) as fleet:
+        answers = in_one_batch(fleet, prompts=1, max_tokens=24)
         assert fleet.replica()["runner"] == "V2, asynchronous"
         assert sum(fleet.speculation()["accepted_tokens"])
-    assert answers == plain_adapters(tuned, prompts=1, max_tokens=16)
+    assert answers == plain_adapters(model, prompts=1, max_tokens=24)
+    assert answers[0] != answers[2]

@@ -14,6 +14,7 @@ from tests.endpoint import eventually
 
 pytestmark = pytest.mark.engine
 
+HELLO = [{"role": "user", "content": "once upon"}]
 SHORT = {"model": "chat", "temperature": 0, "max_output_tokens": 8}
 
 
@@ -32,7 +33,7 @@ def specfleet(fleet, *words):
 
 def test_a_limit_holds_across_gateways_and_usage_is_what_the_client_was_told(fleet):
     client, told = client_of(fleet, "-metered"), []
-    told.append(client.completions.create(model="mild", prompt="once upon", max_tokens=9, n=2).usage)
+    told.append(client.chat.completions.create(model="mild", messages=HELLO, max_tokens=9, n=2).usage)
     told.append(client.embeddings.create(model="embed", input=["one", "two words"]).usage)
     for _ in range(6):
         with pytest.raises(openai.RateLimitError) as refusal:
@@ -85,7 +86,9 @@ def test_a_background_response_ends_by_itself_or_is_cancelled(fleet):
 
 def test_logs_finds_a_request_by_its_answers_id_and_says_where_its_time_went(fleet):
     fleet.set_k(3)
-    answer = client_of(fleet).completions.create(model="chat", prompt="once", max_tokens=30, temperature=0)
+    answer = client_of(fleet).chat.completions.create(
+        model="chat", messages=HELLO, max_tokens=30, temperature=0
+    )
     line = json.loads(eventually(lambda: specfleet(fleet, "logs", answer.id, "--json").stdout))
     assert (line["key"], line["replicas"]) == ("app", [fleet.replica()["replica"]])
     assert 0 < line["accepted_tokens"] < line["generated_tokens"] == answer.usage.completion_tokens

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from vllm.lora.ops.torch_ops import bgmv_expand
 from vllm.model_executor.layers.mamba.ops.cpu.gdn_attention import _spec_forward
 from vllm.model_executor.models.qwen3_dflash import DFlashQwen3Model
 
@@ -22,6 +23,14 @@ def test_context_keys_get_their_own_layers_norm():
     assert not torch.allclose(head._normalize_context_k(keys), expected, atol=0.1)
     layers.patch_context_keys(head)
     torch.testing.assert_close(head._normalize_context_k(keys), expected)
+
+
+def test_a_token_without_an_adapter_gets_none():
+    weights, slots = torch.tensor([2.0, 3.0]).view(2, 1, 1), torch.tensor([0, -1, 1])
+    theirs, ours = torch.zeros(2, 3, 1)
+    bgmv_expand(torch.ones(3, 1), weights, theirs, slots)
+    layers.only_with_adapters(bgmv_expand, torch.ones(3, 1), weights, ours, slots)
+    assert (theirs.flatten().tolist(), ours.flatten().tolist()) == ([2, 3, 3], [2, 0, 3])
 
 
 def linear_attention(verify, steps):

@@ -37,6 +37,9 @@ def adapters(setup: Setup) -> Iterator[Finding]:
     paths = list(filter(None, setup.model.adapters.values()))
     if paths and setup.engine.get("enable_lora") is not True:
         yield Finding(ADAPTERS, "vLLM loads adapters only with `enable_lora: true`; add that")
+    if paths and setup.drafter_engine.get("enable_adaptive_verification"):
+        fix = "set `enable_adaptive_verification: false` under `speculation.engine`"
+        yield Finding(ADAPTERS, f"vLLM cannot trim drafts in a batch with adapters; {fix}")
     for path in paths:
         try:
             folder = Path(path).expanduser().absolute()

@@ -25,6 +25,13 @@ def check_sampling(params: Any, config: Any) -> None:
         raise VLLMValidationError(
             "`seed`, plus one for each further choice, must fit 64 bits", parameter="seed"
         )
+    if (
+        params.prompt_logprobs is not None
+        and config.lora_config
+        and config.device_config.device_type == "cpu"
+    ):
+        message = "on a CPU, a model with adapters cannot give a prompt's log probabilities"
+        raise VLLMValidationError(message, parameter="prompt_logprobs")
     if config.use_v2_model_runner:
         _check_v2s_buffers(params)
 

@@ -317,6 +317,12 @@ PATCHES = [
     ),
     Patch(
         file="workers/runner_v2.py",
+        names=["make_lora_inputs"],
+        upstream=["vllm.v1.worker.gpu.lora_utils:LoraState.make_lora_inputs"],
+        reason="With drafts, an adapter's output layer is applied to other requests' logits.",
+    ),
+    Patch(
+        file="workers/runner_v2.py",
         names=["num_speculative_steps"],
         upstream=["vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator:StandaloneARSpeculator.propose"],
         reason="A draft model makes every pass that it was configured for, whatever K is.",

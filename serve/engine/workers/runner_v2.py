@@ -1,6 +1,7 @@
 """The adapter of vLLM's V2 model runner."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -28,6 +29,8 @@ class V2Adapter(RunnerAdapter):
             use_targets_samples()
         if runner.rejection_sampler:  # Only the last stage of a pipeline samples.
             TokenIdLogprobs(runner.rejection_sampler)
+        self._verified: Mapping[str, list[int]] = {}
+        self._stock_adapters = patch(runner.lora_state, "make_lora_inputs", self._adapters_by_row)
         if _can_reduce_locally(runner.speculator):
             patch(runner.speculator, "use_local_argmax_reduction", True)
 
@@ -37,12 +40,17 @@ class V2Adapter(RunnerAdapter):
     @torch.inference_mode()
     def begin_step(self, step: Any) -> None:
         super().begin_step(step)
-        instructions = self._instructions
+        instructions, self._verified = self._instructions, step.scheduled_spec_decode_tokens
         if instructions and instructions.host_drafts:
-            drafts = step.scheduled_spec_decode_tokens
-            self._take_drafts({request: drafts[request] for request in instructions.host_drafts})
+            self._take_drafts({request: self._verified[request] for request in instructions.host_drafts})
         if instructions and instructions.lookups:
             self._copy_lookups(instructions.lookups)
+
+    def _adapters_by_row(self, requests: list[str], *args: Any) -> tuple[Any, ...]:
+        """vLLM lists one LoRA adapter for each request's logits, and each draft token adds a row of them."""
+        by_request, *others = self._stock_adapters(requests, *args)
+        rows = (1 + len(self._verified.get(request, ())) for request in requests)
+        return tuple(chain.from_iterable(map(repeat, by_request, rows))), *others
 
     def _copy_lookups(self, lookups: Sequence[Lookup]) -> None:
         """Copy each draft from the request's own text. A draft longer than its distance repeats itself."""

@@ -99,6 +99,7 @@ def test_no_route_fails_on_a_model_that_it_does_not_suit(fleet, name):
         {"input": "a " * 9000},
         {"input": [-1]},
         {"prompt": "hi", "max_tokens": 1},
+        {"prompt": ["once", "upon a"], "max_tokens": 1, "prompt_logprobs": 1},
         {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 1},
         {"query": "hi", "documents": ["a", "b"]},
         {"query": "hi", "documents": []},

@@ -15,6 +15,7 @@ from cluster.commands.dashboards import dashboards
 from cluster.commands.deploy import deploy
 from cluster.commands.evaluate import evaluate
 from cluster.commands.k import k
+from cluster.commands.learn import learn
 from cluster.commands.logs import logs
 from cluster.commands.serve import serve
 from cluster.commands.status import status
@@ -41,6 +42,7 @@ app.add_typer(files.app)
 app.add_typer(scaling_commands.app)
 app.command()(train)
 app.command()(evaluate)
+app.command()(learn)
 app.command()(bench)
 app.command()(verify)
 app.command()(dashboards)

@@ -6,6 +6,7 @@ forecasts each K from those, chooses one, and may probe another. `plan` hands ou
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -18,7 +19,16 @@ from autoscale.speculation.gain import GainMeter
 from autoscale.speculation.graphs import Graphs
 from autoscale.speculation.history import MAX_PENDING_STEPS, DraftHistory
 from autoscale.speculation.marginal import MarginalCosts
-from autoscale.speculation.messages import DrafterTraits, Explanation, Knowledge, Load, Plan, Reason, Step
+from autoscale.speculation.messages import (
+    NO_LOOKUP,
+    DrafterTraits,
+    Explanation,
+    Knowledge,
+    Load,
+    Plan,
+    Reason,
+    Step,
+)
 from autoscale.speculation.probing import HORIZON_STEPS, Prober
 from autoscale.speculation.work import Timing, Work
 
@@ -29,7 +39,6 @@ REQUESTS_PER_SAMPLE = 64  # At a steady K a large batch repeats itself, so a sam
 STEADY_STEPS, MOST_SKIPPED = 5, 4
 
 _IDLE = Plan(0, (), Reason.IDLE)
-_NO_LOOKUP = cutoffs.LookupCutoffs()
 
 
 class Controller:
@@ -65,7 +74,7 @@ class Controller:
         self._steps_to_review = 0
         self._best = Option(0)
         self._probe: list[Option] = []  # One entry for each step that is left of it.
-        self._lookup = _NO_LOOKUP
+        self._lookup = NO_LOOKUP
         self._costs: MarginalCosts | None = None
         self._wait_s = 0.0
         self._keeps_equal = False
@@ -197,22 +206,20 @@ class Controller:
         self._prober.tick(option.k)
 
         lengths = self._forecast.lengths(option, load)
-        lookup = self._lookup if load.matches and self._pinned is None else _NO_LOOKUP
+        lookup = self._lookup if self._pinned is None else NO_LOOKUP
         if self._keeps_equal and option.k != self._best.k:
-            lookup = _NO_LOOKUP  # Its lengths are another K's.
-        if option.k and any(lookup.beats_drafter) and not self._acceptance.undecided:
-            lengths = lookup.left_to_drafter(lengths, load.matches)
+            lookup = NO_LOOKUP  # Its lengths are another K's.
         k = option.k if option.k in lengths else max(lengths)
         is_equal = self._keeps_equal and not option.trimmed
 
         # A pinned K and a probe are never cut, so that they show what that K does.
         if reason is not Reason.BEST or not option.k:
-            return Plan(k, lengths, reason, lookup.lengths, None, self._wait_s, is_equal)
-        if not k:
-            return Plan(0, lengths, Reason.LOOKUP, lookup.lengths)
-        if self._costs:  # The costs end each draft, so raise K to the maximum. Trimmed requests stay so.
+            return Plan(k, lengths, reason, lookup, None, self._wait_s, is_equal)
+        if (
+            k and self._costs
+        ):  # The costs end each draft, so raise K to the maximum. Trimmed requests stay so.
             k, lengths = self._max_k, tuple(bytes(lengths).replace(bytes([k]), bytes([self._max_k])))
-        return Plan(k, lengths, reason, lookup.lengths, self._costs, self._wait_s, self._keeps_equal)
+        return Plan(k, lengths, reason, lookup, self._costs, self._wait_s, self._keeps_equal)
 
     def _review(self, load: Load) -> Forecast:
         """Forecast every option, choose the best, and decide whether to probe another first."""
@@ -253,10 +260,12 @@ class Controller:
     def _set_cutoffs(self, forecast: Forecast) -> None:
         best, cost, traits = self._best, self._cost, self._traits
         self._keeps_equal = cutoffs.keeps_equal(forecast, best, cost)
-        if forecast.load.matches and self._max_k:
-            self._lookup = cutoffs.lookup_cutoffs(
+        if forecast.load.longest_lookup and self._max_k:
+            self._lookup = cutoffs.lookup_prices(
                 forecast, best, self._max_k, cost, self._keeps_equal, traits.scores_tokens
             )
+            if self._acceptance.undecided:  # The drafter must get its chance to be judged.
+                self._lookup = replace(self._lookup, threshold=math.inf, reading=0.0)
         self._costs = None
         if traits.scores_tokens and not self._keeps_equal:
             self._costs = cutoffs.marginal_costs(

@@ -1,10 +1,10 @@
 """Applies the rule of `marginal.py` to each kind of drafter, at the load of one forecast."""
 
-from dataclasses import dataclass
-from itertools import compress
+import math
 
 import numpy as np
 
+from autoscale.lookup.offers import LookupPrices
 from autoscale.speculation.cost import StepCost
 from autoscale.speculation.forecast import Forecast, Option
 from autoscale.speculation.graphs import Launch
@@ -57,44 +57,21 @@ def longest_wait_s(forecast: Forecast, option: Option, is_pinned: bool, cost: St
     return min(max(saved_s, plain_s / 2), LONGEST_WAIT_S)
 
 
-@dataclass(frozen=True)
-class LookupCutoffs:
-    """By the length of a request's match: how much of its repeat to verify, and if that beats the drafter."""
-
-    lengths: tuple[int, ...] = ()
-    beats_drafter: tuple[bool, ...] = ()
-
-    def left_to_drafter(self, lengths: tuple[int, ...], matches: tuple[int, ...]) -> tuple[int, ...]:
-        """The drafter's lengths, with 0 where a repeat is better. It visits only the requests that repeat."""
-        left = list(lengths)
-        for row in compress(range(len(left)), matches):
-            if self.beats_drafter[matches[row]]:
-                left[row] = 0
-        return tuple(left)
-
-
-def lookup_cutoffs(
+def lookup_prices(
     forecast: Forecast, best: Option, max_k: int, cost: StepCost, is_equal: bool, scores_tokens: bool
-) -> LookupCutoffs:
-    """A draft is worth the tokens it should gain, less those that the engine could have made in its time."""
-    load, chances = forecast.load, np.array(forecast.load.repeat_chances)
-    requests = load.expected
-    repeating = max(1, np.count_nonzero(load.matches))
-    lengths = np.arange(max_k + 1)
-    seconds, _ = cost.predict(
-        [Work(requests, 0, n, n * repeating, load.context_tokens) for n in lengths.tolist()]
-    )
-    rate = forecast.rate(best)
-
-    # A match grows as its repeat goes on.
-    ahead = np.minimum(np.add.outer(np.arange(len(chances)), lengths[:-1]), len(chances) - 1)
-    gained = np.pad(chances[ahead].cumprod(axis=1).cumsum(axis=1), ((0, 0), (1, 0)))
-    if is_equal and best.k and requests > 1:  # A repeat takes over the drafter's length, so it costs no more.
+) -> LookupPrices:
+    """For drafts that are copied. They need no pass of the drafter's."""
+    load, rate = forecast.load, forecast.rate(best)
+    requests, copying = load.expected, max(1, load.lookups)
+    if is_equal and best.k and requests > 1:  # A copy takes over the drafter's length, so it costs no more.
         drafters = rate * forecast.seconds.item(forecast.options.index(best)) / requests - 1
-        return LookupCutoffs((best.k,) * len(chances), tuple((gained[:, best.k] > drafters).tolist()))
-    worth = gained - rate * np.maximum(seconds - seconds[0], 0) / repeating
-    drafters_worth = max((rate * seconds[0] - requests) / (load.draftable + load.joining), 0.0)
-    drafters_worth *= SCORED_MARGIN if scores_tokens else 1
-    return LookupCutoffs(
-        tuple(worth.argmax(axis=1).tolist()), tuple((worth.max(axis=1) > drafters_worth).tolist())
+        return LookupPrices((0.0, *[math.inf] * (best.k - 1), 0.0), drafters, drafters)
+    lengths = range(load.longest_lookup + 1)
+    works = [Work(requests, 0, min(n, max_k), n * copying, load.context_tokens) for n in lengths]
+    seconds, _ = cost.predict(works)
+    costs = rate * np.maximum(seconds - seconds[0], 0) / copying
+    drafters = max((rate * seconds.item(0) - requests) / (load.draftable + load.joining), 0.0)
+    reading = rate * cost.catch_up_s(works[0], load.backlog_tokens) / max(load.backlog_tokens, 1)
+    return LookupPrices(
+        tuple(costs.tolist()), drafters, drafters * (SCORED_MARGIN if scores_tokens else 1), reading
     )

@@ -5,7 +5,10 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from operator import mul
 
+from autoscale.lookup.offers import LookupPrices
 from autoscale.speculation.marginal import MarginalCosts
+
+NO_LOOKUP = LookupPrices()
 
 
 @dataclass(frozen=True)
@@ -36,10 +39,10 @@ class Load:
     """The decoding requests that may get drafts. None means all of them, unnamed."""
     backlog_tokens: int = 0
     """Tokens that a sleeping drafter must catch up on before it can draft for them."""
-    matches: tuple[int, ...] = ()
-    """For each of `requests`, how many of its last tokens repeat earlier text. Empty without lookup."""
-    repeat_chances: tuple[float, ...] = ()
-    """The chance that a repeat continues for one more token, by the length of its match."""
+    longest_lookup: int = 0
+    """The longest draft that may be copied from other text. 0 if none may."""
+    lookups: int = 0
+    """About how many requests have text to copy."""
     reads_per_token: float = 0.0
     """Prompt tokens that the drafter must read for each generated token, and can skip at K=0."""
     joining: int = 0
@@ -73,7 +76,7 @@ class Step:
     seconds: float
     requests: tuple[str, ...] | None = None
     looked_up: frozenset[str] = frozenset()
-    """The requests whose drafts came from a repeat."""
+    """The requests whose drafts were copied, wholly or in part."""
     caught_up_tokens: int = 0
     """Prompt tokens and missed tokens that a drafter which can sleep read within `seconds`."""
     trials: Mapping[str, Sequence[tuple[float, bool]]] = field(default_factory=dict)
@@ -94,8 +97,6 @@ class Reason(StrEnum):
     BEST = "best"
     PROBE = "probe"
     PINNED = "pinned"
-    LOOKUP = "lookup"
-    """K is 0 for one step, because every request's repeat beats the drafter."""
     IDLE = "idle"
 
 
@@ -106,8 +107,8 @@ class Plan:
     k: int
     lengths: tuple[int, ...]
     reason: Reason
-    lookup_lengths: tuple[int, ...] = ()
-    """For a request that gets nothing from the drafter: how much of its repeat to verify, by its match."""
+    lookup_prices: LookupPrices = NO_LOOKUP
+    """How much of a copied draft to verify, and when it should take the drafter's place."""
     costs: MarginalCosts | None = None
     """If set, `lengths` are upper limits, and each draft ends where a token costs more than it gains."""
     wait_s: float = 0.0

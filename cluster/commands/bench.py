@@ -20,7 +20,7 @@ def bench(
     model: ModelName = None,
     workload: Annotated[
         list[str] | None,
-        typer.Option(help="chat (the default), maths, code, code-edit, multi-turn, or a JSONL or CSV file."),
+        typer.Option(help="chat (the default), maths, code, code-edit, multi-turn, agent, or a file."),
     ] = None,
     concurrency: Annotated[
         str | None, typer.Option(help="Streams at once, such as 1,8,32. By default 1.")
@@ -75,6 +75,16 @@ def bench(
         bool,
         typer.Option("--priority", help="Time an interactive key while a batch key floods the fleet file."),
     ] = False,
+    earlier: Annotated[
+        list[str] | None,
+        typer.Option(help="Serve this workload first, and time the gain of `memory` and `learn`."),
+    ] = None,
+    prediction: Annotated[
+        bool, typer.Option("--prediction", help="Time answers with right and wrong predictions.")
+    ] = False,
+    memory: Annotated[
+        bool, typer.Option("--memory", help="Measure the memory's own time, without a model.")
+    ] = False,
 ) -> None:
     """Measure throughput and latency, alone or beside plain vLLM."""
     from cluster.bench.driver import runs
@@ -82,14 +92,9 @@ def bench(
     from cluster.bench.figures import LatencyTarget
 
     output = runs.Output(as_json, plot)
-    if gateway:
-        runs.gateway(repeats, output)
-        return
-    if controller:
-        runs.controller(repeats, output)
-        return
-    if link:
-        runs.link(repeats, output)
+    parts = {runs.gateway: gateway, runs.controller: controller, runs.link: link, runs.memory: memory}
+    if part := next((run for run, is_chosen in parts.items() if is_chosen), None):
+        part(repeats, output)
         return
     sizes = {"requests": requests, "max_tokens": max_tokens, "temperature": temperature}
     subject = BenchSubject(target, model, k, not no_lookup)
@@ -99,12 +104,18 @@ def bench(
         runs.neighbours: neighbours,
         runs.priority: priority,
     }
-    if chosen := [run for run, is_chosen in solos.items() if is_chosen]:
-        if len(chosen) > 1 or suite or trace or rate or compare or against or plot:
-            raise UserError(
-                "--overload, --routing, --neighbours and --priority each run alone: "
-                "no suite, trace, rate, rival or plot"
-            )
+    chosen = [run for run, is_chosen in solos.items() if is_chosen]
+    modes = len(chosen) + bool(earlier) + prediction
+    if modes > 1 or (modes and (suite or trace or rate or compare or against or plot)):
+        raise UserError(
+            "--overload, --routing, --neighbours, --priority, --earlier and --prediction each run alone: "
+            "no suite, trace, rate, rival or plot"
+        )
+    if earlier or prediction:
+        work = [each.phases[0] for each in scenarios_for(workload or [], concurrency, None, None, sizes)]
+        runs.reuse(subject, earlier or [], work, repeats, output)
+        return
+    if chosen:
         phases = scenarios_for(workload or [], concurrency or "8", None, None, sizes)
         if len(phases) > 1:
             raise UserError("give one workload and one concurrency")

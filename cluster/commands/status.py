@@ -15,6 +15,7 @@ from cluster.common.console import out, print_json
 from configs.errors import UserError
 from serve.protocol.reports import (
     FleetReport,
+    LearningState,
     LinkState,
     ModelReport,
     PoolReport,
@@ -92,12 +93,19 @@ def _replica(replica: ReplicaReport) -> Table:
         ),
         *(_speculation(replica.speculation) if replica.speculation else ()),
         *(_link(replica.speculation.link) if replica.speculation else ()),
+        *(_learning(replica.learning) if replica.learning else ()),
         *(("warning", warning) for warning in replica.warnings),
     ]
     table = Table.grid(padding=(0, 2))
     for label, value in rows:
         table.add_row(Text(f"  {label}", "dim"), Text(value, "yellow" if label == "warning" else ""))
     return table
+
+
+def _learning(state: LearningState) -> list[tuple[str, str]]:
+    drafter = f"round {state.round}, {100 * state.gain:+.1f} points" if state.round else "not tuned yet"
+    running = [f"round {each.number}: {each.note}" for each in state.rounds if each.outcome == "running"]
+    return [("learning", "; ".join([drafter, f"{state.samples:,} requests kept", *running]))]
 
 
 def _speculation(state: SpeculationState) -> list[tuple[str, str]]:
@@ -113,9 +121,10 @@ def _speculation(state: SpeculationState) -> list[tuple[str, str]]:
         ("accepted length", f"{state.accepted_length:.2f} tokens a step" if state.accepted_length else "-"),
         ("accepted/drafted", "  ".join(f"{hits}/{drafts}" for hits, drafts in positions if drafts) or "-"),
         (
-            "prompt lookup",
+            "copied drafts",
             f"{state.lookup_accepted_tokens}/{state.lookup_tokens}" if state.lookup_tokens else "-",
         ),
+        *([] if state.remembered_tokens is None else [("memory", f"{state.remembered_tokens:,} tokens")]),
         *(
             (f"adapter {name}", f"{chances[0]:.0%} of first draft tokens accepted")
             for name, chances in state.acceptance_by_adapter.items()

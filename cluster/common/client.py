@@ -34,6 +34,9 @@ class FleetClient:
             FleetReport, "PUT", "/speculation", msgspec.json.encode({"model": model, "k": k})
         )
 
+    def learn(self, model: str, action: str) -> None:
+        self._call("POST", "/speculation/learning", msgspec.json.encode({"model": model, "action": action}))
+
     def usage(self, since: date | None, until: date | None) -> UsageReport:
         return self._decoded(UsageReport, "GET", f"/usage?since={since or ''}&until={until or ''}")
 

@@ -54,6 +54,9 @@ class Deployed:
     def placed(self) -> list[Replica]:
         return [each for each in self.replicas if each.node_id and each.state != "STOPPING"]
 
+    def awaits_gpus(self) -> bool:
+        return bool(self.need.gpus) and any(not each.node_id for each in self.replicas)
+
     def run_target(self) -> Any:
         """What Serve must be given to bring back this version, with its options."""
         return deployments.running_target(self.name, self.deployment)

@@ -56,6 +56,8 @@ class Launch:
     model_cache: str | None = None
     folders: Sequence[str] = ()
     """Checkpoints and adapters that are on the hosts already."""
+    writable_folders: Sequence[str] = ()
+    """Where models learn."""
     allow_public_addresses: bool = False
 
 
@@ -110,6 +112,7 @@ def _docker(launch: Launch) -> dict[str, Any]:
     cache = _quoted(launch.model_cache or "~/.cache/huggingface")
     volumes = [f"-v {cache}:/root/.cache/huggingface"]
     volumes += [f"-v {shlex.quote(f'{folder}:{folder}:ro')}" for folder in launch.folders]
+    volumes += [f"-v {shlex.quote(f'{folder}:{folder}')}" for folder in launch.writable_folders]
     steps = [f"mkdir -p {HOME}/state {HOME}/cache {cache}"]  # Docker would make them root's.
     steps.append(f"chmod 700 {HOME} {container_files(launch.name)}")
     if not launch.image:

@@ -134,6 +134,9 @@ def _launch(request: Request, listed: HostList, fleet: Fleet, sent: list[str]) -
         options=[*request.options, *naming_files],
         model_cache=request.model_cache,
         folders=_folders(fleet),
+        writable_folders=sorted(
+            {m.speculation.learn.dir for m in fleet.models if m.speculation and m.speculation.learn}
+        ),
         allow_public_addresses=request.allow_public_addresses,
     )
 

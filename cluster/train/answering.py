@@ -6,7 +6,16 @@ from collections.abc import Callable
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from cluster.train.run import Answers, Folder, Sample, StageProgress, TrainingPlan, replacing, write
+from cluster.train.run import (
+    Answers,
+    Folder,
+    Sample,
+    StageProgress,
+    TrainingPlan,
+    read_texts,
+    replacing,
+    write,
+)
 from configs.errors import UserError
 from configs.models.checkpoints import Checkpoint, fetched
 from configs.schema.fleet import Model
@@ -25,14 +34,20 @@ def answer(plan: TrainingPlan, folder: Folder, report: Callable[[StageProgress],
     layers = sorted({*recipe.taps, Checkpoint(model.model).model_config().layers})
     recorder = Recorder((_CPU_DEFAULTS if model.on_cpu else {}) | recording_options(model, layers))
     try:
-        with folder.prompts.open("rb") as lines:
-            prompts = [_tokenized(recorder, json.loads(line)["messages"]) for line in lines]
         longest = min(recorder.context, recipe.batch_tokens)
-        questions = [
-            RecordingRequest(number, tokens, min(recipe.max_tokens, longest - len(tokens)))
-            for number, tokens in enumerate(prompts)
-            if len(tokens) + SHORTEST_ANSWER <= longest
-        ]
+        if plan.held_out:  # The answers are there already, so the target only reads them.
+            texts = read_texts(folder)
+            prompt_tokens = [text.prompt_tokens for text in texts]
+            questions = [RecordingRequest(n, text.tokens[: longest - 1], 1) for n, text in enumerate(texts)]
+        else:
+            with folder.prompts.open("rb") as lines:
+                prompts = [_tokenized(recorder, json.loads(line)["messages"]) for line in lines]
+            prompt_tokens = list(map(len, prompts))
+            questions = [
+                RecordingRequest(number, tokens, min(recipe.max_tokens, longest - len(tokens)))
+                for number, tokens in enumerate(prompts)
+                if len(tokens) + SHORTEST_ANSWER <= longest
+            ]
         if not questions:
             raise UserError(
                 f"no prompt leaves room for an answer within {longest} tokens; "
@@ -51,8 +66,10 @@ def answer(plan: TrainingPlan, folder: Folder, report: Callable[[StageProgress],
             report(StageProgress("Answering", done, len(questions)))
     finally:
         recorder.shutdown()
-    samples = [Sample(each.number, len(each.tokens), _length(folder, each.number)) for each in questions]
-    write(folder.answers, Answers(samples, len(prompts) - len(questions)))
+    samples = [
+        Sample(each.number, prompt_tokens[each.number], _length(folder, each.number)) for each in questions
+    ]
+    write(folder.answers, Answers(samples, len(prompt_tokens) - len(questions)))
 
 
 def _tokenized(recorder: Recorder, messages: list[dict[str, object]]) -> list[int]:

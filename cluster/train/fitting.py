@@ -4,6 +4,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,10 +12,12 @@ from speculators.models.eagle3.data import shift_batch
 from speculators.train.dataloader import _setup_dataloader
 from speculators.train.trainer import Trainer, TrainerConfig
 
+from autoscale.speculation.trial import Tally
 from cluster.train import heads
 from cluster.train.run import (
     Answers,
     Folder,
+    Judgement,
     StageProgress,
     TrainingOutcome,
     TrainingPlan,
@@ -33,6 +36,7 @@ WARM_UP_SHARE = 0.05
 LONGEST_UNSAVED_S = 300
 _WORK_PER_SAVE = 30
 _GPU_LOADERS = 4
+_FIRST_POSITION = ("full_acc_0", "position_0_acc", "position_1_acc")  # Each method has its own name for it.
 
 
 def fit(plan: TrainingPlan, folder: Folder, report: Callable[[StageProgress], None]) -> None:
@@ -45,6 +49,9 @@ def fit(plan: TrainingPlan, folder: Folder, report: Callable[[StageProgress], No
     # Without bfloat16 arithmetic a CPU is many times faster in float32, and Muon works only in bfloat16.
     narrow = not model.on_cpu or torch.ops.mkldnn._is_mkldnn_bf16_supported()
     dtype = torch.bfloat16 if narrow else torch.float32
+    answered, held_out = (
+        (answered[: -plan.held_out], answered[-plan.held_out :]) if plan.held_out else (answered, [])
+    )
     samples = Samples(folder, answered, len(recipe.taps), recipe.batch_tokens, dtype)
     args = heads.settings(recipe, model)
     torch.manual_seed(0)
@@ -52,14 +59,15 @@ def fit(plan: TrainingPlan, folder: Folder, report: Callable[[StageProgress], No
         head = heads.loaded_head(args, recipe.parent)
     else:
         head = heads.new_head(args, recipe.vocabulary, samples.frequencies())
-    loader = _setup_dataloader(
-        samples,
-        recipe.batch_tokens,
-        head.hidden_size,
+    batches_of = partial(
+        _setup_dataloader,
+        hidden_size=head.hidden_size,
         num_workers=0 if model.on_cpu else _GPU_LOADERS,
         num_target_layers=len(recipe.taps),
         preprocess=None if METHODS[recipe.method].attends_to_block else shift_batch,
     )
+    loader = batches_of(samples, recipe.batch_tokens)
+    judged = [Samples(folder, [each], len(recipe.taps), recipe.batch_tokens, dtype) for each in held_out]
     steps = DEFAULT_PASSES * len(loader) if plan.steps is None else plan.steps
     config = TrainerConfig(
         lr=recipe.lr,
@@ -75,7 +83,11 @@ def fit(plan: TrainingPlan, folder: Folder, report: Callable[[StageProgress], No
     )
     trainer = ResumableTrainer(head, config, loader, folder, model.on_cpu)
     resumed_at = trainer.global_step
+    before = [trainer.tally(batches_of(each, recipe.batch_tokens, num_workers=0)) for each in judged]
     trainer.run(report)
+    if judged:
+        after = [trainer.tally(batches_of(each, recipe.batch_tokens, num_workers=0)) for each in judged]
+        write(folder.judgement, Judgement(before, after))
     heads.export(head, recipe.target, folder)
     tokens = sum(sample.tokens - sample.prompt_tokens for sample in answered)
     write(
@@ -126,6 +138,18 @@ class ResumableTrainer(Trainer):
             self.current_epoch += 1
             self._steps_in_epoch = 0
 
+    @torch.no_grad()
+    def tally(self, loader: Any) -> Tally:
+        """How many of one text's drafts would have a first token that the target accepts."""
+        (batch,) = loader
+        batch = {name: each.to(self.local_rank) for name, each in batch.items() if torch.is_tensor(each)}
+        torch.manual_seed(0)  # A block drafter is tried at random places.
+        with torch.autocast(self.device_type, self.config.hidden_states_dtype):
+            *_, metrics = self.model.eval()(**batch, **self.config.train_call_kwargs)
+        self.losses.pop()
+        first = next(name for name in _FIRST_POSITION if metrics.get(f"{name}_total"))
+        return Tally(int(metrics[f"{first}_sum"]), int(metrics[f"{first}_total"]))
+
     def _save(self) -> None:
         state = {
             "weights": {name: each for name, each in self.model.named_parameters() if each.requires_grad},
@@ -133,8 +157,8 @@ class ResumableTrainer(Trainer):
             "place": (self.current_epoch, self._steps_in_epoch),
             "losses": self.losses,
         }
-        with replacing(self._folder.state) as partial:
-            torch.save(state, partial)
+        with replacing(self._folder.state) as unfinished:
+            torch.save(state, unfinished)
 
     def _restore(self) -> None:
         state = torch.load(self._folder.state, map_location="cpu", weights_only=True)

@@ -18,11 +18,11 @@ RETRIES = 3
 LOOK_TIMEOUT_S = 120
 
 
-def run_stages(model: Model, folder: Folder, tick: Callable[[], None]) -> None:
+def run_stages(model: Model, folder: Folder, tick: Callable[[], None], needs_answers: bool = True) -> None:
     """Ray must be connected. It runs a stage again if its node is lost, and the stage resumes."""
     import ray
 
-    stages = {} if folder.answers.exists() else {ANSWER: model.gpus}
+    stages = {ANSWER: model.gpus} if needs_answers and not folder.answers.exists() else {}
     for stage, gpus in (stages | {FIT: min(1, model.gpus)}).items():
         write(
             folder.progress, StageProgress(f"Waiting for {gpus} free GPU(s)" if gpus else "Waiting for Ray")

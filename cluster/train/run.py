@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from autoscale.speculation.trial import Tally
 from cluster.common.console import err
 from configs.errors import UserError
 
@@ -42,6 +43,24 @@ class TrainingPlan(msgspec.Struct, frozen=True):
     model: dict[str, Any]
     """The fleet file's entry, without `speculation`."""
     version: int = 1
+    held_out: int = 0
+    """In a round of learning, the prompts are `Text`s, and so many of the last are for judging the result."""
+    seconds: float | None = None
+    """How long such a round may train."""
+
+
+class Text(msgspec.Struct, frozen=True):
+    """A prompt, and the answer that the target has already given."""
+
+    tokens: list[int]
+    prompt_tokens: int
+
+
+class Judgement(msgspec.Struct, frozen=True):
+    """For each held-out text or batch: what the drafter guessed of it, before and after training."""
+
+    before: list[Tally]
+    after: list[Tally]
 
 
 class Sample(msgspec.Struct, frozen=True):
@@ -127,6 +146,10 @@ class Folder:
         return self.work / "answers.json"
 
     @property
+    def judgement(self) -> Path:
+        return self.work / "judgement.json"
+
+    @property
     def state(self) -> Path:
         return self.work / "state.pt"
 
@@ -178,6 +201,10 @@ def read(path: Path, kind: type[T]) -> T:
         return msgspec.json.decode(path.read_bytes(), type=kind)
     except msgspec.DecodeError as error:
         raise UserError(f"{path} is damaged, or from another version of specfleet: {error}") from None
+
+
+def read_texts(folder: Folder) -> list[Text]:
+    return msgspec.json.Decoder(Text).decode_lines(folder.prompts.read_bytes())
 
 
 def read_if_there(path: Path, kind: type[T]) -> T | None:

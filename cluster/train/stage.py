@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 from cluster.common.host import require_pinned_vllm
 from cluster.train.run import Folder, StageProgress, TrainingPlan, read, write
 from configs.errors import UserError
+from configs.schema.methods import WHOLE_MODEL
 
 ANSWER, FIT = "answer", "fit"
 _PR_SET_PDEATHSIG = 1
@@ -40,16 +41,29 @@ def run(stage: str, folder: Folder) -> None:
             write(folder.progress, progress)
             reported, activity = now, progress.activity
 
+    plan = read(folder.plan, TrainingPlan)
+    if plan.held_out:
+        _give_way()
+    if plan.recipe.method == WHOLE_MODEL:
+        from cluster.train.draft_model import tune
+
+        return tune(plan, folder, report)
     require_speculators()
     if stage == ANSWER:
         require_pinned_vllm()
         from cluster.train.answering import answer
 
-        answer(read(folder.plan, TrainingPlan), folder, report)
+        answer(plan, folder, report)
     else:
         from cluster.train.fitting import fit
 
-        fit(read(folder.plan, TrainingPlan), folder, report)
+        fit(plan, folder, report)
+
+
+def _give_way() -> None:
+    """A round of learning runs beside a service. It gets only idle cores, and is the first to be killed."""
+    os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+    Path("/proc/self/oom_score_adj").write_text("1000")
 
 
 def main(stage: str, folder: Folder) -> int:

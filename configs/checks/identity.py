@@ -67,6 +67,19 @@ def method(setup: Setup) -> Iterator[Finding]:
         )
 
 
+def learnable(setup: Setup) -> Iterator[Finding]:
+    drafter, key = setup.drafter, (*SPECULATION, "learn")
+    if not (drafter and setup.model.speculation and setup.model.speculation.learn):
+        return
+    if drafter.get("quantization_config") or setup.drafter_engine.get("quantization"):
+        yield Finding(key, "a quantised drafter cannot be tuned; use its 16-bit checkpoint")
+    elif setup.method_name != WHOLE_MODEL and not drafter.text("speculators_model_type"):
+        yield Finding(
+            key,
+            "only a head in the Speculators format can be tuned; try `speculators convert`",
+        )
+
+
 def misleading_name(setup: Setup) -> Iterator[Finding]:
     """vLLM guesses some methods from the drafter's name, and that guess can override the file's."""
     chosen = setup.method

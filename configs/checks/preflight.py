@@ -37,6 +37,7 @@ _CHECKS: tuple[Check, ...] = (
     *(server_options.options, server_options.variables, server_options.routes),
     *(files.checkpoints, files.adapters),
     *(identity.sizes, identity.target, identity.method, identity.misleading_name, identity.trained_for),
+    identity.learnable,
     *(shapes.vocabulary, shapes.hidden_size, shapes.layers),
     *(lengths.draft, lengths.context),
     *(parallelism.heads, parallelism.pipeline),

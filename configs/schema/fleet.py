@@ -196,6 +196,23 @@ class PoolSettings(Section):
         return self
 
 
+def _locate_folder(name: str, info: ValidationInfo) -> str:
+    return _locate_checkpoint(name if name.startswith(("~", "/")) else f"./{name}", info)
+
+
+class Learning(Section):
+    """Keeps a sample of traffic, and tunes the drafter on it."""
+
+    dir: Annotated[str, Field(min_length=1, max_length=255), AfterValidator(_locate_folder)]
+    """The folder for that text and for tuned drafters. The model's hosts must share it."""
+    every_hours: Annotated[int, Field(ge=0, le=24 * 365), BeforeValidator(_no_boolean)] = 6
+    """The least time between rounds. With 0, only `specfleet learn` starts one."""
+    keep_days: Annotated[Count, Field(le=365)] = 7
+    """When text is deleted."""
+    max_mib: Annotated[Count, Field(le=1 << 16)] = 256
+    """The most text to keep. The oldest goes first."""
+
+
 class Speculation(Section):
     """How a model's tokens are drafted."""
 
@@ -217,6 +234,10 @@ class Speculation(Section):
     """The longest draft. If left out, what the drafter's block holds, or else 7, or `k` if that is larger."""
     lookup: bool = True
     """Whether repeated text may be looked up in place of the drafter's draft, while K is adaptive."""
+    memory: bool = Field(default=False, exclude_if=lambda is_on: not is_on)
+    """Whether a key's earlier answers may draft for it, while K is adaptive. They are kept in RAM."""
+    learn: Learning | None = Field(default=None, exclude_if=lambda settings: not settings)
+    """Leave it out to keep no text on disk."""
     engine: Annotated[dict[str, JsonValue], _vllm_options(_DRAFTER_SET_ELSEWHERE)] = {}
     """Further keys for vLLM's `--speculative-config`."""
 
@@ -256,6 +277,8 @@ class Speculation(Section):
             yield ("placement",), f"'separate' is not supported: {method.stays_colocated}; use `colocated`"
         if self.pool and not self.is_separate:
             yield ("pool",), "a colocated drafter has no pool; set `placement: separate`, or remove this"
+        if self.learn and (self.is_separate or self.drafter is None):
+            yield ("learn",), "only a `drafter` that runs beside its target can be tuned; remove this"
         trims = is_true(self.engine.get("enable_adaptive_verification"))
         is_guessed = "method" not in self.model_fields_set
         if trims and (self.is_separate or not (is_guessed or method.reads_hidden_states)):

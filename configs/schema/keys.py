@@ -26,7 +26,7 @@ class Limits(NamedTuple):
     tokens_per_minute: int = 0
 
 
-_FIELDS = ("name", "key", "sha256", "may", "models", "priority", *Limits._fields)
+_FIELDS = ("name", "key", "sha256", "may", "models", "priority", "learn", *Limits._fields)
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,13 @@ class Key:
     """The names of the models that it may use. None means all."""
     limits: Limits = Limits()  # noqa: RUF009  It is immutable.
     priority: Priority = "interactive"
+    learn: bool = False
+    """Whether its text may be kept, for a model that has `learn`."""
 
     def as_entry(self) -> dict[str, object]:
         """As a keys file would have it, without its secret."""
         entry: dict[str, object] = {"name": self.name, "sha256": self.sha256, "may": list(self.rights)}
-        optional = {"models": list(self.models or ()), **self.limits._asdict()}
+        optional = {"models": list(self.models or ()), **self.limits._asdict(), "learn": self.learn}
         optional["priority"] = self.priority if self.priority != Key.priority else None
         return entry | {field: value for field, value in optional.items() if value}
 
@@ -105,7 +107,11 @@ def _key(file: YamlFile, index: int, entry: object) -> Key:
     for field, limit in limits.items():
         if not 0 < limit <= MAX_LIMIT:
             raise mistake(f"`{field}` of {name} must be a whole number from 1; remove that line for no limit")
-    return Key(name, hashed.lower() or digest(secret.encode()), rights, models, Limits(**limits), priority)
+    learn = str(entry.get("learn") or False).strip().lower()
+    if learn not in ("true", "false"):
+        raise mistake(f"`learn` of {name} must be true or false")
+    sha256 = hashed.lower() or digest(secret.encode())
+    return Key(name, sha256, rights, models, Limits(**limits), priority, learn == "true")
 
 
 def _count(given: object) -> int:

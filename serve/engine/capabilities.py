@@ -8,6 +8,7 @@ from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig
 
 from autoscale.speculation import Graphs
+from configs.schema.fleet import K_LIMIT
 from serve.engine.attention_limits import AttentionLimits
 from serve.engine.options import POOLED, RECORDED, STUB_ARCHITECTURE
 from serve.protocol.drafts import NoiseKind
@@ -27,6 +28,8 @@ class Capabilities:
     """With equal drafts, a row of more tokens is taken for a prefill."""
     replacements: bool
     """Another source, such as prompt lookup, may replace the drafter's tokens."""
+    longest_lookup: int
+    """The longest draft that such a source may give. Most engines have buffers for `max_k` only."""
     catch_up: bool
     """The drafter can skip steps, and read their tokens later."""
     draft_loop: bool
@@ -55,6 +58,7 @@ class Capabilities:
         equal_drafts = limits.equal_drafts and is_asynchronous and v2
         knows_text = v2 or not is_asynchronous  # Asynchronous V1 has the latest tokens in no one place.
         catch_up = knows_text and _can_catch_up(config, caches)
+        draft_loop = catch_up and not v2 and _suits_our_loop(config)
         is_own_rule = verifies_by_sampling(config)
         return cls(
             drafts_on_device=v2,
@@ -63,8 +67,9 @@ class Capabilities:
             longest_decode=limits.longest_decode,
             # vLLM's ratio test reads a sampled draft's probabilities, which a replacement lacks.
             replacements=knows_text and (is_own_rule or drafter.draft_sample_method == "greedy"),
+            longest_lookup=K_LIMIT if draft_loop and is_own_rule else config.num_speculative_tokens,
             catch_up=catch_up,
-            draft_loop=catch_up and not v2 and _suits_our_loop(config),
+            draft_loop=draft_loop,
             # V2 always runs all of several MTP layers.
             drafts_block=bool(drafter.parallel_drafting or (v2 and drafter.use_multi_module_mtp())),
             block_lengths=block_lengths(config),

@@ -18,10 +18,14 @@ class Span(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    """The request's drafts in this step are the tokens that stand this far back in its own text."""
+    """How a request's text is expected to go on. Only the device knows how far into that it has got."""
 
     request: str
-    distance: int
+    start: int
+    """The position of the first of `tokens`."""
+    tokens: list[int]
+    has_draft: bool
+    """The drafter has drafted too. Its draft stays if the text has already left `tokens`."""
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,8 @@ class Forwarder:
         fields.check_limits()
         tenant, is_batch = request.scope["tenant"], bool(key and key.priority == "batch")
         call = Call("POST", path, _headers(request, fields), body, tenant=tenant, is_batch=is_batch)
+        if not key or key.learn:
+            call = replace(call, may_learn=True)
         if path in PROMPT_FIELDS:
             call = replace(call, sequences=fields.count_sequences(path, len(body)))
         if path in GENERATING_ROUTES:  # An adapter has a prefix cache of its own.

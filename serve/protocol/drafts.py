@@ -33,6 +33,8 @@ class Job(msgspec.Struct, frozen=True, array_like=True):
     states: bytes = b""
     """For a head: the target's hidden states at the position before each token."""
     noise: Noise | None = None
+    survival: float = 1.0
+    """If the last of `tokens` are themselves a draft: the chance that they will all be accepted."""
 
 
 class Draft(msgspec.Struct, frozen=True, array_like=True):

@@ -55,4 +55,4 @@ def api_key_from_env() -> str:
 
 def keys_from_env() -> list[Key]:
     secret = api_key_from_env()
-    return [Key("default", digest(os.fsencode(secret)))] if secret else []
+    return [Key("default", digest(os.fsencode(secret)), learn=True)] if secret else []

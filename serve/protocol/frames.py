@@ -33,6 +33,8 @@ class Call(msgspec.Struct, frozen=True, array_like=True):
     """Identifies the API key. Tenants share no caches."""
     is_batch: bool = False
     """Its key has batch priority, and gets only what interactive keys leave."""
+    may_learn: bool = False
+    """Its key allows its text to be kept, to tune the drafter on."""
 
 
 class Tokens(msgspec.Struct, frozen=True, array_like=True, gc=False):

@@ -8,7 +8,15 @@ from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, SummaryMetricFamily
 from prometheus_client.parser import text_string_to_metric_families
 
-from serve.protocol.reports import GatewayReport, LinkState, PoolReport, SpeculationState, Traffic, UsageRow
+from serve.protocol.reports import (
+    GatewayReport,
+    LearningState,
+    LinkState,
+    PoolReport,
+    SpeculationState,
+    Traffic,
+    UsageRow,
+)
 
 _RUNNING, _WAITING, _KV_USE = (
     "vllm:num_requests_running",
@@ -76,6 +84,7 @@ def speculation_families(state: SpeculationState) -> Iterator[Metric]:
         "estimated_gain": (state.estimated_gain, "Recent throughput over that at K=0, once it is known."),
         "predicted_gain": (_predicted_gain(state), "The same, as the cost model predicts it."),
         "saved_seconds": (state.saved_s, "How much longer the engine would have taken at K=0."),
+        "remembered_tokens": (state.remembered_tokens, "Tokens in the memory of earlier answers."),
         "drafter_useless": (state.drafter_useless, "1 while almost no draft is accepted."),
     }
     for name, (value, meaning) in gauges.items():
@@ -98,6 +107,15 @@ def speculation_families(state: SpeculationState) -> Iterator[Metric]:
         yield family
     if state.link:
         yield from _link_families(state.link)
+
+
+def learning_families(state: LearningState) -> Iterator[Metric]:
+    for name, meaning, value in (
+        ("round", "The round whose drafter is in use. 0 is the fleet file's own.", state.round),
+        ("gain", "What its rounds added to the acceptance on held-out text.", state.gain),
+        ("samples", "Requests that are kept to learn from.", state.samples),
+    ):
+        yield GaugeMetricFamily(f"specfleet_learning_{name}", meaning, value)
 
 
 def _link_families(link: LinkState) -> Iterator[Metric]:

@@ -1,6 +1,7 @@
 """What the fleet reports: of each model and replica, of each key's usage, and of each request."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import msgspec
 
@@ -66,6 +67,8 @@ class SpeculationState(msgspec.Struct, frozen=True):
     """How much longer the engine would have taken at K=0, since it started. Negative if drafts have lost."""
     acceptance_by_adapter: dict[str, list[float]] = {}
     """Like `acceptance`, which is the base model's."""
+    remembered_tokens: int | None = None
+    """None without `memory`."""
 
 
 class Traffic(msgspec.Struct, frozen=True):
@@ -74,6 +77,29 @@ class Traffic(msgspec.Struct, frozen=True):
     kv_use: float = 0.0
     time_to_first_token_s: float | None = None
     time_per_token_s: float | None = None
+
+
+class LearningRound(msgspec.Struct, frozen=True):
+    number: int
+    began_s: float
+    """In seconds since 1970."""
+    outcome: Literal["running", "failed", "refused", "promoted", "replaced", "rolled back"]
+    note: str = ""
+    samples: int = 0
+    held_out: tuple[float, float] | None = None
+    """The share of later text that the drafter before it would have guessed, and that its own would."""
+    live: tuple[float, float] | None = None
+    """The share of drafts' first tokens that one replica accepted before the change, and after."""
+
+
+class LearningState(msgspec.Struct, frozen=True):
+    round: int = 0
+    """The one whose drafter this replica uses. 0 is the fleet file's own."""
+    samples: int = 0
+    rounds: list[LearningRound] = []
+    """The latest."""
+    gain: float = 0.0
+    """What the rounds behind its drafter added to the acceptance on held-out text."""
 
 
 class ReplicaReport(msgspec.Struct, frozen=True):
@@ -85,6 +111,7 @@ class ReplicaReport(msgspec.Struct, frozen=True):
     node: str = ""
     drafter_disabled: bool = False
     """It came back without its drafter, after too many crashes."""
+    learning: LearningState | None = None
 
 
 class Scaling(msgspec.Struct, frozen=True):

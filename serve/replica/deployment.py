@@ -7,22 +7,25 @@ import os
 import random
 import time
 from collections.abc import AsyncIterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import ray
 from prometheus_client import REGISTRY
 from prometheus_client.core import GaugeMetricFamily
 from ray import serve
 
+from autoscale.speculation.trial import Tally
 from configs.errors import UserError
-from configs.models.snapshots import on_this_host
+from configs.models.snapshots import on_this_host, portable
 from configs.schema.fleet import K, Model
 from serve.autoscaling.meters import LoadMeter
 from serve.engine.options import engine_environment, engine_options, profile_seconds
+from serve.learning.learner import Learner
 from serve.pool.deployment import POOL_DEPLOYMENT
 from serve.protocol.asgi import AsgiRequest, EngineLost
+from serve.protocol.errors import Unreachable
 from serve.protocol.frames import Call
-from serve.protocol.metrics import TrafficMeter, exposition, speculation_families
+from serve.protocol.metrics import TrafficMeter, exposition, learning_families, speculation_families
 from serve.protocol.reports import ReplicaReport, SpeculationState
 from serve.ray.boundary import boundary
 from serve.ray.replica_logs import keep_log_open
@@ -40,6 +43,7 @@ SYNC_PERIOD_S = 5.0
 STATE_WAIT_S = 1.0  # The engine answers between steps. During a long step, use its last answer.
 LATENCY_READINGS = 12
 LINK_PERIOD_S = 3.0
+MEMORY_DONORS, MEMORY_WAIT_S = 2, 30.0
 EXIT_DELAY_S = 2.0  # Time for the gateways to learn why their requests were lost.
 _GENERATING_PROBE = "/v1/completions", b'{"prompt": [0], "max_tokens": 1, "temperature": 0}'
 _POOLING_PROBE = "/pooling", b'{"input": [0]}'
@@ -50,6 +54,10 @@ def live_settings(model: Model) -> dict[str, Any]:
     speculation = model.speculation
     steering = {"k": speculation.k, "lookup": speculation.looks_up} if speculation else {}
     return steering | {"max_queue": model.max_queue, "frozen_after_s": model.frozen_after_s}
+
+
+def _vocabulary_of(model: Model) -> str:
+    return repr((portable(model).model, model.engine.get("tokenizer")))
 
 
 @boundary
@@ -70,12 +78,18 @@ class Target:
 
         self._model = model
         self._drafter_name = drafter_name
-        self._id = serve.get_replica_context().replica_tag
+        context = serve.get_replica_context()
+        self._id = context.replica_tag
         self._state: SpeculationState | None = None
         self._was_linked = False
         self._alone_per_token_s = 0.0
+        self._learner: Learner | None = None
         self._syncing = asyncio.Lock()
         self._learned = live_state.learned(f"{model.name}/{version}")
+        remembers = model.speculation and model.speculation.memory
+        peers = (
+            Replicas(context.deployment, context.app_name) if remembers else None
+        )  # It takes a while to fill.
         self._engine = await Engine.start(options := engine_options(model))
         if model.speculation and (budget_s := profile_seconds()):
             await self._engine.calibrate(options, budget_s)
@@ -88,7 +102,13 @@ class Target:
             if knowledge := await self._learned.last_known():
                 await self._engine.adopt(knowledge)
             await self.sync()
+            if peers:
+                await self._copy_memory(peers)
             self._tasks.append(asyncio.create_task(self._sync_periodically()))
+        if model.speculation and model.speculation.learn:
+            self._learner = Learner(model, ray.get_runtime_context().gcs_address, self._engine.reload_drafter)
+            self._engine.on_answer(self._learner.keep)
+            self._tasks.append(asyncio.create_task(self._learn_periodically(self._learner)))
         if pool:
             self._tasks.append(asyncio.create_task(self._keep_pool_linked(pool)))
         for warning in self._warnings():
@@ -112,7 +132,7 @@ class Target:
             pin = await live_state.operators_k(self._model.name).last_known()
             k: K = self._settings["k"] if pin is None else pin
             k = k if k == "adaptive" else min(k, speculation.max_k)
-            state = await self._engine.steer(k, self._settings["lookup"])
+            state = await self._engine.steer(k, self._settings["lookup"], speculation.memory)
             warned, self._state = self._warnings(), state
         for warning in set(self._warnings()).difference(warned):
             logger.warning(warning)
@@ -128,7 +148,22 @@ class Target:
             self._warnings(),
             ray.util.get_node_ip_address(),
             self._drafter_disabled,
+            self._learner.state if self._learner else None,
         )
+
+    async def learn(self, action: Literal["start_round", "roll_back"]) -> str | None:
+        """Returns why it could not, if so."""
+        if not self._learner:
+            return "it has no `learn` under `speculation`"
+        try:
+            await (self._learner.start_round() if action == "start_round" else self._learner.roll_back())
+        except OSError as error:
+            return str(error)
+        return None
+
+    async def remembered(self, vocabulary: str) -> object:
+        """Called by a new replica. An update may have changed what the tokens mean."""
+        return await self._engine.remembered() if vocabulary == _vocabulary_of(self._model) else None
 
     async def metrics(self) -> tuple[str, bytes]:
         state = (await self.report()).speculation
@@ -136,6 +171,7 @@ class Target:
             "specfleet_drafter_disabled", "1 if crashes cost it its drafter.", self._drafter_disabled
         )
         ours = [disabled, *(speculation_families(state) if state else ())]
+        ours += learning_families(self._learner.state) if self._learner else ()
         return self._id, exposition([*REGISTRY.collect(), *ours])
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
@@ -161,12 +197,22 @@ class Target:
             return [f"{self._model.name} crashed {TOO_MANY} times, so this replica runs without its drafter"]
         if self._state and self._state.link and self._state.link.problem and self._was_linked:
             return [f"{self._model.name} has lost its pool, and goes on at K=0: {self._state.link.problem}"]
+        if self._learner and self._learner.problem:
+            return [self._learner.problem]
         if not (self._drafter_name and self._state and self._state.drafter_useless):
             return []
         return [
             f"almost no draft from {self._drafter_name} is accepted by {self._model.name}, "
             "so adaptive K turns speculation off; check that the drafter suits this target"
         ]
+
+    async def _copy_memory(self, peers: Replicas) -> None:
+        for peer in list(peers.nodes)[:MEMORY_DONORS]:
+            with contextlib.suppress(Unreachable):
+                if snapshot := await peers.ask(
+                    peer, "remembered", MEMORY_WAIT_S, _vocabulary_of(self._model)
+                ):
+                    return await self._engine.remember(snapshot)
 
     async def _check_generation(self) -> None:
         """Serve sends a replica no request, and an update goes no further, until this has passed."""
@@ -200,6 +246,17 @@ class Target:
                     shared = knowledge
             except Exception:
                 logger.exception("could not reach the engine; trying again")
+
+    async def _learn_periodically(self, learner: Learner) -> None:
+        """A task of its own, so that a disk which hangs holds up nothing else."""
+        while True:
+            try:
+                await self.sync()
+                assert self._state
+                await learner.tick(Tally(self._state.accepted_tokens[0], self._state.drafted_tokens[0]))
+            except Exception:
+                logger.exception("learning failed; trying again")
+            await asyncio.sleep(SYNC_PERIOD_S)
 
     async def _keep_pool_linked(self, pool: str) -> None:
         replicas, selector = Replicas(POOL_DEPLOYMENT, pool), PoolSelector(random.Random())

@@ -1,25 +1,27 @@
 import random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from autoscale.lookup.offers import LONGEST_MATCH, LookupPrices, MatchChances
+from autoscale.lookup.repeats import Repeats
 from autoscale.speculation import Controller, Load, Step
-from autoscale.speculation.repeats import LONGEST_MATCH, Repeats
 
 
 def follow(repeats, tokens):
-    return repeats.follow([("r", tokens)]).get("r")
+    repeats.follow([("r", tokens)])
+    return repeats.repeating.get("r")
 
 
 def test_the_longest_match_wins_over_the_latest():
-    tokens = [1, 2, 3, 4, 5, 9, 2, 3, 7, 1, 2, 3]
-    repeat = follow(Repeats(), tokens)
-    assert (repeat.match, repeat.continuation(tokens, 2)) == (3, [4, 5])
+    repeat = follow(repeats := Repeats(), [1, 2, 3, 4, 5, 9, 2, 3, 7, 1, 2, 3])
+    assert (repeat.match, repeats.continuation("r", 2)) == (3, [4, 5])
 
 
 def test_a_short_cycle_is_continued_past_the_end_of_the_text():
-    tokens = [7, 8, 7, 8]
-    assert follow(Repeats(), tokens).continuation(tokens, 5) == [7, 8, 7, 8, 7]
+    follow(repeats := Repeats(), [7, 8, 7, 8])
+    assert repeats.continuation("r", 5) == [7, 8, 7, 8, 7]
 
 
 @settings(derandomize=True, deadline=None)
@@ -38,11 +40,11 @@ def test_chances_follow_the_text():
     for _ in range(2000):
         tokens.append(rng.randrange(10))
         follow(repeats, tokens)
-    assert max(repeats.chances[2:4]) < 0.25
+    assert max(repeats.by_match.chances[2:4]) < 0.25
     for token in tokens[:200]:
         tokens.append(token)
         follow(repeats, tokens)
-    assert repeats.chances[LONGEST_MATCH] > 0.97
+    assert repeats.by_match.chances[LONGEST_MATCH] > 0.97
 
 
 def trained(requests, token_s):
@@ -58,30 +60,30 @@ def trained(requests, token_s):
     return controller
 
 
-def repeating(*matches):
-    chances = tuple(0.1 if match < 8 else 0.97 for match in range(LONGEST_MATCH + 1))
-    names = tuple(map(str, range(len(matches))))
-    return Load(len(matches), 0, 100 * len(matches), 0, names, matches=matches, repeat_chances=chances)
+def repeating(requests, longest=7):
+    names = tuple(map(str, range(requests)))
+    return Load(requests, 0, 100 * requests, 0, names, longest_lookup=longest, lookups=requests)
 
 
-def test_a_long_repeat_replaces_the_drafter_and_a_chance_match_does_not():
-    controller = trained(2, token_s=0.01)
-    plans = [controller.plan(repeating(16, 2)) for _ in range(8)]
-    assert all(plan.lengths[0] == 0 for plan in plans)
-    assert plans[-1].lengths[1] > 0
-    assert (plans[-1].lookup_lengths[16], plans[-1].lookup_lengths[2]) == (7, 0)
-    assert controller.plan(repeating(16, 16)).k == 0
+@pytest.mark.parametrize("longest", [7, 32])
+def test_a_long_repeat_beats_the_drafter_and_a_chance_match_does_not(longest):
+    controller, by_match = trained(2, token_s=0.01), MatchChances()
+    by_match.chances = [0.1 if match < 8 else 0.99 for match in range(LONGEST_MATCH + 1)]
+    prices = [controller.plan(repeating(2, longest)) for _ in range(8)][-1].lookup_prices
+    offers = by_match.offers(prices)
+    assert (offers[16].length, offers[2].length) == (longest, 0)
+    assert offers[16].worth > prices.threshold > 0
 
 
 def test_a_pin_turns_lookup_off():
     controller = trained(1, token_s=0.01)
     controller.pin(3)
-    plan = controller.plan(repeating(16))
-    assert (plan.lengths, plan.lookup_lengths) == ((3,), ())
+    plan = controller.plan(repeating(1))
+    assert (plan.lengths, plan.lookup_prices) == ((3,), LookupPrices())
 
 
 def test_looked_up_tokens_say_nothing_of_the_drafter():
-    controller, load = Controller(range(8)), repeating(16)
+    controller, load = Controller(range(8)), repeating(1)
     for _ in range(40):
         controller.plan(load)
         controller.observe(Step(load, 0, (7,), (7,), 0.2, ("0",), looked_up=frozenset("0")))

@@ -81,9 +81,9 @@ class Device:
             step, given, any(self._contexts[row] < self.jobs[row].prompt for row in rows)
         )
         given = given or Instructions()
-        distances, on_host = dict(given.lookups), set(given.host_drafts)
+        lookups, on_host = {each.request: each for each in given.lookups}, set(given.host_drafts)
         sampled = [
-            self._sample(row, scheduled[row], drafts.get(row, ()), distances.get(row), row in on_host)
+            self._sample(row, scheduled[row], drafts.get(row, ()), lookups.get(row), row in on_host)
             for row in rows
         ]
         block = self._graphs.block(step.num_spec_tokens_to_schedule) if self._drafting else 0
@@ -121,16 +121,15 @@ class Device:
         ready = [clock.run(LAUNCHES[mode], drafter_launches, *times) for clock in self._clocks]
         return ready, CUDAGraphStat(tokens, padded, padded - tokens, str(mode))
 
-    def _sample(self, row, length, draft, distance, is_on_host):
+    def _sample(self, row, length, draft, lookup, is_on_host):
         job, start = self.jobs[row], self._contexts[row] + length - len(draft)
         text, end = job.text, start
+        if lookup:
+            generated = list(text[lookup.start : start])
+            if not lookup.has_draft or generated == lookup.tokens[: len(generated)]:
+                draft, is_on_host = lookup.tokens[len(generated) :][: len(draft)], True
         for place, token in enumerate(draft):
-            if distance:
-                is_right = text[end] == text[start - distance + place % distance]
-            elif is_on_host:
-                is_right = text[end] == token
-            else:
-                is_right = job.luck[end] < self._chances[row][place]
+            is_right = text[end] == token if is_on_host else job.luck[end] < self._chances[row][place]
             if not is_right:
                 break
             end += 1

@@ -47,25 +47,24 @@ def measure_controller(repeats: int) -> list[ControllerTime]:
 def _run(batch: Batch, seed: int) -> float:
     rng = random.Random(seed)
     controller = Controller(range(8), traits=DrafterTraits(scores_tokens=batch.by_confidence))
-    running: dict[str, tuple[float, int]] = {}  # Each request's acceptance, and the length of its repeat.
+    running: dict[str, float] = {}  # Each request's acceptance.
     lengths: dict[str, int] = {}
-    chances = tuple(match / (match + 2) for match in range(17)) if batch.repeating_share else ()
+    lookups = round(batch.repeating_share * REQUESTS)
     spent_s = 0.0
     for number in range(-WARM_UP_STEPS, STEPS):
         ended = list(running)[: batch.replaced_each_step]
         for request in ended:
             del running[request]
         while len(running) < REQUESTS:
-            hard, repeating = rng.random() < batch.hard_share, rng.random() < batch.repeating_share
-            match = rng.randint(2, 16)
-            running[f"{rng.getrandbits(64):x}"] = 0.15 if hard else 0.85, match if repeating else 0
+            running[f"{rng.getrandbits(64):x}"] = 0.15 if rng.random() < batch.hard_share else 0.85
         requests = tuple(running)
-        matches = tuple(match for _, match in running.values()) if chances else ()
-        load = Load(REQUESTS, 0, 1000 * REQUESTS, 0, requests, matches=matches, repeat_chances=chances)
+        load = Load(
+            REQUESTS, 0, 1000 * REQUESTS, 0, requests, longest_lookup=7 if lookups else 0, lookups=lookups
+        )
         verified = tuple(lengths.get(request, 0) for request in requests)
         accepted = tuple(
             next((n for n in range(length) if rng.random() > chance), length)
-            for length, (chance, _) in zip(verified, running.values(), strict=True)
+            for length, chance in zip(verified, running.values(), strict=True)
         )
         seconds = (0.02 + 2e-5 * sum(verified) + 1e-3 * max(verified)) * rng.lognormvariate(0, 0.05)
         step = Step(load, max(verified), verified, accepted, seconds, requests)

@@ -17,9 +17,11 @@ from cluster.bench.comparison.suite import Contest, check_contests
 from cluster.bench.components.controller_time import measure_controller
 from cluster.bench.components.gateway import measure_gateway
 from cluster.bench.components.link_time import measure_link
+from cluster.bench.components.memory_time import measure_memory
 from cluster.bench.components.neighbours import measure_neighbours
 from cluster.bench.components.overload import measure_overload
 from cluster.bench.components.priority import measure_priority
+from cluster.bench.components.reuse import measure_prediction, measure_reuse
 from cluster.bench.components.routing import measure_routing
 from cluster.bench.driver import plots, tables
 from cluster.bench.driver.subject import BenchSubject
@@ -148,6 +150,29 @@ def _replicas(subject: BenchSubject, count: int) -> Iterator[tuple[Endpoint, Ser
         while len(FleetClient(server.url).report().models[0].replicas) < count:
             pause()
         yield Endpoint(server.url, model.name), server
+
+
+def reuse(
+    subject: BenchSubject, earlier: Sequence[str], phases: Sequence[Phase], repeats: int, output: Output
+) -> None:
+    """After earlier prompts or, if there are none, with predictions."""
+    model = _with_replicas(subject, 1)
+    with owning_descendants(), tempfile.TemporaryDirectory() as folder:
+        if model.speculation and (learn := model.speculation.learn):  # The fleet's own folder is left alone.
+            learn = learn.model_copy(update={"dir": folder, "every_hours": 0})
+            model = model.model_copy(
+                update={"speculation": model.speculation.model_copy(update={"learn": learn})}
+            )
+        if earlier:
+            results = list(measure_reuse(model, earlier, phases, repeats))
+        else:
+            results = [each for phase in phases for each in measure_prediction(model, phase, repeats)]
+    output.show("reuse", results, lambda: tables.show_reuse(results))
+
+
+def memory(repeats: int, output: Output) -> None:
+    time = measure_memory(repeats)
+    output.show("memory_with_simulated_text", time, lambda: tables.show_memory(time))
 
 
 def gateway(repeats: int, output: Output) -> None:

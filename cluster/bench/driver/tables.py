@@ -7,12 +7,14 @@ from rich.table import Table
 from rich.text import Text
 
 from cluster.bench.comparison.pairs import Comparison
-from cluster.bench.components.controller_time import ControllerTime
+from cluster.bench.components.controller_time import REQUESTS, ControllerTime
 from cluster.bench.components.gateway import GatewayLoad
 from cluster.bench.components.link_time import LinkTime
+from cluster.bench.components.memory_time import MemoryTime
 from cluster.bench.components.neighbours import Neighbours
 from cluster.bench.components.overload import Overload
 from cluster.bench.components.priority import Priority
+from cluster.bench.components.reuse import Reuse
 from cluster.bench.components.routing import Routing
 from cluster.bench.figures import Percentiles
 from cluster.bench.single import Measurement
@@ -165,6 +167,19 @@ def show_controller(times: Sequence[ControllerTime]) -> None:
         ("batch", "requests", "µs a step"),
         ((each.batch, str(each.requests), f"{each.step_s.times(1e6):.0f}") for each in times),
     )
+
+
+def show_reuse(results: Sequence[Reuse]) -> None:
+    _show(
+        ("work", "with", "tokens/s", "over without\nmedian (range)"),
+        ((each.work, each.helped_by, f"{each.tokens_per_s:.1f}", f"{each.ratio:.2f}") for each in results),
+    )
+
+
+def show_memory(time: MemoryTime) -> None:
+    out.print("The real memory, with simulated text. Medians, with their range.")
+    row = f"{time.tokens:,}", f"{time.bytes >> 20}", str(REQUESTS), f"{time.step_s.times(1e6):.0f}"
+    _show(("remembered tokens", "MiB", "requests", "µs a step"), [row])
 
 
 def show_link(times: LinkTime) -> None:

@@ -63,6 +63,19 @@ rows:
         "{{model}} looked up": sum by (model) (rate(specfleet_lookup_tokens_total{model=~"$model"}[$__rate_interval]))
         "{{model}} looked up and accepted": |
           sum by (model) (rate(specfleet_lookup_accepted_tokens_total{model=~"$model"}[$__rate_interval]))
+  - - title: Gain from learning
+      about: What tuning has added to the drafter's acceptance, on text that it had not seen. On the right, its round.
+      unit: percentunit
+      empty: No model learns
+      queries:
+        "{{model}}": min by (model) (specfleet_learning_gain{model=~"$model"})
+      right:
+        "{{model}} round": min by (model) (specfleet_learning_round{model=~"$model"})
+    - title: Remembered tokens
+      about: Earlier answers that a replica drafts from.
+      empty: No model has a memory
+      queries:
+        "{{model}}": avg by (model) (specfleet_remembered_tokens{model=~"$model"})
   - - title: Links to the pool
       about: The share of replicas that are linked to their separate drafter.
       unit: percentunit

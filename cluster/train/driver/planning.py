@@ -14,6 +14,7 @@ from configs.models.checkpoints import Checkpoint, checkpoints_of
 from configs.models.drafters import longest_draft, method_of, tapped_layers
 from configs.models.model_config import ModelConfig
 from configs.schema.fleet import Model
+from configs.schema.methods import WHOLE_MODEL
 
 FEWEST_LAYERS = 4
 FINE_TUNING_LR = 2e-4
@@ -80,6 +81,26 @@ def recipe_for(model: Model, parent: str | None, prompts: Split, choices: Choice
         vocabulary=vocabulary,
         batch_tokens=choices.batch_tokens or sizes.batch_tokens,
         lr=choices.lr or (FINE_TUNING_LR if head else sizes.lr),
+    )
+
+
+def recipe_for_draft_model(model: Model, parent: str) -> TrainingRecipe:
+    """For a round of learning. The fields that give a head its shape are empty."""
+    sizes, shape = (
+        ON_CPU if model.on_cpu else ON_GPU,
+        dict.fromkeys(("max_tokens", "depth", "layers", "vocabulary"), 0),
+    )
+    return TrainingRecipe(
+        model.model,
+        None,
+        WHOLE_MODEL,
+        parent,
+        "",
+        [],
+        temperature=0,
+        batch_tokens=sizes.batch_tokens,
+        lr=FINE_TUNING_LR,
+        **shape,
     )
 
 

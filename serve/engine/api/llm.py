@@ -3,17 +3,19 @@
 import asyncio
 import contextlib
 import contextvars
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from typing import Any
 
 from vllm.outputs import PoolingRequestOutput, RequestOutput
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from serve.engine.api.extra_fields import current_extras
 from serve.engine.api.feeder import Feeder
 from serve.engine.api.replay import Replay
 from serve.engine.api.sampler_limits import allow_options_with_drafts, check_sampling
 from serve.engine.grammars.sandbox import GrammarSandbox
+from serve.engine.hints import with_hints
 from serve.engine.patches.install import patch
 from serve.engine.patches.request_errors import refusal_for
 from serve.engine.tenants import with_tenant
@@ -28,6 +30,8 @@ class FleetLLM(AsyncLLM):
         super().__init__(*args, **kwargs)
         self._feeder = Feeder(self.engine_core.add_request_async, self.output_processor, self.batch)
         self.tenants = self._feeder.tenants
+        self.on_answer: Callable[[list[int], list[int]], None] | None = None
+        """Given the prompt and the answer of each request that may be learned from."""
         patch(self.engine_core, "add_request_async", self._submit)
         allow_options_with_drafts()
         process = self.input_processor.process_inputs
@@ -89,7 +93,8 @@ class FleetLLM(AsyncLLM):
     ) -> AsyncGenerator[RequestOutput, None]:
         record = asgi_request.earlier_tokens.get(prompt)
         _replay.set(replay := Replay(record) if record else None)
-        first = not replay
+        first, extras = not replay, current_extras.get()
+        answer: list[int] = []
         with self._failing_over(asgi_request):
             async with contextlib.aclosing(outputs):
                 async for output in outputs:
@@ -100,6 +105,13 @@ class FleetLLM(AsyncLLM):
                     else:
                         _record(asgi_request, prompt, output, first)
                     first = False
+                    for choice in output.outputs:
+                        if extras.prediction:
+                            extras.follow(prompt, choice.index, list(choice.token_ids))
+                        if self.on_answer and extras.may_learn and not choice.index:
+                            answer += choice.token_ids
+                            if choice.finish_reason in ("stop", "length"):
+                                self.on_answer(output.prompt_token_ids or [], answer)
                     yield output
 
     @contextlib.contextmanager
@@ -112,10 +124,14 @@ class FleetLLM(AsyncLLM):
             raise
 
     async def _submit(self, request: EngineCoreRequest) -> None:
-        replay = _replay.get()
+        replay, extras = _replay.get(), current_extras.get()
+        if (
+            request.lora_request or request.mm_features
+        ):  # The drafter is the base model's, and reads only text.
+            extras.may_learn = False
         if continued := replay.continued(request, self.output_processor) if replay else request:
             await self._feeder.sequences_of(current_request.get()).submit(
-                with_tenant(continued), is_resumed=bool(replay)
+                with_hints(with_tenant(continued), extras.prediction, extras.user), is_resumed=bool(replay)
             )
 
 

@@ -5,8 +5,8 @@ from typing import Any
 from vllm import SamplingParams, envs
 from vllm.exceptions import VLLMValidationError
 
+from serve.engine.hints import RESERVED
 from serve.engine.patches.install import patch
-from serve.engine.resuming import GENERATED
 
 MAX_ALLOWED_TOKENS = MAX_BIASED_TOKENS = 1024
 MAX_STOP_TOKENS = 128
@@ -19,8 +19,8 @@ def allow_options_with_drafts() -> None:
 
 def check_sampling(params: Any, config: Any) -> None:
     """Refuse what would kill the engine. `params` are as it will get them, with `bad_words` tokenised."""
-    if GENERATED in (params.extra_args or ()):
-        raise VLLMValidationError(f"{GENERATED} is reserved", parameter="vllm_xargs")
+    if any(name.startswith(RESERVED) for name in params.extra_args or ()):
+        raise VLLMValidationError(f"names that begin with {RESERVED} are reserved", parameter="vllm_xargs")
     if params.seed is not None and not -(2**63) <= params.seed <= 2**63 - params.n:
         raise VLLMValidationError(
             "`seed`, plus one for each further choice, must fit 64 bits", parameter="seed"

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Self
@@ -16,6 +16,7 @@ from vllm.usage.usage_lib import UsageContext
 
 from autoscale.speculation import Knowledge, Step
 from configs.schema.fleet import K
+from serve.engine.api.extra_fields import ReadExtraFields
 from serve.engine.api.llm import FleetLLM
 from serve.engine.api.preparation import LargeRequestsTakeTurns, off_the_loop_if_large
 from serve.engine.api.processes import EngineProcesses
@@ -74,7 +75,13 @@ class Engine:
             llm.shutdown()
             raise
         processes = EngineProcesses(llm.engine_core.resources.engine_manager.processes)
-        return cls(LargeRequestsTakeTurns(app, llm.renderer, llm.tenants), llm, sandbox, lifespan, processes)
+        tokenizer, context = llm.renderer.tokenizer, llm.model_config.max_model_len
+        reading = ReadExtraFields(
+            app, lambda text: tokenizer.encode(text, add_special_tokens=False) if tokenizer else [], context
+        )
+        return cls(
+            LargeRequestsTakeTurns(reading, llm.renderer, llm.tenants), llm, sandbox, lifespan, processes
+        )
 
     @property
     def runner(self) -> str:
@@ -104,8 +111,24 @@ class Engine:
     async def alone_per_token_s(self) -> float:
         return float(await self._ask_scheduler("planner.alone_per_token_s"))
 
-    async def steer(self, k: K, lookup: bool) -> SpeculationState:
-        return msgspec.convert(await self._ask_scheduler("planner.steer", k, lookup), SpeculationState)
+    async def steer(self, k: K, lookup: bool, memory: bool) -> SpeculationState:
+        return msgspec.convert(
+            await self._ask_scheduler("planner.steer", k, lookup, memory), SpeculationState
+        )
+
+    async def remembered(self) -> object:
+        return await self._ask_scheduler("planner.remembered")
+
+    async def remember(self, snapshot: object) -> None:
+        await self._ask_scheduler("planner.remember", snapshot)
+
+    def on_answer(self, keep: Callable[[list[int], list[int]], None]) -> None:
+        self._llm.on_answer = keep
+
+    async def reload_drafter(self, folder: str) -> str | None:
+        """Returns what went wrong, if anything."""
+        problem: str | None = await self._ask_scheduler("planner.reload_drafter", folder)
+        return problem
 
     async def calibrate(self, options: Mapping[str, object], budget_s: float) -> None:
         """Teach the controller what steps cost, from an earlier start's profile or from a new one."""

@@ -1,5 +1,6 @@
 """A cheaper pass for a draft model on CPUs. Its rounding can change a draft, but never an answer."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -18,21 +19,26 @@ def tune_on_loading(proposer: Any, ranks: int) -> None:
     stock_load = proposer.load_model
 
     def load_model(*args: Any, **kwargs: Any) -> None:
-        dispatch = layers.dispatch_cpu_unquantized_gemm
-
-        def dispatch_with_8_bits(layer: torch.nn.Module, remove_weight: bool) -> None:
-            weight = layer.weight.data
-            dispatch(layer, remove_weight)
-            if int8.fits(weight):
-                layer.cpu_linear = int8.with_8_bit_weights(weight, layer.cpu_linear)
-
-        with patched(layers, "dispatch_cpu_unquantized_gemm", dispatch_with_8_bits):
+        with packing_8_bits():
             stock_load(*args, **kwargs)
         fuse_small_operations(proposer.model)
         if ranks == 1:  # Ranks communicate through Python, which a replay would skip.
             graphs.replay_small_passes(proposer.model)
 
     patch(proposer, "load_model", load_model)
+
+
+def packing_8_bits() -> AbstractContextManager[object]:
+    """For the layers that are loaded in the block."""
+    dispatch = layers.dispatch_cpu_unquantized_gemm
+
+    def dispatch_with_8_bits(layer: torch.nn.Module, remove_weight: bool) -> None:
+        weight = layer.weight.data
+        dispatch(layer, remove_weight)
+        if int8.fits(weight):
+            layer.cpu_linear = int8.with_8_bit_weights(weight, layer.cpu_linear)
+
+    return patched(layers, "dispatch_cpu_unquantized_gemm", dispatch_with_8_bits)
 
 
 def fuse_small_operations(drafter: torch.nn.Module) -> None:

@@ -38,6 +38,12 @@ def replay_small_passes(model: torch.nn.Module) -> None:
         patch(model, "forward", _Graphs(model.forward, layers[0].layer_name))
 
 
+def forget_recordings(model: torch.nn.Module) -> None:
+    """They hold the weights that they were recorded with."""
+    if isinstance(model.forward, _Graphs):
+        model.forward.forget()
+
+
 @dataclass(frozen=True)
 class _Graph:
     inputs: dict[str, torch.Tensor]
@@ -50,6 +56,9 @@ class _Graphs:
         self._forward = forward
         self._layer = layer
         self._by_tokens: dict[int, _Graph | None] = {}
+
+    def forget(self) -> None:
+        self._by_tokens.clear()
 
     def __call__(self, input_ids: torch.Tensor, positions: torch.Tensor, **others: Any) -> torch.Tensor:
         batch = None if any(value is not None for value in others.values()) else self._batch(len(positions))

@@ -322,6 +322,13 @@ PATCHES = [
         reason="With drafts, an adapter's output layer is applied to other requests' logits.",
     ),
     Patch(
+        file="workers/reloading.py",
+        names=["weight_loader"],
+        upstream=["vllm.v1.worker.gpu_worker:Worker.start_draft_weight_update"],
+        reason="vLLM's own update of a drafter needs a trainer in its process group, and would write to the "
+        "layers that a head shares with its target.",
+    ),
+    Patch(
         file="workers/runner_v2.py",
         names=["num_speculative_steps"],
         upstream=["vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator:StandaloneARSpeculator.propose"],

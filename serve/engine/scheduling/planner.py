@@ -14,6 +14,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
+from autoscale.lookup.memory import Memory, Snapshot
 from autoscale.replicas import alone_per_token_s
 from autoscale.speculation import Controller, Knowledge, Load, Step
 from autoscale.speculation.profile import Profile
@@ -25,10 +26,12 @@ from serve.engine.sources.base import (
     Drafts,
     Scheduled,
     SourceContext,
+    Steering,
     may_replace_draft,
     may_speculate,
 )
 from serve.engine.sources.choice import sources_for
+from serve.engine.sources.lookup import LookupSource
 from serve.engine.tenants import is_batch
 from serve.protocol.reports import SpeculationState
 
@@ -74,7 +77,7 @@ class Planner:
         for source in self._sources:
             for name, tokens in source.replacements().items():
                 if tokens and may_replace_draft(request := self._scheduler.requests[name], self._allowed):
-                    request.spec_token_ids = self._replaced[name] = tokens[: self._scheduler.num_spec_tokens]
+                    request.spec_token_ids = self._replaced[name] = tokens[: self._allowed.longest_lookup]
 
     def after_scheduling(self, scheduled: SchedulerOutput) -> None:
         """vLLM has chosen the batch. Tell the workers what to do in its step."""
@@ -160,12 +163,12 @@ class Planner:
             source.forget(request)
         self.stop_clock_if_idle()
 
-    def steer(self, k: K, lookup: bool) -> SpeculationState:
+    def steer(self, k: K, lookup: bool, memory: bool = False) -> SpeculationState:
         """Pin K or free it, and say how things stand."""
         self.controller.pin(None if k == "adaptive" else k)
         state = self._stats.state(k, self.controller.explain())
         for source in self._sources:
-            state = source.steer(state, lookup)
+            state = source.steer(state, Steering(k, lookup, memory))
         return state
 
     def alone_per_token_s(self) -> float:
@@ -176,8 +179,26 @@ class Planner:
     def adopt(self, knowledge: object) -> None:
         self.controller.adopt(msgspec.convert(knowledge, Knowledge))
 
+    def remembered(self) -> object:
+        """The memory's contents, for a new replica."""
+        return next((memory.snapshot() for memory in self._memories()), None)
+
+    def remember(self, snapshot: object) -> None:
+        for memory in self._memories():
+            memory.adopt(msgspec.convert(snapshot, Snapshot))
+
+    def reload_drafter(self, folder: str) -> str | None:
+        """Returns what went wrong, if anything. No request stops, and the target is not touched."""
+        problems = self.drafter.executor.collective_rpc("reload_drafter", args=(folder,))
+        self.drafter.reread()
+        self._step_began, self._follows_a_step = None, False
+        return next(filter(None, problems), None)
+
     def calibrate(self, steps: object) -> None:
         self.controller.calibrate(msgspec.convert(steps, list[Step]))
+
+    def _memories(self) -> list[Memory]:
+        return [each.memory for each in self._sources if isinstance(each, LookupSource) and each.memory]
 
     def _draft(self, batch: Sequence[Scheduled], load: Load) -> Drafts:
         """The K decision."""
@@ -185,6 +206,8 @@ class Planner:
             load = source.offer(batch, load)
         plan = (self.profile or self.controller).plan(load)
         drafts = Drafts(dict(zip(load.requests or (), plan.lengths, strict=True)))
+        for source in self._sources:
+            source.claim(batch, plan, drafts)
         for source in self._sources:
             source.draft(batch, plan, drafts)
         self._lengths |= {each.id: drafts.lengths.get(each.id, 0) for each in batch}

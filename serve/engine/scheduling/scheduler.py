@@ -85,6 +85,13 @@ class FleetScheduler(Scheduler):
     def status(self) -> SchedulerStatus:
         return SchedulerStatus(self._scheduled_tokens, self.has_unfinished_requests())
 
+    def make_spec_decoding_stats(
+        self, stats: Any, num_draft_tokens: int, num_accepted_tokens: int, **more: Any
+    ) -> Any:
+        """vLLM's metrics have `max_k` positions, and a copied draft may be longer."""
+        counts = (min(count, self.num_spec_tokens) for count in (num_draft_tokens, num_accepted_tokens))
+        return super().make_spec_decoding_stats(stats, *counts, **more)
+
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         self._fair_share.forget(request)
         if self.planner:

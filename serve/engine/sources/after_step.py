@@ -16,7 +16,14 @@ from vllm.v1.request import Request
 from autoscale.speculation import Load, Plan, Step
 from autoscale.speculation.marginal import MarginalCosts
 from serve.engine.instructions import Instructions
-from serve.engine.sources.base import Drafts, DraftSource, Scheduled, SourceContext, room_for_drafts
+from serve.engine.sources.base import (
+    Beginning,
+    Drafts,
+    DraftSource,
+    Scheduled,
+    SourceContext,
+    room_for_drafts,
+)
 from serve.engine.sources.shared_noise import SharedNoise
 from serve.protocol.drafts import Draft
 
@@ -28,6 +35,7 @@ class AfterStepSource(DraftSource, ABC):
         super().__init__(context)
         self._noise = SharedNoise(self.scheduler, self.allowed.noise)
         self._unverified: dict[str, Draft] = {}
+        self._beginnings: Mapping[str, Beginning] = {}
         self._drafting_s = 0.0
 
     @abstractmethod
@@ -43,7 +51,8 @@ class AfterStepSource(DraftSource, ABC):
         return replace(load, requests=tuple(within_reach))
 
     def draft(self, batch: Sequence[Scheduled], plan: Plan, drafts: Drafts) -> None:
-        lengths = drafts.lengths
+        lengths, self._beginnings = drafts.lengths, drafts.beginnings
+        is_asked = any(lengths.values())
         if not plan.keeps_equal:
             requests = self.scheduler.requests
             lengths = {name: min(length, room_for_drafts(requests[name])) for name, length in lengths.items()}
@@ -55,15 +64,16 @@ class AfterStepSource(DraftSource, ABC):
 
         costs, kept = plan.costs or MarginalCosts.free(), {}
         for request, draft in self._unverified.items():
-            length, drafts.gains[request] = costs.appraise(map(costs.chance, draft.confidences))
-            kept[request] = draft.tokens[:length]
+            tokens, chances = self._beginnings.get(request, Beginning())
+            length, drafts.gains[request] = costs.appraise([*chances, *map(costs.chance, draft.confidences)])
+            kept[request] = [*tokens, *draft.tokens][:length]
         self.scheduler.update_draft_token_ids(DraftTokenIds(list(kept), list(kept.values())))
 
         drafts.lengths = {request: len(tokens) for request, tokens in kept.items()}
         drafts.passes = max((len(draft.tokens) or 1 for draft in fetched), default=0)
         if fetched and not plan.costs:
-            drafts.k = plan.k
-        elif wanted or not plan.k:
+            drafts.k = plan.k if is_asked else 0
+        elif wanted or not is_asked:
             drafts.k = max(drafts.lengths.values(), default=0)
 
     def instruct(
@@ -74,14 +84,20 @@ class AfterStepSource(DraftSource, ABC):
     def observe(self, step: Step, result: ModelRunnerOutput) -> Step:
         """Score each draft against the text, with the tokens that were cut from it."""
         drafts, self._unverified = self._unverified, {}
-        scored = [
-            (drafts[request], result.sampled_token_ids[result.req_id_to_index[request]])
-            for request in step.requests or ()
-            if request in drafts
-        ]
+        scored = []
+        for request in filter(drafts.__contains__, step.requests or ()):
+            truth = result.sampled_token_ids[result.req_id_to_index[request]]
+            given = list(self._beginnings[request].tokens) if request in self._beginnings else []
+            if len(truth) > len(given) and truth[: len(given)] == given:
+                scored.append((drafts[request], truth[len(given) :]))
         self._noise.observe([(draft, truth[0]) for draft, truth in scored])
         trials = {draft.request: draft.trials(truth) for draft, truth in scored}
-        return replace(step, trials=trials, drafting_seconds=self._drafting_s)
+        return replace(
+            step,
+            trials=trials,
+            looked_up=step.looked_up.union(self._beginnings),
+            drafting_seconds=self._drafting_s,
+        )
 
     def forget(self, request: str) -> None:
         self._noise.forget(request)

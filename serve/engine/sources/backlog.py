@@ -27,6 +27,9 @@ class Backlog:
         # Until `record` says otherwise: a request admitted later in this step may already find these.
         self._stale_blocks.update(self._blocks(*write))
 
+    def miss_everything(self, requests: Iterable[str], blocks: int) -> None:
+        self._first_missed, self._stale_blocks = dict.fromkeys(requests, 0), set(range(blocks))
+
     def forget(self, request: str) -> None:
         self._first_missed.pop(request, None)
 

@@ -11,6 +11,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from autoscale.speculation import DrafterTraits, Load, Plan, Step
+from configs.schema.fleet import K
 from serve.engine.capabilities import Capabilities
 from serve.engine.instructions import Instructions, Span
 from serve.protocol.reports import SpeculationState
@@ -42,12 +43,28 @@ class Scheduled(NamedTuple):
     generated: int
 
 
+class Steering(NamedTuple):
+    """The operator's settings."""
+
+    k: K
+    lookup: bool = False
+    memory: bool = False
+
+
+class Beginning(NamedTuple):
+    """A draft's first tokens, each with its chance of being accepted, for the drafter to go on from."""
+
+    tokens: Sequence[int] = ()
+    chances: Sequence[float] = ()
+
+
 @dataclass
 class Drafts:
     """One round of drafting. It starts as the controller's plan, and each source changes it in turn."""
 
     lengths: dict[str, int] = field(default_factory=dict)
     """By request, how many of the drafter's tokens the next step verifies."""
+    beginnings: dict[str, Beginning] = field(default_factory=dict)
     gains: dict[str, float] = field(default_factory=dict)
     """For a draft that came with confidences: the tokens that it should gain, less its cost."""
     k: int | None = None
@@ -66,6 +83,8 @@ class DraftSource:
     """The controller gets only the drafter's traits."""
     drafts_after_step = False
     """For the drafter: True if `offer` and `draft` come after the step's output, not before the step."""
+    continues_drafts = False
+    """For the drafter: True if it takes `Drafts.beginnings`."""
 
     def __init__(self, context: SourceContext) -> None:
         self.scheduler, self.executor, self.allowed = context.scheduler, context.executor, context.allowed
@@ -91,6 +110,9 @@ class DraftSource:
         """Tell the controller which requests this source can draft for, how well, and at what extra cost."""
         return load
 
+    def claim(self, batch: Sequence[Scheduled], plan: Plan, drafts: Drafts) -> None:
+        """Before any source drafts: take requests from the drafter, or give it their drafts' beginnings."""
+
     def draft(self, batch: Sequence[Scheduled], plan: Plan, drafts: Drafts) -> None:
         """Carry out the plan, and note in `drafts` what came of it."""
 
@@ -107,8 +129,15 @@ class DraftSource:
     def forget(self, request: str) -> None:
         """The request has ended."""
 
-    def steer(self, state: SpeculationState, lookup: bool) -> SpeculationState:
-        """Follow the operator's settings, and add to what `status` shows. `state.mode` is the K in force."""
+    def backlog(self, scheduled: Scheduled) -> int:
+        """For the drafter: how many tokens it must read before it can draft for this request."""
+        return 0
+
+    def reread(self) -> None:
+        """For the drafter: its weights have changed, so what it has cached is out of date."""
+
+    def steer(self, state: SpeculationState, steering: Steering) -> SpeculationState:
+        """Follow the operator's settings, and add to what `status` shows."""
         return state
 
 

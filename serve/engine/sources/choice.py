@@ -13,7 +13,7 @@ from serve.engine.sources.pool_head import PoolHeadSource
 def sources_for(context: SourceContext) -> list[DraftSource]:
     """The drafter, and then the sources that may replace its drafts."""
     drafter = _drafter(context)(context)
-    return [drafter, LookupSource(context)] if context.allowed.replacements else [drafter]
+    return [drafter, LookupSource(context, drafter)] if context.allowed.replacements else [drafter]
 
 
 def _drafter(context: SourceContext) -> type[DraftSource]:

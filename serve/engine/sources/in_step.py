@@ -36,7 +36,7 @@ class InStepSource(DraftSource):
 
     def draft(self, batch: Sequence[Scheduled], plan: Plan, drafts: Drafts) -> None:
         if plan.keeps_equal or self.allowed.equal_drafts:
-            drafts.lengths = dict.fromkeys(drafts.lengths, plan.k)
+            drafts.lengths = dict.fromkeys(drafts.lengths, max(drafts.lengths.values(), default=0))
         if self._sleep:
             self._wake(self._sleep, batch, drafts)
         drafts.k = max(drafts.lengths.values(), default=0)
@@ -49,6 +49,17 @@ class InStepSource(DraftSource):
         self, step: SchedulerOutput, batch: Sequence[Scheduled], given: Instructions
     ) -> Instructions:
         return replace(given, drafter_runs=self._runs, catch_up=self._catch_up)
+
+    def backlog(self, scheduled: Scheduled) -> int:
+        return self._sleep.backlog.missed(scheduled.span) if self._sleep else 0
+
+    def reread(self) -> None:
+        """A head's cache can only be made with the target, so cached prefixes must be computed again."""
+        if self._sleep:
+            self._sleep.reread()
+        elif self.allowed.drafter_cache:
+            cache = self.scheduler.kv_cache_manager
+            cache.evict_blocks(set(range(cache.block_pool.num_gpu_blocks)))
 
     def forget(self, request: str) -> None:
         if self._sleep:

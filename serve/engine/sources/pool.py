@@ -10,7 +10,7 @@ from autoscale.speculation import DrafterTraits, Load, Plan, Reason
 from autoscale.speculation.marginal import MarginalCosts
 from configs.schema.fleet import K
 from serve.engine.sources.after_step import AfterStepSource
-from serve.engine.sources.base import Scheduled, SourceContext, may_speculate
+from serve.engine.sources.base import Scheduled, SourceContext, Steering, may_speculate
 from serve.link.client import PoolClient
 from serve.link.connection import Address
 from serve.link.wire import MAX_FRAME_BYTES
@@ -60,7 +60,7 @@ class PoolSource(AfterStepSource):
         super().forget(request)
         self._pool.forget(request)
 
-    def steer(self, state: SpeculationState, lookup: bool) -> SpeculationState:
+    def steer(self, state: SpeculationState, steering: Steering) -> SpeculationState:
         if state.mode != self._mode:
             self._mode = state.mode
             k = self.scheduler.num_spec_tokens if state.mode == "adaptive" else state.mode

@@ -43,6 +43,10 @@ class DrafterSleep:
         """What to read now, to bring these requests up to these positions: at most a step's tokens."""
         return self.backlog.catch_up(positions, self._scheduler.max_num_scheduled_tokens)
 
+    def reread(self) -> None:
+        running = (request.request_id for request in self._scheduler.running)
+        self.backlog.miss_everything(running, self._scheduler.kv_cache_manager.block_pool.num_gpu_blocks)
+
     def forget(self, request: str) -> None:
         self.backlog.forget(request)
         self._prefills.forget(request)

@@ -97,7 +97,7 @@ def draft(
 ) -> list[Draft]:
     """Unlike vLLM's own loop, it reads no token twice, and drops a request once its draft stops paying."""
     drafted: list[list[Guess]] = [[] for _ in jobs]
-    survivals = [1.0] * len(jobs)
+    survivals = [job.survival for job in jobs]
     rows = {place: Row(job.start, job.tokens, noise=job.noise) for place, job in enumerate(jobs)}
     while rows:
         guesses = run_pass(proposer, list(rows.values()), blocks[list(rows)], block_size)

@@ -44,22 +44,13 @@ class V2Adapter(RunnerAdapter):
         if instructions and instructions.host_drafts:
             self._take_drafts({request: self._verified[request] for request in instructions.host_drafts})
         if instructions and instructions.lookups:
-            self._copy_lookups(instructions.lookups)
+            copy_lookups(self._runner.req_states, instructions.lookups)
 
     def _adapters_by_row(self, requests: list[str], *args: Any) -> tuple[Any, ...]:
         """vLLM lists one LoRA adapter for each request's logits, and each draft token adds a row of them."""
         by_request, *others = self._stock_adapters(requests, *args)
         rows = (1 + len(self._verified.get(request, ())) for request in requests)
         return tuple(chain.from_iterable(map(repeat, by_request, rows))), *others
-
-    def _copy_lookups(self, lookups: Sequence[Lookup]) -> None:
-        """Copy each draft from the request's own text. A draft longer than its distance repeats itself."""
-        states = self._runner.req_states
-        pairs = [(states.req_id_to_index[request], distance) for request, distance in lookups]
-        rows, distances = async_tensor_h2d(pairs, states.device).split(1, dim=1)
-        ahead = torch.arange(states.num_speculative_steps, device=states.device) % distances
-        sources = states.total_len.gpu[rows] - distances + ahead
-        states.draft_tokens[rows[:, 0]] = states.all_token_ids.gpu[rows, sources].long()
 
     def _take_drafts(self, drafts: dict[str, list[int]]) -> None:
         """V2 reads only the lengths of the scheduler's drafts, and their tokens from the device."""
@@ -100,6 +91,25 @@ class V2Adapter(RunnerAdapter):
             else:
                 return self._stock_propose(batch, *args, **kwargs)
         return speculator.draft_tokens[: batch.num_reqs]  # The runner blanks those beyond K.
+
+
+def copy_lookups(states: Any, lookups: Sequence[Lookup]) -> None:
+    """Cut each draft out of its expected tokens, behind those that the step in flight has generated."""
+    longest, k = max(len(each.tokens) for each in lookups), states.num_speculative_steps
+    table = [
+        [states.req_id_to_index[request], start, has_draft, *tokens, *repeat(0, longest + k - len(tokens))]
+        for request, start, tokens, has_draft in lookups
+    ]
+    sent = async_tensor_h2d(table, states.device, torch.int64)
+    rows, starts, has_draft, expected = sent[:, 0], sent[:, 1:2], sent[:, 2], sent[:, 3:]
+    places, texts = torch.arange(longest + k, device=states.device), states.all_token_ids.gpu
+    generated = (states.total_len.gpu[rows, None] - starts).clamp(0, longest)
+    actual = texts[rows[:, None], (starts + places).clamp(max=texts.shape[1] - 1)]
+    has_left = ((actual != expected) & (places < generated)).any(dim=1)
+    copies = expected.gather(1, generated + places[:k])
+    states.draft_tokens[rows] = torch.where(
+        (has_left & (has_draft > 0))[:, None], states.draft_tokens[rows], copies
+    )
 
 
 def _can_reduce_locally(speculator: Any) -> bool:

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import threading
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -17,6 +18,7 @@ from serve.engine.attention_limits import AttentionLimits
 from serve.engine.capabilities import is_pool_engine, pooled_head, recorded_layers
 from serve.engine.patches.install import patch
 from serve.engine.workers.hidden_states import layers_read_by
+from serve.engine.workers.reloading import apart_from, load_in_place
 from serve.engine.workers.runner import RunnerAdapter, expose_no_layers
 from serve.engine.workers.runner_v1 import V1Adapter, patch_input_batch
 from serve.engine.workers.runner_v2 import V2Adapter
@@ -76,6 +78,19 @@ class FleetWorker(Worker):
         if self._adapter and output:
             self._adapter.end_step(output)
         return output
+
+    def reload_drafter(self, folder: str) -> str | None:
+        """Returns what went wrong. Raising would end the engine if it has several workers."""
+        try:
+            with apart_from(self.get_model(), drafter := self.get_draft_model()), self.reloading(drafter):
+                load_in_place(drafter, folder, self.vllm_config)
+        except Exception as error:
+            return f"{type(error).__name__}: {error!s:.300}"
+        return None
+
+    def reloading(self, drafter: Any) -> AbstractContextManager[None]:
+        """What the device needs done around that. A GPU runs unquantised weights as they are loaded."""
+        return nullcontext()
 
     def draft(self, jobs: Sequence[Job], costs: MarginalCosts) -> list[Draft]:
         assert isinstance(self._adapter, V1Adapter)

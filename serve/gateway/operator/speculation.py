@@ -1,6 +1,7 @@
-"""`/speculation`: each model's state, and pinning its K."""
+"""`/speculation`: each model's state, pinning its K, and steering its learning."""
 
 import asyncio
+from typing import Literal
 
 import msgspec
 from starlette.requests import Request
@@ -13,10 +14,11 @@ from serve.gateway.directory import ModelDirectory
 from serve.gateway.limits import read_json
 from serve.gateway.model_handle import ModelHandle
 from serve.gateway.relay import json_response
-from serve.protocol.errors import Refusal
+from serve.protocol.errors import Refusal, Unreachable
 from serve.protocol.reports import FleetReport, ModelReport
 from serve.state import live_state
 
+LEARNING = "/speculation/learning"
 PIN_TIMEOUT_S = 30.0
 
 
@@ -25,12 +27,33 @@ class _Pin(msgspec.Struct, forbid_unknown_fields=True):
     model: str | None = None
 
 
+class _Learn(msgspec.Struct, forbid_unknown_fields=True):
+    action: Literal["start_round", "roll_back"]
+    model: str | None = None
+
+
 class SpeculationRoutes:
     def __init__(self, directory: ModelDirectory) -> None:
         self._directory = directory
 
     def routes(self) -> list[Route]:
-        return [Route("/speculation", self._speculation, methods=["GET", "PUT"])]
+        return [
+            Route("/speculation", self._speculation, methods=["GET", "PUT"]),
+            Route(LEARNING, self._learn, methods=["POST"]),
+        ]
+
+    async def _learn(self, request: Request) -> Response:
+        """Any replica will do, since they share the model's history."""
+        current_record.get().route = LEARNING
+        _, asked = await read_json(request, _Learn, any_type=True)
+        handle = self._directory.find(request.scope["key"], asked.model).handle
+        try:
+            problem = await handle.ask(min(handle.nodes, default=""), "learn", PIN_TIMEOUT_S, asked.action)
+        except Unreachable:
+            raise Refusal(503, f"no replica of {handle.model.name} answers") from None
+        if problem:
+            raise Refusal(400, f"{handle.model.name} cannot learn: {problem}", "model")
+        return await self._speculation(request)
 
     async def _speculation(self, request: Request) -> Response:
         key = request.scope["key"]

@@ -11,7 +11,7 @@ from serve.gateway.request_fields import MODEL_ROUTES
 from tests.endpoint import ONE_THREAD, plain_vllm, serving
 from tests.heads import build_heads, speculation
 from tests.models import EMBEDDER, RERANKER, adapters_for, folder
-from tests.parity import ENGINE, outcome, text
+from tests.parity import COMPLETIONS, ENGINE, outcome, text
 from tests.v2_on_cpu.environment import V2_ENV
 
 pytestmark = pytest.mark.engine
@@ -25,17 +25,17 @@ def client(fleet):
     return openai.OpenAI(base_url=f"{fleet.server.url}/v1", api_key="skapp", max_retries=0)
 
 
-def in_one_batch(endpoint, names=NAMES, prompts=3, max_tokens=40):
-    asked = [(name, text(seed, 20)) for name in names for seed in range(prompts)]
-    options = {"max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
+def in_one_batch(endpoint, names=NAMES):
+    asked = [(name, text(seed, 20)) for name in names for seed in range(3)]
+    options = {"max_tokens": 40, "temperature": 0, "ignore_eos": True}
     with ThreadPoolExecutor(len(asked)) as pool:
         return list(pool.map(lambda each: outcome(endpoint.named(each[0]), prompt=each[1], **options), asked))
 
 
-def plain_adapters(tuned, **options):
+def plain_adapters(tuned):
     """One name at a time, since on a CPU plain vLLM gives the base an adapter that shares its batch."""
     with plain_vllm(tuned["model"], **tuned["engine"]) as plain:
-        return [each for name in ("plain", *NAMES[1:]) for each in in_one_batch(plain, [name], **options)]
+        return [each for name in ("plain", *NAMES[1:]) for each in in_one_batch(plain, [name])]
 
 
 def test_adapters_in_one_batch_answer_as_alone_at_k_0_and_their_acceptance_is_learned_apart(fleet, client):
@@ -128,9 +128,20 @@ def test_adapters_on_v2_with_a_head_and_asynchronous_scheduling_are_plain_vllms(
         "engine": ENGINE | adapters_for(Path(model["model"])),
         "env": ONE_THREAD | V2_ENV,
     }
-    with serving(model) as fleet:
-        answers = in_one_batch(fleet, prompts=1, max_tokens=24)
+
+    def logprobs(endpoint, name):
+        """The tiny target has two words, so its text alone would hide a wrong adapter."""
+        answer = endpoint.named(name).ask(
+            COMPLETIONS, prompt="once", max_tokens=24, temperature=0, logprobs=0
+        )
+        return answer["choices"][0]["logprobs"]["token_logprobs"]
+
+    with serving(model) as fleet, ThreadPoolExecutor(len(NAMES)) as pool:
+        answers = list(pool.map(lambda name: logprobs(fleet, name), NAMES))
         assert fleet.replica()["runner"] == "V2, asynchronous"
         assert sum(fleet.speculation()["accepted_tokens"])
-    assert answers == plain_adapters(model, prompts=1, max_tokens=24)
-    assert answers[0] != answers[2]
+    with plain_vllm(model["model"], **model["engine"]) as plain:
+        np.testing.assert_allclose(
+            answers, [logprobs(plain, name) for name in ("plain", *NAMES[1:])], atol=1e-3
+        )
+    assert not np.allclose(answers[0], answers[2], atol=0.01)

@@ -10,12 +10,14 @@ import itertools
 import json
 import os
 import random
+import shutil
 import sys
 import traceback
 from collections import Counter
 from pathlib import Path
 from unittest.mock import patch
 
+from safetensors.torch import load_file, save_file
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.model_executor.models import registry
@@ -23,6 +25,7 @@ from vllm.platforms import current_platform
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 
+from autoscale.lookup.offers import LookupPrices
 from autoscale.speculation import Graphs, Plan, Reason, profile
 from autoscale.speculation.marginal import MarginalCosts
 from configs.schema.fleet import Model
@@ -34,12 +37,13 @@ from serve.engine.options import engine_options
 from serve.engine.scheduling.profiler import profile_steps
 from serve.engine.sources.base import DraftSource, SourceContext
 from serve.engine.sources.draft_loop import DraftLoopSource
-from tests.heads import BLOCK, CANDIDATE_HEADS, SAMPLED_PROMPT, A, B, speculation
+from tests.heads import BLOCK, CANDIDATE_HEADS, FOLDERS, SAMPLED_PROMPT, A, B, speculation
 
 # Small steps, so that prefills are chunked and share their steps with decoding.
 ENGINE = {"dtype": "float32", "block_size": 32, "max_num_batched_tokens": 64, "max_num_seqs": 4}
 ENGINE |= {"kv_cache_memory_bytes": 2**24, "distributed_executor_backend": "uni"}
 TWO_WORDS = {"temperature": 2, "allowed_token_ids": [A, B]}
+PRICES = LookupPrices((0.0,) * (BLOCK + 1), 1.3, 1.3)  # A match of more than 2 tokens beats the drafter.
 KS = (BLOCK, BLOCK, 1, 0, 3, 2, 0, 0)
 
 
@@ -131,14 +135,61 @@ def with_lookup(driven):
     """How long steps take decides what a free controller plans, so the plans are fixed here."""
 
     def plan(load):
-        lengths = tuple(0 if match > 2 else 3 for match in load.matches)
-        return Plan(max(lengths, default=0), lengths, Reason.BEST, (BLOCK,) * len(load.repeat_chances))
+        return Plan(3, (3,) * load.draftable, Reason.BEST, PRICES)
 
     driven.scheduler.planner.controller.plan = plan
     try:
         return driven.generate((7, 12), 18, ["adaptive"], lookup=True)
     finally:
         del driven.scheduler.planner.controller.plan
+
+
+def with_known_answers(driven):
+    """Sampled text, which no drafter can guess: alone, from a prediction, and from the memory."""
+    planner, runs = driven.scheduler.planner, {}
+    longest = planner.drafter.allowed.longest_lookup
+    prices = LookupPrices((0.0,) * (longest + 1), 0.5, 0.5)
+    costs = MarginalCosts((0.9,) * 9, 0.01, 0.0, 0.0, 1.0, 0.6) if planner.drafter.continues_drafts else None
+
+    def run(name, salt, prediction=()):
+        hints = {"specfleet_prediction": list(prediction)}
+        params = SamplingParams(temperature=1e4, seed=1, max_tokens=40, ignore_eos=True, extra_args=hints)
+        driven.observed.clear()
+        prompt = {"prompt_token_ids": SAMPLED_PROMPT, "cache_salt": salt}
+        driven.engine.add_request(str(next(driven.numbers)), prompt, params)
+        while driven.engine.has_unfinished_requests() or planner._in_flight:
+            planner.steer("adaptive", False, memory=True)
+            for output in driven.engine.step():
+                tokens = list(output.outputs[0].token_ids)
+        copied = [step.accepted[0] for step in driven.observed if step.looked_up and step.accepted]
+        runs[name] = {"tokens": tokens, "copied": sum(copied), "longest": max(copied, default=0)}
+        return tokens
+
+    planner.controller.plan = lambda load: Plan(BLOCK, (BLOCK,) * load.draftable, Reason.BEST, prices, costs)
+    try:
+        answer = run("alone", "ours")
+        run("predicted", "theirs", [*answer[:12], 1, 2, 3, *answer[13:]])
+        run("wrong", "a third", answer[::-1])
+        run("remembered", "ours")
+    finally:
+        del planner.controller.plan
+        driven.restart_planner(NO_LIMITS)
+    return runs
+
+
+def reloaded(driven, drafter, scratch):
+    """Its own weights, then scrambled ones, then its own again, and then a folder that does not exist."""
+    weights = load_file(drafter / "model.safetensors")
+    scrambled = {
+        name: each.flip(0).contiguous() if each.is_floating_point() else each
+        for name, each in weights.items()
+    }
+    save_file(scrambled, shutil.copytree(drafter, scratch) / "model.safetensors")
+    runs = [driven.generate((7, 12), 10, [2])]
+    for folder in (scratch, drafter, scratch / "absent"):
+        problem = driven.scheduler.planner.reload_drafter(str(folder))
+        runs.append(driven.generate((7, 12), 10, [2]) | {"problem": problem})
+    return runs
 
 
 class Oracle(DraftSource):
@@ -174,9 +225,8 @@ def with_odd_rows(driven, limits):
 
     def plan(load):
         k = next(ks)
-        lengths = tuple(0 if match > 2 else max(k - row % 2, 0) for row, match in enumerate(load.matches))
-        lengths = lengths or tuple(max(k - row % 2, 0) for row in range(load.draftable))
-        return Plan(max(lengths, default=0), lengths, Reason.BEST, (BLOCK,) * len(load.repeat_chances))
+        lengths = tuple(max(k - row % 2, 0) for row in range(load.draftable))
+        return Plan(max(lengths, default=0), lengths, Reason.BEST, PRICES)
 
     def building(common_prefix_len, common_attn_metadata, **_):
         batch = common_attn_metadata
@@ -294,7 +344,7 @@ VARIANTS = {"hybrid": hybrid, "asynchronous_peagle": asynchronous_peagle, "sampl
 VARIANTS |= {name: functools.partial(candidate_head, folder) for name, folder in CANDIDATE_HEADS.items()}
 
 
-def report(root, name):
+def report(root, name, reports):
     driven = VARIANTS[name](root) if name in VARIANTS else Driven(root, name)
     try:
         allowed = driven.scheduler.planner.drafter.allowed
@@ -312,6 +362,10 @@ def report(root, name):
         }
         if isinstance(driven.scheduler.planner.drafter, DraftLoopSource):
             found["confident"] = by_confidence(driven)
+        if name == ("eagle3" if driven.v2 else "draft_model"):
+            found["known"] = with_known_answers(driven)
+        if name in ("eagle3", "dflash", "draft_model"):
+            found["reloaded"] = reloaded(driven, root / FOLDERS[name][1], reports / name)
         return found
     finally:
         driven.engine.engine_core.shutdown()
@@ -328,7 +382,7 @@ if __name__ == "__main__":
     allow_options_with_drafts()
     for name in methods:
         try:
-            found = report(Path(checkpoints), name)
+            found = report(Path(checkpoints), name, Path(reports))
         except Exception:
             found = {"error": traceback.format_exc()}
         Path(reports, f"{name}.json").write_text(json.dumps(found))

@@ -25,7 +25,9 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.gpu.model_runner import sort_batch_req_ids
 
+from autoscale.lookup.offers import LookupPrices
 from autoscale.speculation import Graphs, Plan, Reason
+from autoscale.speculation.messages import NO_LOOKUP
 from configs.schema.fleet import Model
 from serve.engine.attention_limits import ANY_LENGTHS, NO_LIMITS, AttentionLimits, limits_of, strictest
 from serve.engine.instructions import instructions_in
@@ -91,7 +93,7 @@ class Engine:
         self.requests[name] = Request(name, prompt, params, None, block_hasher=hasher)
         self.scheduler.add_request(self.requests[name])
 
-    def plan(self, lengths, lookups=()):
+    def plan(self, lengths, lookups=NO_LOOKUP):
         def plan(load):
             planned = tuple(lengths(load))
             return Plan(max(planned, default=0), planned, Reason.BEST, lookups)
@@ -159,7 +161,9 @@ class Engine:
             k, trims = rng.randint(0, BLOCK), rng.random() < 0.5
             self.plan(
                 lambda load, k=k, trims=trims: (rng.randint(0, k) if trims else k for _ in load.requests),
-                [rng.randint(0, BLOCK) for _ in range(17)],
+                LookupPrices(
+                    (0.0, *(rng.random() for _ in range(BLOCK))), 0.0, rng.choice([0.0, 1.0, math.inf])
+                ),
             )
             if scheduler.running and rng.random() < 0.1:  # As one with a slow grammar does.
                 rng.choice(scheduler.running).next_decode_eligible_step = scheduler.current_step + 3

@@ -136,6 +136,28 @@ def test_lookups_beside_the_drafter_leave_the_output_the_targets_own(report, hea
 
 
 @pytest.mark.engine
+@pytest.mark.parametrize(("method", "runner"), [("eagle3", "V2"), ("draft_model", "V1")])
+def test_a_prediction_and_the_memory_draft_what_no_drafter_could_and_change_no_token(report, method, runner):
+    runs = report(method, runner)["known"]
+    assert all(run["tokens"] == runs["alone"]["tokens"] for run in runs.values())
+    assert min(runs["predicted"]["copied"], runs["remembered"]["copied"]) >= 20
+    assert runs["alone"]["copied"] == runs["wrong"]["copied"] == 0, "another tenant's answer has drafted"
+    assert (runs["predicted"]["longest"] > BLOCK) == (runner == "V1")
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("method", ["eagle3", "dflash", "draft_model"])
+@pytest.mark.parametrize("runner", ["V1", "V2"])
+def test_a_running_drafter_takes_new_weights_and_the_target_keeps_its_own(report, heads, method, runner):
+    runs = report(method, runner)["reloaded"]
+    for run in runs:
+        assert_the_targets_own(heads, method, run)
+    own, scrambled, again, _ = ([draft["accepted"] for draft in run["drafts"]] for run in runs)
+    assert own == again != scrambled
+    assert [bool(run["problem"]) for run in runs[1:]] == [False, False, True]
+
+
+@pytest.mark.engine
 @pytest.mark.parametrize("runner", ["V1", "V2"])
 def test_a_new_source_needs_only_its_own_class(report, heads, runner):
     run = report("eagle3", runner)["new source"]

@@ -76,7 +76,7 @@ async def main(model, port):
     from serve.engine.api.server import Engine
 
     engine = await Engine.start(engine_options(model))
-    await engine.steer(model.speculation.k, model.speculation.looks_up)
+    await engine.steer(model.speculation.k, model.speculation.looks_up, model.speculation.memory)
     listener = Listener("127.0.0.1", port)
     app = routes_of({model.name: OneEngine(model, engine)}).app(Keyring(KEYS))
     await Server(app, listener).serve([listen(listener)])

@@ -63,7 +63,7 @@ def model(chatty, traces):
     return chatty | {
         "engine": chatty["engine"] | engine,
         "env": chatty["env"] | {"HF_TOKEN": TOKEN} | brittle | tracing,
-        "speculation": chatty["speculation"] | {"placement": "separate", "pool": pool},
+        "speculation": chatty["speculation"] | {"placement": "separate", "pool": pool, "memory": True},
         "autoscale": {"version": 1, "min_replicas": 2, "max_replicas": 2},
         "max_queue": QUEUE,
         "frozen_after_s": 15,
@@ -159,7 +159,9 @@ def test_every_panel_and_rule_has_data_also_at_k_0(fleet):
     with watching(fleet.server.url, key_of("scraper")["x-api-key"]) as prometheus:
         for k, unknown in ((3, ["specfleet_estimated_gain"]), (0, [])):  # The gain needs steps at K=0.
             with k_held(fleet, k):
-                assert_panels_and_rules(prometheus, lambda: fleet.ask(COMPLETIONS, **SHORT), unknown)
+                assert_panels_and_rules(
+                    prometheus, lambda: fleet.ask(COMPLETIONS, **SHORT), [*unknown, "specfleet_learning_"]
+                )
     fleet.set_k(3)
 
 
@@ -199,7 +201,11 @@ def test_no_request_fails_while_things_are_killed_and_an_update_rolls(fleet, fol
         eventually(lambda: is_whole(fleet), START_S)
         second, moved = replicas(fleet).keys(), failovers(fleet)
         assert len(first & second) == 1
+        remembered = min(each["speculation"]["remembered_tokens"] for each in replicas(fleet).values())
         deploy(fleet, folder, model | {"engine": model["engine"] | {"seed": 1}})
+        assert all(
+            each["speculation"]["remembered_tokens"] >= remembered > 2000 for each in replicas(fleet).values()
+        )
         assert not second & replicas(fleet).keys()
     assert failovers(fleet) == moved, "the update should have let every request finish where it was"
     assert moved["failed"] == 0

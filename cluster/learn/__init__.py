@@ -1,0 +1,1 @@
+"""A round of learning, which a replica starts in a process of its own."""

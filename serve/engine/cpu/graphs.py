@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
@@ -21,6 +22,7 @@ MAX_TOKENS = 32  # Each size keeps its own activations, and larger passes gain l
 _ALLOCATORS = (torch.ops.aten.empty, torch.ops.aten.new_empty, torch.ops.aten.empty_like)
 
 Kernel = Callable[[], object]
+_replayed: WeakSet["_Graphs"] = WeakSet()
 
 
 def launch(kernel: Kernel) -> None:
@@ -38,10 +40,10 @@ def replay_small_passes(model: torch.nn.Module) -> None:
         patch(model, "forward", _Graphs(model.forward, layers[0].layer_name))
 
 
-def forget_recordings(model: torch.nn.Module) -> None:
-    """They hold the weights that they were recorded with."""
-    if isinstance(model.forward, _Graphs):
-        model.forward.forget()
+def forget_recordings() -> None:
+    """They point to the packed weights that they were recorded with."""
+    for each in _replayed:
+        each.forget()
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class _Graphs:
         self._forward = forward
         self._layer = layer
         self._by_tokens: dict[int, _Graph | None] = {}
+        _replayed.add(self)
 
     def forget(self) -> None:
         self._by_tokens.clear()

@@ -53,7 +53,7 @@ class CpuWorker(FleetWorker, CPUWorker):
                     packing.enter_context(matmul.patched_16_bit_matmul())
                 if self._is_drafter_tuned:
                     packing.enter_context(drafter.packing_8_bits())
-                    graphs.forget_recordings(model)
+                    graphs.forget_recordings()
                 for layer in packed:
                     layer.quant_method.process_weights_after_loading(layer)
 

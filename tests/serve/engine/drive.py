@@ -153,7 +153,7 @@ def with_known_answers(driven):
 
     def run(name, salt, prediction=()):
         hints = {"specfleet_prediction": list(prediction)}
-        params = SamplingParams(temperature=1e4, seed=1, max_tokens=40, ignore_eos=True, extra_args=hints)
+        params = SamplingParams(allowed_token_ids=[*range(100, 200)], seed=1, max_tokens=40, extra_args=hints)
         driven.observed.clear()
         prompt = {"prompt_token_ids": SAMPLED_PROMPT, "cache_salt": salt}
         driven.engine.add_request(str(next(driven.numbers)), prompt, params)

@@ -10,9 +10,12 @@ import openai
 import psutil
 import pytest
 
+from serve.replica.deployment import SYNC_PERIOD_S
+from tests.cluster.train import tiny as training
 from tests.endpoint import ONE_THREAD, eventually, serving
 from tests.parity import COMPLETIONS, ENGINE, outcomes, text
 from tests.serve.failover.checkpoint import build_chatty
+from tests.v2_on_cpu.environment import V2_ENV
 
 pytestmark = pytest.mark.engine
 
@@ -160,6 +163,66 @@ def test_an_operator_rolls_back(fleet):
     _, tuned = answers_and_acceptance(fleet)
     assert "rolled back: an operator" in learn(fleet, "--roll-back").communicate()[0]
     assert answers_and_acceptance(fleet)[1] < tuned - 0.05
+
+
+def test_a_candidate_that_is_worse_on_later_traffic_is_refused(fleet):
+    time.sleep(2 * SYNC_PERIOD_S)  # The replica writes the last test's samples.
+    kept = fleet.replica()["learning"]["samples"]
+    outcomes(
+        fleet,
+        [
+            {"prompt": text(seed, 9), "temperature": 0, "max_tokens": 24, "ignore_eos": True}
+            for seed in range(20)
+        ],
+    )
+    eventually(lambda: fleet.replica()["learning"]["samples"] >= kept + 20)
+    state = result(learn(fleet, "--json"))
+    before, after = state["rounds"][-1]["held_out"]
+    assert (state["round"], state["rounds"][-1]["outcome"], after < before) == (0, "refused", True)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("method", "setup"), [("eagle3", {"env": ONE_THREAD | V2_ENV}), ("dflash", {"tensor_parallel": 2})]
+)
+def test_a_head_is_tuned_on_v2_and_at_tp_2(tiny, tmp_path, method, setup):
+    training.build_target(tmp_path / "target", tiny / "target")
+    model = {"name": "chat", "model": str(tmp_path / "target"), "engine": training.ENGINE, "env": ONE_THREAD}
+    (tmp_path / "fleet.yaml").write_text(json.dumps({"models": [model]}))
+    (tmp_path / "sums.jsonl").write_text(
+        "".join(json.dumps({"prompt": each}) + "\n" for each in training.PROMPTS)
+    )
+    options = [
+        "--method",
+        method,
+        "--prompts",
+        "sums.jsonl",
+        "--out",
+        "head",
+        *training.flags(steps=0, vocabulary=256),
+    ]
+    subprocess.run(
+        [sys.executable, "-m", "cluster", "train", "fleet.yaml", *options], cwd=tmp_path, check=True
+    )
+    speculation = {
+        "drafter": str(tmp_path / "head"),
+        "k": 1,
+        "max_k": 3,
+        "learn": {"dir": str(tmp_path / "learned")},
+    }
+    traffic = [
+        {"prompt": f"ask {text(seed, 2)}", "temperature": 0, "max_tokens": 40, "ignore_eos": True}
+        for seed in range(48)
+    ]
+    with serving(model | setup | {"speculation": speculation}) as fleet:
+        with fleet.counting() as before:
+            expected = outcomes(fleet, traffic)
+        eventually(lambda: fleet.replica()["learning"]["samples"] == len(traffic))
+        state = result(learn(fleet, "--json"))
+        assert state["rounds"][-1]["outcome"] == "promoted", state
+        with fleet.counting() as after:
+            assert outcomes(fleet, traffic) == expected
+    assert after["accepted_tokens"][0] > before["accepted_tokens"][0]
 
 
 def words(process):

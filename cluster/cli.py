@@ -1,5 +1,6 @@
 """The list of `specfleet` commands. Each imports its heavy modules only when it runs, to start quickly."""
 
+import io
 import sys
 from importlib import metadata
 from typing import Annotated
@@ -66,6 +67,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Under an ASCII locale, a name with an accent would fail.
+        sys.stdout.reconfigure(encoding="utf-8")
     try:
         app()
     except UserError as error:

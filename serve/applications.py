@@ -21,7 +21,7 @@ from serve.gateway.model_handle import TARGET_DEPLOYMENT, application_name
 from serve.pool.deployment import POOL_DEPLOYMENT, PoolReplica
 from serve.protocol.endpoint import GATEWAY_APPLICATION, GATEWAY_DEPLOYMENT, Listener
 from serve.ray import environment, placement
-from serve.ray.deployments import versioned
+from serve.ray.deployments import needing, versioned
 from serve.replica.deployment import Target, live_settings
 from serve.state import replica_config
 
@@ -47,16 +47,19 @@ def fleet_applications(
     models: Sequence[Model], on_disk: Sequence[Model], listener: Listener
 ) -> list[serve.RunTarget]:
     """Before Serve runs them, `replica_config.store` must have been given `replica_models`."""
-    fixed = held_without_policy(models)
+    fixed = None if listener.in_pods else held_without_policy(models)
     targets = [_model_application(*pair, fixed) for pair in zip(models, on_disk, strict=True)]
     versions = {
         model.name: _target_version(model, fetched) for model, fetched in zip(models, on_disk, strict=True)
     }
-    return [
+    applications = [
         *_pool_applications(models, on_disk, fixed),
         *targets,
         _gateway_application(models, listener, versions),
     ]
+    if listener.in_pods:
+        return [needing(placement.pod_resource(each.name), each) for each in applications]
+    return applications
 
 
 def replica_models(models: Sequence[Model], on_disk: Sequence[Model]) -> dict[str, Model]:
@@ -74,7 +77,7 @@ def gateway_application(models: Sequence[Model], host: str, port: int, replicas:
     return _gateway_application(models, Listener(host, port, replicas, allow_anonymous=True), {})
 
 
-def _model_application(model: Model, on_disk: Model, fixed: Mapping[str, int]) -> serve.RunTarget:
+def _model_application(model: Model, on_disk: Model, fixed: dict[str, int] | None) -> serve.RunTarget:
     """`fixed` is from `held_without_policy`."""
     version, policy = _target_version(model, on_disk), model.autoscale
     count = by_policy(policy, model, False, version, fixed) if policy else exactly(1)
@@ -91,7 +94,7 @@ def _model_application(model: Model, on_disk: Model, fixed: Mapping[str, int]) -
 
 
 def _pool_applications(
-    models: Sequence[Model], on_disk: Sequence[Model], fixed: Mapping[str, int]
+    models: Sequence[Model], on_disk: Sequence[Model], fixed: dict[str, int] | None
 ) -> list[serve.RunTarget]:
     """One for each pool, however many of the models share it. The first of them gives its policy."""
     applications = {}
@@ -125,7 +128,7 @@ def _gateway_application(
         graceful_shutdown_wait_loop_s=0.1,
         graceful_shutdown_timeout_s=DRAIN_S,
         logging_config=_QUIET,
-        **on_every_node(listener.gateways),
+        **(exactly if listener.in_pods else on_every_node)(listener.gateways),
     )
     version = _version(dataclasses.asdict(listener))
     return versioned(GATEWAY_APPLICATION, deployment, version, listener)

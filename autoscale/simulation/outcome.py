@@ -41,6 +41,14 @@ class SimulationResult:
     def attainment(self) -> float:
         return float(np.average(self.met, weights=self.arrived)) if self.arrived.any() else 1.0
 
+    def attainment_after(self, seconds: float) -> float | None:
+        later = slice(round(seconds / TICK_S), None)
+        return (
+            float(np.average(self.met[later], weights=self.arrived[later]))
+            if self.arrived[later].any()
+            else None
+        )
+
     @property
     def replica_hours(self) -> float:
         return float(self.held.sum()) * TICK_S / HOUR_S

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from autoscale.replicas import WINDOW_S
+from autoscale.simulation.engine import Lengths
 
 Floats = NDArray[np.float64]
 
@@ -27,6 +28,13 @@ class TrafficTrace:
     """The chance that a draft token is accepted, once those before it are. None: the drafter's usual."""
     start: datetime = MONDAY
     """For schedules. Without a zone, it is in the policy's."""
+    lengths: Lengths | None = None
+    """Of its mean request, if it tells."""
+
+    def peak_per_s(self, window_s: float) -> float:
+        """The mean rate of its busiest stretch of this length."""
+        ticks = min(round(window_s / TICK_S), len(self.requests_per_s))
+        return float(np.convolve(self.requests_per_s, np.ones(ticks) / ticks, "valid").max())
 
 
 def steady(peak_per_s: float, seed: int) -> TrafficTrace:

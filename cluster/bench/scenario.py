@@ -4,11 +4,12 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import Field, ValidationError, model_validator
 
 from cluster.bench.workloads import built_in, load_prompts
+from cluster.traces.requests import load_requests
 from configs.errors import UserError
 from configs.files.section import Section
 from configs.files.validation import validated
@@ -18,6 +19,7 @@ from configs.schema.fleet import Count
 BUILT_IN_TRACE = "shifting"
 MAX_CONCURRENCY = 4096
 MAX_REQUESTS = 1_000_000
+REPLAYED_REQUESTS = 1000
 
 
 class Phase(Section):
@@ -44,6 +46,18 @@ class Phase(Section):
         )
 
 
+class Replay(Phase):
+    """A trace's own requests, at their own times. The workload supplies only their words."""
+
+    schedule: tuple[tuple[float, int, int], ...]
+    """Each one's arrival in seconds, and the tokens of its prompt and of its answer."""
+
+
+class Scales(NamedTuple):
+    rate: float = 1.0
+    lengths: float = 1.0
+
+
 class PhaseTrace(Section):
     version: Annotated[Count, Field(le=1)] = 1
     phases: list[Phase] = Field(min_length=1)
@@ -65,6 +79,7 @@ def scenarios_for(
     rate: str | None,
     trace: str | None,
     sizes: Mapping[str, object],
+    scales: Scales | None = None,
 ) -> list[Scenario]:
     """One scenario for each workload and load, then the trace. Values in `sizes` override every phase's."""
     given = {key: value for key, value in sizes.items() if value is not None}
@@ -82,13 +97,44 @@ def scenarios_for(
                 raise UserError(f"--{error['loc'][0]} {error['input']}: {error['msg'].lower()}") from None
             phase = phase.model_copy(update={"requests": 2 * (phase.concurrency or 8)} | given)
             scenarios.append(Scenario(phase.label, (phase,)))
-    if trace:
+    if trace and (replay := _replay(Path(trace).expanduser(), given, scales or Scales())):
+        scenarios.append(replay)
+    elif scales:
+        raise UserError("--scale-rate and --scale-lengths need a --trace with a row for each request")
+    elif trace:
         loaded = load_trace(trace)
         scenarios.append(
             Scenario(loaded.name, tuple(phase.model_copy(update=given) for phase in loaded.phases))
         )
     check_prompts(scenarios)
     return scenarios
+
+
+def _replay(path: Path, given: Mapping[str, Any], scales: Scales) -> Scenario | None:
+    """Its first requests. Those that got no answer are left out, since their lengths are not known."""
+    if not (path.exists() and (trace := load_requests(path))):
+        return None
+    rows = trace.answer_tokens.nonzero()[0][: min(given.get("requests", REPLAYED_REQUESTS), MAX_REQUESTS)]
+    if not len(rows):
+        raise UserError(f"{path}: holds no answered request")
+    times_s = (trace.times_s[rows] - trace.times_s[rows[0]]) / scales.rate
+    prompts, answers = (
+        (each[rows] * scales.lengths).round().astype(int)
+        for each in (trace.prompt_tokens, trace.answer_tokens)
+    )
+    schedule = zip(
+        times_s.tolist(),
+        prompts.clip(1).tolist(),
+        answers.clip(1, given.get("max_tokens")).tolist(),
+        strict=True,
+    )
+    load = {
+        "workload": "chat",
+        "rate": len(rows) / max(times_s[-1], 1),
+        "requests": len(rows),
+        "schedule": tuple(schedule),
+    }
+    return Scenario(f"trace {path.stem}", (Replay.model_validate({**given, **load}),))
 
 
 def check_prompts(scenarios: Sequence[Scenario]) -> None:

@@ -4,18 +4,19 @@ import asyncio
 import random
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import aiohttp
 import msgspec
 
-from cluster.bench.scenario import Phase, Scenario
+from cluster.bench.scenario import Phase, Replay, Scenario
 from cluster.bench.workloads import Conversation, load_prompts
 from cluster.common.http import key_headers, redirect_error, refusal_message
 from cluster.common.urls import base_url, with_https_note
 from configs.errors import UserError
 
 SILENCE_LIMIT_S = 900
+CHARACTERS_PER_TOKEN = 4.5  # In English.
 
 
 @dataclass(frozen=True)
@@ -94,9 +95,10 @@ async def _run_phase(
     async def outcome_of(number: int) -> Answer | str:
         sent = time.perf_counter()
         try:
-            return await ask(
-                http, endpoint, phase, prompts[(repeat * phase.requests + number) % len(prompts)]
-            )
+            place = repeat * phase.requests + number
+            if isinstance(phase, Replay):
+                return await _replay(http, endpoint, phase, prompts, place)
+            return await ask(http, endpoint, phase, prompts[place % len(prompts)])
         except (UserError, aiohttp.ClientError, TimeoutError, ValueError) as error:
             if isinstance(error, _Busy):
                 refused_after_s.append(time.perf_counter() - sent)
@@ -110,7 +112,11 @@ async def _run_phase(
     for number in range(phase.requests):
         await slots.acquire()
         if phase.rate and number:
-            due += arrivals.expovariate(phase.rate)
+            due = (
+                began + phase.schedule[number][0]
+                if isinstance(phase, Replay)
+                else due + arrivals.expovariate(phase.rate)
+            )
             await asyncio.sleep(due - time.perf_counter())
         asking.append(asyncio.create_task(outcome_of(number)))
     outcomes = await asyncio.gather(*asking)
@@ -120,6 +126,19 @@ async def _run_phase(
         raise UserError(with_https_note(problem, endpoint.url))
     failures = [outcome for outcome in outcomes if isinstance(outcome, str)]
     return PhaseRun(time.perf_counter() - began, answers, failures, refused_after_s)
+
+
+async def _replay(
+    http: aiohttp.ClientSession, endpoint: Endpoint, phase: Replay, prompts: list[Conversation], place: int
+) -> Answer:
+    """The prompt is the workload's, in an order of its own, so that it is not found in a cache."""
+    _, prompt_tokens, answer_tokens = phase.schedule[place % phase.requests]
+    size, chance, text = int(prompt_tokens * CHARACTERS_PER_TOKEN), random.Random(place), f"{place}."
+    while len(text) < size:
+        text += f" {chance.choice(prompts)[-1]['content']}"
+    to_the_end = replace(endpoint, extra={**endpoint.extra, "ignore_eos": True})
+    sized = phase.model_copy(update={"max_tokens": answer_tokens})
+    return await ask(http, to_the_end, sized, [{"role": "user", "content": text[:size]}])
 
 
 async def ask(

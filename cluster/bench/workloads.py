@@ -19,6 +19,7 @@ from configs.files.text_file import read_text
 Conversation = list[dict[str, Any]]
 
 MAX_FILE_BYTES = 64 << 20
+_SHAREGPT_ROLES = {"human": "user", "user": "user", "system": "system"}
 _BUILT_IN = Path(__file__).parent / "prompts"
 
 
@@ -43,7 +44,7 @@ def load_prompts(workload: str) -> list[Conversation]:
         )
     text = read_text(path, MAX_FILE_BYTES)
     rows = _table_rows(path, text) if path.suffix.lower() in (".csv", ".tsv") else _json_lines(path, text)
-    conversations = [_conversation(entry, f"{path}:{line}") for line, entry in rows]
+    conversations = [turns for line, entry in rows if (turns := _conversation(entry, f"{path}:{line}"))]
     if not conversations:
         raise UserError(f"{path}: holds no prompts")
     return conversations
@@ -89,16 +90,50 @@ def _table_rows(path: Path, text: str) -> Iterator[tuple[int, object]]:
 
 
 def _conversation(entry: object, where: str) -> Conversation:
+    """Without a closing answer, since the model is to write that. Empty for a chat that holds no question."""
     hint = ""
     if isinstance(entry, dict):
         fields = {key.strip().lower(): value for key, value in entry.items()}
-        entry = fields.get("messages") or fields.get("prompt")
+        if isinstance(fields.get("body"), dict):  # A line of OpenAI's batch API.
+            return _conversation(fields["body"], where)
+        if isinstance(chat := fields.get("conversations"), list):
+            return _up_to_the_question([_from_sharegpt(turn, where) for turn in chat])
+        entry = _prompt_in(fields)
         hint = "" if entry else _misspelling(fields, "messages") + _misspelling(fields, "prompt")
     if isinstance(entry, str) and entry.strip():
         return [{"role": "user", "content": entry.strip()}]
     if isinstance(entry, list) and entry and all(isinstance(turn, dict) and "role" in turn for turn in entry):
-        return [turn | {"role": str(turn["role"]).strip().lower()} for turn in entry]
+        if turns := _up_to_the_question(
+            [turn | {"role": str(turn["role"]).strip().lower()} for turn in entry]
+        ):
+            return turns
+        raise UserError(f"{where} has only the assistant's turns; add the question")
     raise UserError(f"{where}: expected a `prompt` with text, or `messages` with roles{hint}")
+
+
+def _prompt_in(fields: dict[str, Any]) -> object:
+    if given := fields.get("messages") or fields.get("prompt") or fields.get("conversation"):
+        return given
+    if (
+        isinstance(turns := fields.get("turns"), list) and turns
+    ):  # Later turns refer to answers that it lacks.
+        return turns[0]
+    if isinstance(fields.get("instruction"), str):
+        return f"{fields['instruction']}\n\n{fields.get('input') or ''}"
+    return fields.get("input") or fields.get("question")
+
+
+def _from_sharegpt(turn: object, where: str) -> dict[str, Any]:
+    if not isinstance(turn, dict) or not (speaker := turn.get("from") or turn.get("role")):
+        raise UserError(f"{where}: each of `conversations` needs `from` and `value`")
+    role = _SHAREGPT_ROLES.get(str(speaker).strip().lower(), "assistant")  # It may be any model's name.
+    return {"role": role, "content": turn.get("value", turn.get("content"))}
+
+
+def _up_to_the_question(turns: Conversation) -> Conversation:
+    while turns and turns[-1]["role"] == "assistant":
+        turns.pop()
+    return turns
 
 
 def _misspelling(names: Iterable[str], wanted: str) -> str:

@@ -7,7 +7,7 @@ import typer
 
 from cluster.bench.comparison.rivals import DEFAULT_RIVALS, Rival
 from cluster.bench.comparison.suite import BUILT_IN_SUITE, POOL_SUITE, Contest, load_suite
-from cluster.bench.scenario import BUILT_IN_TRACE, scenarios_for
+from cluster.bench.scenario import BUILT_IN_TRACE, Scales, scenarios_for
 from cluster.commands.arguments import Json, ModelName
 from configs.errors import UserError
 from configs.load.loading import DEFAULT_RECIPE
@@ -26,7 +26,9 @@ def bench(
         str | None, typer.Option(help="Streams at once, such as 1,8,32. By default 1.")
     ] = None,
     rate: Annotated[str | None, typer.Option(help="Poisson arrivals a second, such as 0.5,2.")] = None,
-    trace: Annotated[str | None, typer.Option(help=f"A file of phases, or `{BUILT_IN_TRACE}`.")] = None,
+    trace: Annotated[
+        str | None, typer.Option(help=f"A file of phases or of requests, or `{BUILT_IN_TRACE}`.")
+    ] = None,
     requests: Annotated[
         int | None, typer.Option(min=1, help="For each run. By default, twice the streams.")
     ] = None,
@@ -75,6 +77,12 @@ def bench(
         bool,
         typer.Option("--priority", help="Time an interactive key while a batch key floods the fleet file."),
     ] = False,
+    scale_rate: Annotated[
+        float | None, typer.Option(min=1e-6, max=1e6, help="Multiplies a trace's rate of requests.")
+    ] = None,
+    scale_lengths: Annotated[
+        float | None, typer.Option(min=1e-6, max=100, help="Multiplies their lengths.")
+    ] = None,
     earlier: Annotated[
         list[str] | None,
         typer.Option(help="Serve this workload first, and time the gain of `memory` and `learn`."),
@@ -128,7 +136,8 @@ def bench(
                 raise UserError(f"a suite states its own work and rivals; drop --{option.replace('_', '-')}")
         runs.comparison(subject, load_suite(suite, repeats), output)
         return
-    scenarios = scenarios_for(workload or [], concurrency, rate, trace, sizes)
+    scales = Scales(scale_rate or 1, scale_lengths or 1) if scale_rate or scale_lengths else None
+    scenarios = scenarios_for(workload or [], concurrency, rate, trace, sizes, scales)
     if compare or against:
         rivals = Rival.parse_all((against or DEFAULT_RIVALS).split(","))
         runs.comparison(subject, [Contest(scenario, rivals, repeats) for scenario in scenarios], output)

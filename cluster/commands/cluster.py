@@ -8,11 +8,14 @@ import typer
 
 from cluster.commands import deploy as deploying
 from cluster.commands.arguments import AllowOrigin, Json, KeysFile, Source, TlsCert, TlsKey
+from cluster.commands.kubernetes import kubernetes
 from cluster.common.console import out, print_json
 from configs.errors import UserError
 
 app = typer.Typer(
-    name="cluster", help="Write a `ray up` file; verify or drain its hosts.", no_args_is_help=True
+    name="cluster",
+    help="Write a `ray up` file or Kubernetes manifests; verify or drain hosts.",
+    no_args_is_help=True,
 )
 
 ModelCache = Annotated[str | None, typer.Option(help="The hosts' HF_HOME, such as a shared folder.")]
@@ -47,6 +50,9 @@ def write(
     allow_public_addresses: Annotated[
         bool, typer.Option("--allow-public-addresses", help="Although hosts do not encrypt their traffic.")
     ] = False,
+    external_head: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Where SSH reaches a head that is behind NAT.")
+    ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace files that have been edited.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -75,6 +81,7 @@ def write(
         tls_key=tls_key,
         send_hub_token=send_hf_token,
         allow_public_addresses=allow_public_addresses,
+        external_head=external_head,
         force=force,
     )
     launch, files = writing.write(request)
@@ -101,6 +108,9 @@ def write(
     if not send_hf_token:
         out.print("No Hugging Face token is sent. For a gated or private model, pass --send-hf-token.")
     out.print(f"Start it with: {' && '.join(steps)}")
+
+
+app.command()(kubernetes)
 
 
 @app.command()

@@ -1,8 +1,10 @@
 """The options of `specfleet dashboards`. `docs/monitoring.md` explains them."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import Annotated
+from urllib.parse import SplitResult
 
 import typer
 
@@ -65,8 +67,10 @@ def dashboards(
     written = []
     if out:
         nodes = url or [os.environ.get("SPECFLEET_URL") or f"127.0.0.1:{DEFAULT_PORT}"]
+        urls = [parse_url("--url", node) for node in nodes]
+        key_file = key_file or _key_from_cluster_write(urls)
         scraping = Scraping(
-            nodes=[parse_url("--url", node) for node in nodes],
+            nodes=urls,
             interval_s=interval_s or DEFAULT_INTERVAL_S,
             key_file=Path(key_file) if key_file else None,
             ca_file=ca_file,
@@ -87,3 +91,15 @@ def dashboards(
     for change in (*written, *published):
         kept = f" (kept: {change.backup})" if change.backup else ""
         console.out.print(f"{change.action:<10}{change.where}{kept}")
+
+
+def _key_from_cluster_write(urls: list[SplitResult]) -> str | None:
+    from cluster.common.host import resolve_address
+    from cluster.common.keys import metrics_key_file
+
+    for url in urls:
+        with contextlib.suppress(UserError):  # Only Prometheus has to know the name.
+            if (path := metrics_key_file(resolve_address(url.hostname or ""))).exists():
+                console.err.print(f"Prometheus will read its key from {path}.")
+                return str(path)
+    return None

@@ -8,10 +8,10 @@ import typer
 from cluster.commands.arguments import AllowOrigin, Json, KeysFile, Source, TlsCert, TlsKey
 from cluster.common.console import err, out, print_json
 from configs.errors import UserError
+from configs.schema.keys import METRICS_KEY_NAME, Key
 
 if TYPE_CHECKING:
     from cluster.deploy.update import Outcome
-    from configs.schema.keys import Key
 
 TIMEOUT_S = 3600
 
@@ -54,7 +54,7 @@ def deploy(
     as_json: Json = False,
 ) -> None:
     """Deploy a fleet to a running cluster, or update it one replica at a time."""
-    from cluster.common.checked_fleet import checked_fleet
+    from cluster.common.checked_fleet import checked_fleet, printable_fleet
     from cluster.common.processes import interrupt_on_stop_signals
     from cluster.deploy import connection, listening
 
@@ -64,9 +64,7 @@ def deploy(
     if print_config:
         from cluster.deploy import plain
 
-        if keys_file:
-            raise UserError("a printed config holds no keys; leave out --keys")
-        plain.print_config(checked_fleet(source).models, options, as_json)
+        plain.print_config(printable_fleet(source).models, options, keys_file, as_json)
         return
     raylet = connection.find(address, port)
     if raylet.serving_port and keys_file:
@@ -84,7 +82,11 @@ def deploy(
         from cluster.deploy.update import Update
 
         interrupt_on_stop_signals()
-        new_keys = given if keys_file else adopted(given, keys.published(), bool(raylet.serving_port))
+        present = keys.published()
+        if keys_file:
+            new_keys = given + [key for key in present if key.name == METRICS_KEY_NAME]
+        else:
+            new_keys = adopted(given, present, bool(raylet.serving_port))
         outcome = Update(raylet, models, options, timeout).run(new_keys, confirm)
     if as_json:
         print_json(outcome)
@@ -94,7 +96,7 @@ def deploy(
         raise typer.Exit(1)
 
 
-def adopted(exported: list["Key"], present: list["Key"], is_foreground: bool) -> list["Key"]:
+def adopted(exported: list[Key], present: list[Key], is_foreground: bool) -> list[Key]:
     """The keys to publish without `--keys`. A key may be exported just for `status`, so it replaces none."""
     if not (present or is_foreground):
         return exported

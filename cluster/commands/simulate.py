@@ -28,7 +28,7 @@ def _finite(value: float | None) -> float | None:
 
 
 ModelName = Annotated[str | None, typer.Option("--model", help="Only this one of the fleet's.")]
-Tokens = Annotated[int, typer.Option(min=1, max=MAX_TOKENS, help="In a mean request.")]
+Tokens = Annotated[int | None, typer.Option(min=1, max=MAX_TOKENS, help="In a mean request.")]
 Target = Annotated[float | None, typer.Option(callback=_positive, help="In place of the policy's target.")]
 Acceptance = Annotated[
     float | None,
@@ -46,7 +46,7 @@ def simulate(
         ),
     ] = None,
     trace: Annotated[
-        list[str] | None, typer.Option(help="daily (the default), bursty, shifting, steady, or a CSV file.")
+        list[str] | None, typer.Option(help="daily (the default), bursty, shifting, steady, or a file.")
     ] = None,
     rate: Annotated[
         float | None, typer.Option(callback=_positive, help="A built-in trace's peak, in requests a second.")
@@ -107,21 +107,25 @@ def simulate(
 @app.command()
 def plan(
     source: Source,
-    rate: Annotated[float, typer.Option(callback=_positive, help="The load, in requests a second.")],
+    rate: Annotated[
+        float | None, typer.Option(callback=_positive, help="The load, in requests a second.")
+    ] = None,
+    trace: Annotated[
+        Path | None, typer.Option(help="Or a file of traffic, to plan for its busiest minutes.")
+    ] = None,
     policy: Annotated[
         str, typer.Option(help="Its targets and headroom: a name or a file, in place of the fleet file's.")
     ] = "",
     model: ModelName = None,
     first_token_ms: Target = None,
     per_token_ms: Target = None,
-    prompt_tokens: Tokens = 1000,
-    answer_tokens: Tokens = 300,
+    prompt_tokens: Tokens = None,
+    answer_tokens: Tokens = None,
     acceptance: Acceptance = None,
     runners_up: Annotated[int, typer.Option(min=0, help="How many to show.")] = 5,
     as_json: Json = False,
 ) -> None:
     """Choose the TP, drafter, placement and replica count that carry a load on the fewest GPUs."""
-    from autoscale.simulation.engine import Lengths
     from cluster.simulate import planning, tables
     from cluster.simulate.subjects import chosen_models, only, policies_for
 
@@ -129,7 +133,8 @@ def plan(
     (rules,) = policies_for(
         [subject], [policy], {"first_token_ms": first_token_ms, "per_token_ms": per_token_ms}
     )
-    found = planning.plan(subject, rules, rate, Lengths(prompt_tokens, answer_tokens), acceptance, runners_up)
+    load = planning.load_to_carry(subject, rate, trace, prompt_tokens, answer_tokens)
+    found = planning.plan(subject, rules, *load, acceptance, runners_up)
     if (policy or subject.autoscale) and (count := found.best.replicas) > rules.max_replicas:
         _note(f"the plan needs {count} replicas; raise the policy's max_replicas of {rules.max_replicas}")
     (print_json if as_json else tables.show_plan)(found)

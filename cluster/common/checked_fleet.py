@@ -1,4 +1,7 @@
-"""From a fleet file to the fleet that this host's engines run."""
+"""From a fleet file to the fleet that engines run, on this host or on others."""
+
+import os
+from pathlib import Path
 
 from cluster.common import host
 from cluster.common.console import err
@@ -18,6 +21,43 @@ def checked_fleet(source: str) -> Fleet:
     for warning in findings.warnings:
         err.print(f"warning: {warning}", style="yellow")
     return resolved_fleet(file.fleet)
+
+
+def fleet_for_other_hosts(source: str) -> Fleet:
+    """Checked as far as this machine can. It stays unresolved, since the hosts' accelerator may differ."""
+    file = load_fleet(source)
+    absent = [folder for folder in folders_of(file.fleet) if not os.access(folder, os.R_OK)]
+    if problems := [text for text in preflight(file).problems if not any(each in text for each in absent)]:
+        raise UserError(*problems)
+    return file.fleet
+
+
+def printable_fleet(source: str) -> Fleet:
+    """For a config that other hosts will run, so nothing is taken from this machine's vLLM."""
+    fleet, models = fleet_for_other_hosts(source), []
+    for name in (model.name for model in fleet.models if not model.accelerator):
+        err.print(f"note: {name} names no `accelerator`, so it gets `gpu`", style="yellow")
+    for model in fleet.defaulting_to("gpu").models:
+        try:
+            models.append(resolved(model))
+        except UserError as error:
+            advice = f"if only the hosts have that checkpoint, give {model.name} a `method` and a `max_k`"
+            raise UserError(*error.problems, advice) from None
+    return fleet.model_copy(update={"models": models})
+
+
+def folders_of(fleet: Fleet) -> list[str]:
+    """The checkpoints and adapters that the hosts must have already."""
+    names = (
+        name
+        for model in fleet.models
+        for name in (*model.checkpoints, *model.adapters.values(), model.engine.get("tokenizer"))
+    )
+    return sorted({str(Path(name)) for name in names if isinstance(name, str) and name.startswith("/")})
+
+
+def learning_folders_of(fleet: Fleet) -> list[str]:
+    return sorted({m.speculation.learn.dir for m in fleet.models if m.speculation and m.speculation.learn})
 
 
 def resolved_fleet(fleet: Fleet) -> Fleet:

@@ -152,6 +152,8 @@ def _speculation(flags: Flags, target: str, notes: list[str]) -> dict[str, Any] 
             notes.append(f"the drafter {drafter} is dropped; `mtp` uses the target's own MTP layers")
             config = {key: value for key, value in config.items() if key not in _OF_THE_DRAFTER}
         config["method"], drafter = "mtp", drafter if is_gemma and drafter != target else None
+    if config.get("method") == "dspark" and drafter == target:
+        drafter = None
     if given_bound := config.get("prompt_lookup_min") or config.get("prompt_lookup_max"):  # As vLLM does.
         config = {"prompt_lookup_min": given_bound, "prompt_lookup_max": given_bound} | config
     speculation = {"method": _method(config, bool(drafter)), "drafter": drafter}

@@ -6,9 +6,11 @@ is passed over. The shell's own commands can, so all but a few are refused.
 
 import re
 from collections import ChainMap
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 
+from cluster.convert.docker import Container, container_of
 from cluster.convert.shell import (
     MAX_BYTES,
     PLAIN_COMMAND,
@@ -20,7 +22,7 @@ from cluster.convert.shell import (
 )
 from configs.errors import UserError
 
-MAX_COMMANDS = 1000
+MAX_COMMANDS, MAX_DEPTH = 1000, 3
 
 _NOT_READ = re.compile(
     r"if|then|else|elif|fi|for|while|until|do|done|case|esac|select|function|coproc|!|\[\[?|test|false"
@@ -39,7 +41,8 @@ _SERVER_MODULE = r"vllm\.entrypoints\.[\w.]*api_server(\.\w+)?"
 _SERVER = re.compile(
     rf"vllm serve|python[\d.]*( -u)? -m ({_SERVER_MODULE}|vllm\.entrypoints\.cli\.main serve)"
 )
-_MENTIONS_SERVER = re.compile(r"vllm\s+serve|vllm\.entrypoints|vllm-openai")
+_RUNS_TEXT = re.compile(r"(ba)?sh( -[leux]+| --login)* -[leux]*c[leux]*")
+_MENTIONS_SERVER = re.compile(r"vllm\s+serve|vllm\.entrypoints|vllm-openai|entrypoint[ =]\S*vllm\b")
 
 
 @dataclass(frozen=True)
@@ -60,10 +63,12 @@ class Script:
     """The command that decides whether the present one runs."""
     _ended_by: str | None = None
     _characters: int = 0
+    _depth: int = 0
 
     @classmethod
-    def read(cls, text: str) -> "Script":
-        script, previous_end = cls(), "\n"
+    def read(cls, text: str, env: Mapping[str, str] | None = None, depth: int = 0) -> "Script":
+        """`env` is what an outer script has exported to it."""
+        script, previous_end = cls(variables=dict(env or {}), _exported=set(env or ()), _depth=depth), "\n"
         for count, command in enumerate(commands_in(text)):
             if count == MAX_COMMANDS:
                 raise UserError(f"the script has more than {MAX_COMMANDS:,} commands; {PLAIN_COMMAND}")
@@ -128,14 +133,38 @@ class Script:
             return
         start = [PurePath(words[0]).name, *words[1:5]]
         length = next((n for n in range(2, 6) if _SERVER.fullmatch(" ".join(start[:n]))), 0)
+        env = {name: value for name, value in self.variables.items() if name in self._exported} | own
+        is_inner = _MENTIONS_SERVER.search(" ".join(words)) and self._depth < MAX_DEPTH
         if length and "=" not in words[0]:
-            self._require_certain()
-            env = {name: value for name, value in self.variables.items() if name in self._exported} | own
-            self._count(*env, *env.values())
-            self.servers.append(ServeCommand(words[length:], env, self._after_cd))
+            self._add([ServeCommand(words[length:], env, False)])
+        elif is_inner and (container := container_of(words, env)):
+            self._run_in(container)
+        elif (
+            is_inner and _RUNS_TEXT.fullmatch(" ".join([start[0], *words[1:-1]])) and UNKNOWN not in words[-1]
+        ):
+            inner = Script.read(words[-1], env, self._depth + 1)
+            self.notes += inner.notes
+            self._add(inner.servers)
         else:
             self._pass_over(words, wrapper)
         self._ended_by = first if first in ("exec", "exit") else self._ended_by
+
+    def _run_in(self, container: Container) -> None:
+        inner = Script(variables=container.env, _exported=set(container.env), _depth=self._depth + 1)
+        inner._run(container.command or ["true"], {})
+        self.notes += [
+            *inner.notes,
+            "the container's image and options are dropped; only its variables are kept",
+        ]
+        self._add(
+            [replace(each, arguments=list(map(container.on_host, each.arguments))) for each in inner.servers]
+        )
+
+    def _add(self, servers: list[ServeCommand]) -> None:
+        for server in servers:
+            self._require_certain()
+            self._count(*server.env, *server.env.values())
+            self.servers.append(replace(server, after_cd=server.after_cd or self._after_cd))
 
     def _pass_over(self, words: list[str], wrapper: str | None) -> None:
         name, text = words[0], " ".join(words)
@@ -146,7 +175,11 @@ class Script:
             )
         if _NOT_READ.fullmatch(name) and not _HARMLESS.fullmatch(text):
             raise UserError(f"`{shown}` is not read, and may change what vLLM is given; {PLAIN_COMMAND}")
-        if _MENTIONS_SERVER.search(text) and name not in ("echo", "pkill", "pgrep", "grep"):
+        if (
+            _MENTIONS_SERVER.search(text)
+            and name not in ("echo", "pkill", "pgrep", "grep")
+            and words[:2] != ["docker", "pull"]
+        ):
             raise UserError(
                 f"vLLM is started through `{wrapper or shown}`, which is not read; "
                 "write `NAME=value vllm serve MODEL ...`, with the variables and options that it passes on"

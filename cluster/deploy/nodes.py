@@ -43,7 +43,8 @@ def live_nodes() -> list[Node]:
         if not entry["Alive"]:
             continue
         node_id, resources = entry["NodeID"], entry["Resources"]
-        kind = next((key for key in resources if key.startswith("accelerator_type:")), None)
+        kinds = [key for key in resources if key.startswith("accelerator_type:")]
+        kind = max(kinds, key=_KINDS.__contains__, default=None)  # An MI325X is also given MI300X's.
         node = Node(
             node_id,
             entry["NodeManagerAddress"],

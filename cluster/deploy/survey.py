@@ -35,7 +35,7 @@ def facts(node: Node) -> Facts:
     for raylet in raylets():
         if raylet.node_id == node.id and node.gpus:
             problems += (f"{text}, and restart Ray there" for text in masks.on_host(raylet.env, node.is_amd))
-    vllm = ", ".join(host.vllm_builds().values())
+    vllm = next(iter(host.vllm_builds().values()), "")
     return Facts(build(), vllm, host.default_accelerator(), host.available_memory(), problems)
 
 

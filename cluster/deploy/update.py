@@ -1,7 +1,8 @@
 """One update of a connected cluster: check, stage, roll out, and roll back if a replica fails."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cluster.common import keys
@@ -9,6 +10,7 @@ from cluster.common.console import err
 from cluster.common.listening import require_guard
 from cluster.deploy import listening, rollout, running, staging, survey
 from cluster.deploy.connection import Raylet
+from cluster.deploy.differences import differences
 from cluster.deploy.fit import Room
 from cluster.deploy.nodes import Node, live_nodes, visiting
 from cluster.deploy.plan import Action, Change, UpdatePlan, plan_for
@@ -22,7 +24,8 @@ from configs.schema.fleet import K, Model
 from configs.schema.keys import Key
 from serve import applications
 from serve.protocol.endpoint import GATEWAY_APPLICATION
-from serve.ray import controller
+from serve.ray import controller, placement
+from serve.ray.deployments import constructor_arguments
 from serve.state import live_state, pins, replica_config
 
 _VERBS = {
@@ -44,14 +47,30 @@ class Outcome:
     pinned: dict[str, K]
     """The models whose K stays pinned at another value than the file's."""
     applied: bool
+    changes: dict[str, list[str]] = field(default_factory=dict)
+    """By application: each key that differs from what runs."""
 
     def show(self) -> None:
         for name, action in self.actions.items():
             err.print(f"{name}: {_VERBS[action]}")
+            for change in self.changes.get(name, ()):
+                err.print(f"  {change}")
         for name, k in self.pinned.items():
             err.print(f"{name}: K stays pinned at {k}, as its `k` is unchanged; `specfleet k` sets another")
         for warning in self.downtime:
             err.print(f"warning: {warning}", style="yellow")
+
+
+def _require_own_serve() -> None:
+    import ray
+
+    if placement.is_pod(ray.cluster_resources()):
+        raise UserError("KubeRay manages this cluster; apply what `specfleet cluster kubernetes` prints")
+    if controller.is_unpatched():
+        raise UserError(
+            "Ray Serve already runs here, without the settings that place and stop replicas safely; "
+            "run `serve shutdown`, deploy this fleet, and then deploy your other applications again"
+        )
 
 
 class Update:
@@ -80,6 +99,7 @@ class Update:
     def run(self, new_keys: Sequence[Key], confirm: Callable[[Outcome], bool]) -> Outcome:
         """`confirm` is given the plan before anything changes, and may call it off."""
         self._require_guarded(new_keys)
+        _require_own_serve()
         needs = [(engine.need(), checkpoints_of(engine.model)) for engine in self._engines]
         wanted = {
             node: list(dict.fromkeys(each for need, some in needs if need.may_use(node) for each in some))
@@ -95,7 +115,7 @@ class Update:
                 )
             caches = staging.caches(visit, wanted)
             url = listening.url(self._listener, self._nodes[0].address)
-            outcome = Outcome(url, plan.actions, plan.downtime, self._pinned(), applied=False)
+            outcome = Outcome(url, plan.actions, plan.downtime, self._pinned(), False, self._changes())
             if not confirm(outcome):
                 return outcome
             staging.stage(visit, wanted, caches)
@@ -114,6 +134,14 @@ class Update:
     def _applications(self, models: Sequence[Model]) -> dict[str, Any]:
         on_disk = [self._on_disk[self._models.index(model)] for model in models]
         return {each.name: each for each in applications.fleet_applications(models, on_disk, self._listener)}
+
+    def _changes(self) -> dict[str, list[str]]:
+        changes = {}
+        for engine in (each for each in self._engines if each.application in self._before):
+            version, *_ = constructor_arguments(self._before[engine.application])
+            with contextlib.suppress(UserError):  # Its settings may have been lost.
+                changes[engine.application] = differences(replica_config.load(version), engine.model)
+        return changes
 
     def _pinned(self) -> dict[str, K]:
         in_file = {model.name: model.speculation.k for model in self._models if model.speculation}

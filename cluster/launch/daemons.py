@@ -1,6 +1,7 @@
 """Starting and stopping Ray's processes on a host of a launched cluster."""
 
 import contextlib
+import json
 import os
 import socket
 import subprocess
@@ -16,16 +17,11 @@ from cluster.launch.host_list import Host
 from cluster.launch.ray_file import SHARED_RAY_FOLDER
 from configs.errors import UserError
 from serve.ray import environment, gcs
+from serve.ray.node import undetected_gpus
 from serve.ray.placement import ROLE_LABEL
 
 _FORCED_ENV = {"RAY_AUTH_MODE": "token", **environment.NO_USAGE_STATS, **environment.AUTOSCALER_V1}
-_DEFAULT_ENV = {
-    **environment.SURVIVE_OUTAGES,
-    **environment.NORMAL_PRIORITY,
-    # A replica's ranks share a host, and their ports have no token.
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-}
+_DEFAULT_ENV = environment.SURVIVE_OUTAGES | environment.NORMAL_PRIORITY | environment.LOCAL_COLLECTIVES
 
 
 def set_environment() -> None:
@@ -55,7 +51,8 @@ def this_host(hosts: Sequence[Host]) -> Host:
             return host
     listed = ", ".join(host.address for host in hosts[:8])
     raise UserError(
-        f"{socket.gethostname()} has none of the listed addresses ({listed}); list the hosts' own"
+        f"{socket.gethostname()} has none of the listed addresses ({listed}); list the hosts' own, "
+        "and if the head is behind NAT, give its outside address to `cluster write --external-head`"
     )
 
 
@@ -71,6 +68,8 @@ def start(command: Sequence[str], host: Host) -> None:
     if not any(word.startswith("--temp-dir") for word in command):
         flags.append(f"--temp-dir={rays_folder()}")
         _link_logs()
+    if (gpus := undetected_gpus()) and not any(word.startswith("--resources") for word in command):
+        flags.append(f"--resources={json.dumps(gpus)}")
     if host.role:
         flags.append(f"--labels={ROLE_LABEL}={host.role}")
     done = _ray([*command[1:], *flags])

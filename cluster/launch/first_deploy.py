@@ -4,6 +4,7 @@ import hashlib
 import secrets
 from dataclasses import astuple
 from pathlib import Path
+from typing import Any
 
 from cluster.common import keys
 from cluster.common.checked_fleet import checked_fleet
@@ -14,10 +15,10 @@ from cluster.deploy.connection import Raylet
 from cluster.deploy.nodes import live_nodes
 from cluster.deploy.update import Outcome, Update
 from cluster.launch import autoscaler, head, records, sent_files
-from cluster.launch.ray_file import FILES, HOME
+from cluster.launch.ray_file import FILES, HOME, mounted_folders
 from configs.errors import UserError
 from configs.load.loading import load_fleet
-from configs.schema.keys import Key, digest, load_keys
+from configs.schema.keys import Key, digest, load_keys, metrics_key
 from serve.protocol.endpoint import GATEWAY_APPLICATION
 
 SETUP_LIMIT_S = 3600
@@ -31,6 +32,7 @@ def launch(
     file = head.config()
     missing = autoscaler.wait_for_workers(file["cluster_name"], patience_s, SETUP_LIMIT_S)
     absences = [f"{address} has not joined: {cause}" for address, cause in missing.items()]
+    _require_mounts(file)
     try:
         _serve(raylet, source, options, keys_file)
     except UserError as error:
@@ -41,12 +43,20 @@ def launch(
         err.print(f"warning: {absence}", style="bold red")
 
 
+def _require_mounts(file: dict[str, Any]) -> None:
+    if absent := [folder for folder in mounted_folders(file) if not Path(folder).exists()]:
+        raise UserError(
+            f"the container was started without {absent[0]}, and Docker cannot add a folder to it; "
+            "run `ray down`, and then `ray up`"
+        )
+
+
 def _serve(raylet: Raylet, source: str, options: listening.Options, keys_file: Path | None) -> None:
     """What has not changed since the last `ray up` is left alone: `deploy` may have changed it since."""
     key_file = _api_key_file(generate=not (keys_file or options.allow_anonymous))
     given = _keys_in(key_file, keys_file)
     fleet_digest = _digest(load_fleet(source).fleet.model_dump_json(), *astuple(options))
-    keys_digest = _digest(*(path.read_bytes() for path in (key_file, keys_file) if path))
+    keys_digest = _digest(*given)
     fleet_mark, keys_mark = records.launched("fleet"), records.launched("keys")
     last_digest = keys_mark.read()
     if (given or last_digest) and last_digest != keys_digest:  # Dropping the last key revokes it too.
@@ -89,7 +99,9 @@ def _keys_in(key_file: Path | None, keys_file: Path | None) -> list[Key]:
     """A key that the head's own shell exports is left out, since no `cluster write` could revoke it."""
     secret = key_file.read_bytes().strip() if key_file else b""
     single = [Key("default", digest(secret))] if secret else []
-    return [*single, *(load_keys(keys_file) if keys_file else ())]
+    given = [*single, *(load_keys(keys_file) if keys_file else ())]
+    for_metrics = Path(FILES, sent_files.METRICS_KEY).expanduser()
+    return [*given, metrics_key(for_metrics.read_text())] if given and for_metrics.exists() else given
 
 
 def _digest(*parts: object) -> str:

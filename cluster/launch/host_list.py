@@ -8,24 +8,27 @@ import ipaddress
 import re
 import socket
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 
 from configs.errors import UserError
 from configs.files.table import find_table
-from configs.schema.fleet import ACCELERATORS
+from configs.schema.fleet import ACCELERATORS, SIBLINGS
 from serve.ray.placement import DRAFTERS
 
 MAX_HOSTS = 1024
 MAX_BYTES = 1 << 20
 MAX_GPUS = 64
 
-_KINDS = {name.lower(): name for name in ACCELERATORS}
+_KINDS = {name.lower(): name for name in ACCELERATORS} | {
+    name.lower(): kind for name, kind in SIBLINGS.items()
+}
 _ROLES = {"head": "head", "drafter": DRAFTERS, DRAFTERS: DRAFTERS, "worker": None, "workers": None}
 _WORKER_WORDS = ("worker", "workers")
 _FILLERS = ("amd", "instinct", "gpus", "x")
 _HOST_COLUMN = re.compile(r"(host|node|server)s?(_?name)?|ips?|(ip_?)?address(es)?|name", re.IGNORECASE)
 _OTHER_COLUMN = re.compile(r"((gpus?|accelerators?|count|num|number|of|slots|type|model|role)_?)+", re.I)
 _WORD = re.compile(r"(?:\[[^\]]*\]|[^\s,;|\"'])+")
+_ADDRESS = re.compile(r"[\d.]+")
 _RANGE = re.compile(r"\[([\d,:-]+)\]")
 _COMMENT = re.compile(r"(^|\s)#(?!N/A|[A-Z/0]+[!?]).*")  # Not a spreadsheet's `#N/A` in a cell.
 _COUNT = re.compile(r"^(\d{1,9})[x*]|:(\d{1,9})$")
@@ -63,6 +66,8 @@ class _Line:
     users: set[str] = field(default_factory=set)
     traits: dict[str, str | int] = field(default_factory=dict)
     is_worker: bool = False
+    alias: str | None = None
+    """Ansible's own name for the host."""
 
     def set(self, trait: str, value: str | int) -> None:
         if self.traits.setdefault(trait, value) != value:
@@ -73,12 +78,13 @@ def parse(text: str, source: str, resolve: Callable[[str], str] = socket.gethost
     hosts: dict[str, Host] = {}
     users: set[str] = set()
     workers: set[str] = set()
-    for number, line in _lines(text, source):
+    lines = list(_lines(text, source))
+    aliases = {line.alias: each for _, line in lines if line.alias for each in line.addresses or line.names}
+    for number, line in lines:
         try:
-            for host in _hosts(line, resolve):
+            for host in _hosts(line, lambda name: _address_of(aliases.get(name, name), resolve)):
                 workers |= {host.address} if line.is_worker else set()
-                if hosts.setdefault(host.address, host) != host:
-                    raise ValueError(f"{host.address} is listed earlier, with other details; keep one")
+                hosts[host.address] = _merged(hosts.get(host.address, host), host)
                 if len(hosts) > MAX_HOSTS:
                     raise ValueError(f"more than the limit of {MAX_HOSTS} hosts")
         except ValueError as error:
@@ -95,6 +101,18 @@ def parse(text: str, source: str, resolve: Callable[[str], str] = socket.gethost
         raise UserError(f"{source}: the first host would be the head, but it is a worker; mark one `head`")
     unmarked = [replace(host, role=None) if host.role == "head" else host for host in ordered]
     return HostList(unmarked, next(iter(users), None))
+
+
+def _address_of(name: str, resolve: Callable[[str], str]) -> str:
+    return name if _ADDRESS.fullmatch(name) else resolve(name)
+
+
+def _merged(earlier: Host, host: Host) -> Host:
+    """An inventory may give a host's details once, and then name it in a group."""
+    details = {name: value for name, value in asdict(host).items() if value is not None}
+    if any(getattr(earlier, name) not in (None, value) for name, value in details.items()):
+        raise ValueError(f"{host.address} is listed earlier, with other details; keep one")
+    return replace(earlier, **details)
 
 
 def _rows(text: str, source: str) -> tuple[str | None, list[tuple[int, str]]]:
@@ -191,7 +209,7 @@ def _read_host_line(row: str, line: _Line, is_table: bool) -> None:
         raise ValueError("it begins with `;`; begin a comment with `#`")
     words = _WORD.findall(re.sub(r"\s*=\s*[\"']?", "=", re.sub(r"^[-*]\s+", "", row)))
     if any(word.lower().partition("=")[0] in _HOST_KEYS for word in words[1:]) and "=" not in words[0]:
-        del words[0]  # Ansible's own name for the host.
+        line.alias = words.pop(0)
     for word in words:
         key, equals, value = word.partition("=")
         if equals:
@@ -256,8 +274,11 @@ def _read_trait(trait: str, word: str, line: _Line) -> None:
 def _read_host(word: str, line: _Line) -> None:
     user, at, name = word.rpartition("@")
     line.users |= {user} if at else set()
+    if slots := re.fullmatch(r"([^:]+):([1-8]|16)", name):  # MPICH's. No SSH port is so low.
+        name = slots[1]
+        line.set("gpus", int(slots[2]))
     for each in _expanded(name.removesuffix(":22")):
-        (line.addresses if re.fullmatch(r"[\d.]+", each) else line.names).append(each)
+        (line.addresses if _ADDRESS.fullmatch(each) else line.names).append(each)
 
 
 def _expanded(name: str) -> list[str]:

@@ -1,6 +1,7 @@
 """The content of a `ray up` file. The example files in this folder are generated from it."""
 
 import ipaddress
+import itertools
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -31,6 +32,7 @@ _ROCM_OPTIONS = (
     "--ulimit nofile=65536:65536",
     "-v $HOME/.specfleet/state:/root/.specfleet/state",
     "-v $HOME/.specfleet/cache:/root/.cache",
+    "-v $HOME/.specfleet/logs:/logs -e RAY_TMPDIR=/logs",  # So that Ray's logs outlive the container.
 )
 
 
@@ -59,6 +61,8 @@ class Launch:
     writable_folders: Sequence[str] = ()
     """Where models learn."""
     allow_public_addresses: bool = False
+    external_head: str | None = None
+    """Where SSH reaches a head that is behind NAT."""
 
 
 def content(launch: Launch) -> dict[str, Any]:
@@ -66,10 +70,11 @@ def content(launch: Launch) -> dict[str, Any]:
     mounts = {FILES: launch.files} if launch.files else {}
     if launch.checkout:
         mounts |= {f"{SOURCE}/{part}": str(PurePath(launch.checkout, part)) for part in SOURCE_PARTS}
+    outside = {"external_head_ip": launch.external_head} if launch.external_head else {}
     start = "specfleet cluster node -- ray start"
     return {
         "cluster_name": launch.name,
-        "provider": {"type": "local", "head_ip": head, "worker_ips": workers},
+        "provider": {"type": "local", "head_ip": head, "worker_ips": workers, **outside},
         "metadata": {
             "hosts": {host.address: _traits(host) for host in launch.hosts if _traits(host)},
             "allow_public_addresses": launch.allow_public_addresses,
@@ -95,6 +100,13 @@ def listed_hosts(config: Mapping[str, Any]) -> list[Host]:
     ]
 
 
+def mounted_folders(config: Mapping[str, Any]) -> list[str]:
+    """The hosts' folders that a `ray up` file's container has at the same path."""
+    options = shlex.split(" ".join((config.get("docker") or {}).get("run_options", ())))
+    volumes = (value.split(":") for flag, value in itertools.pairwise(options) if flag == "-v")
+    return [outside for outside, *inside in volumes if inside[:1] == [outside]]
+
+
 def container_files(cluster_name: str) -> str:
     """Where Ray's launcher keeps, on the host, all that it sends to a container."""
     return f"/tmp/ray_tmp_mount/{cluster_name}"
@@ -113,7 +125,7 @@ def _docker(launch: Launch) -> dict[str, Any]:
     volumes = [f"-v {cache}:/root/.cache/huggingface"]
     volumes += [f"-v {shlex.quote(f'{folder}:{folder}:ro')}" for folder in launch.folders]
     volumes += [f"-v {shlex.quote(f'{folder}:{folder}')}" for folder in launch.writable_folders]
-    steps = [f"mkdir -p {HOME}/state {HOME}/cache {cache}"]  # Docker would make them root's.
+    steps = [f"mkdir -p {HOME}/state {HOME}/cache {HOME}/logs {cache}"]  # Docker would make them root's.
     steps.append(f"chmod 700 {HOME} {container_files(launch.name)}")
     if not launch.image:
         copied = f"{container_files(launch.name)}/{SOURCE}"

@@ -12,13 +12,14 @@ from cluster.common.private import private_folder, write_private
 from cluster.launch import ssh_key
 from cluster.launch.ray_file import FILES, SHARED_RAY_FOLDER
 from configs.errors import UserError
-from configs.schema.keys import Key
+from configs.schema.keys import Key, digest
 
 FLEET, KEYS, TLS_CERT, TLS_KEY, HUB_TOKEN = "fleet.yaml", "keys", "tls-cert", "tls-key", "hf-token"
 API_KEY = "api-key"
 """One key in plain text. A folder may hold it, but `write` puts only digests in KEYS."""
+METRICS_KEY = "metrics-key"
 RAY_TOKEN = "~/.ray/auth_token"
-_NAMES = (FLEET, KEYS, TLS_CERT, TLS_KEY, HUB_TOKEN, API_KEY)
+_NAMES = (FLEET, KEYS, TLS_CERT, TLS_KEY, HUB_TOKEN, API_KEY, METRICS_KEY)
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,11 @@ def keys_file(keys: Sequence[Key]) -> SentFile:
     names = ", ".join(key.name for key in by_digest.values())
     text = yaml.safe_dump({"keys": entries}, sort_keys=False)
     return SentFile(KEYS, f"the SHA-256 of the API keys named {names:.200}", text.encode())
+
+
+def metrics_key(file: Path) -> SentFile:
+    about = f"the SHA-256 of Prometheus's key, which is in {file}"
+    return SentFile(METRICS_KEY, about, digest(file.read_bytes().strip()).encode())
 
 
 def hub_token() -> SentFile:

@@ -27,13 +27,15 @@ class Login:
     user: str
     key: Path
     addresses: list[str]
+    external_head: str | None
 
     @classmethod
     def of(cls, cluster_file: Path) -> "Login":
         file: Any = read_yaml(cluster_file.expanduser()).data
         try:
             user, key = str(file["auth"]["ssh_user"]), Path(file["auth"]["ssh_private_key"]).expanduser()
-            return cls(user, key, [str(host.address) for host in listed_hosts(file)])
+            addresses = [str(host.address) for host in listed_hosts(file)]
+            return cls(user, key, addresses, file["provider"].get("external_head_ip"))
         except (KeyError, TypeError, AttributeError):
             raise UserError(
                 f"{cluster_file}: expected a `ray up` file with `head_ip`, `worker_ips`, `ssh_user` and "
@@ -65,7 +67,11 @@ def authorize(login: Login, identity: Path | None, undo: bool) -> dict[str, str]
     else:
         command = _ADD.format(key=shlex.quote(public), file=_AUTHORIZED)
     options = [*_LOGIN, *(["-i", str(identity)] if identity else [])]
-    return run_on(login.user, login.addresses, command, options)
+    if not login.external_head:
+        return run_on(login.user, login.addresses, command, options)
+    hop = shlex.join(["ssh", *options, "-l", login.user, "-W", "%h:%p", "--", login.external_head])
+    failures = run_on(login.user, login.addresses[1:], command, [*options, "-o", f"ProxyCommand={hop}"])
+    return run_on(login.user, [login.external_head], command, options) | failures
 
 
 def run_on(user: str, addresses: Sequence[str], command: str, options: Sequence[str]) -> dict[str, str]:

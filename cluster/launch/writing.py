@@ -2,7 +2,6 @@
 
 import getpass
 import hashlib
-import os
 import re
 import sys
 from collections.abc import Sequence
@@ -11,6 +10,9 @@ from pathlib import Path
 
 import yaml
 
+from cluster.common import keys
+from cluster.common.checked_fleet import fleet_for_other_hosts, folders_of, learning_folders_of
+from cluster.common.host import resolve_address
 from cluster.common.private import write_private
 from cluster.deploy.fit import Need, Room
 from cluster.deploy.nodes import Node
@@ -20,10 +22,8 @@ from cluster.launch import host_list, sent_files, ssh_key
 from cluster.launch.host_list import Host, HostList
 from cluster.launch.ray_file import FILES, SOURCE_PARTS, Launch, content, public_address_warning
 from cluster.launch.sent_files import SentFile
-from configs.checks.preflight import preflight
 from configs.errors import UserError
 from configs.files.text_file import decoded, read_text
-from configs.load.loading import load_fleet
 from configs.schema.fleet import Fleet
 from configs.schema.keys import Key
 from serve.ray.placement import DRAFTERS
@@ -50,6 +50,7 @@ class Request:
     tls_key: Path | None
     send_hub_token: bool
     allow_public_addresses: bool
+    external_head: str | None
     force: bool
 
 
@@ -57,12 +58,13 @@ def write(request: Request) -> tuple[Launch, list[SentFile]]:
     listed = _read_hosts(request.hosts)
     exposure = None if request.allow_public_addresses else public_address_warning(listed.hosts)
     if exposure:
-        raise UserError(f"{request.hosts}: {exposure}, or pass --allow-public-addresses")
-    fleet = _fleet_for_hosts(request.fleet)
+        advice = "--external-head takes the head's public address, for SSH alone"
+        raise UserError(f"{request.hosts}: {exposure}, or pass --allow-public-addresses; {advice}")
+    fleet = fleet_for_other_hosts(request.fleet)
     output = request.output.expanduser().absolute()
     folder = output.parent / f"{output.stem}.files"
     try:
-        files = _sent_files(request, fleet)
+        files = _sent_files(request, fleet, listed.hosts[0])
         launch = replace(_launch(request, listed, fleet, [file.name for file in files]), files=str(folder))
         _require_fit(fleet.defaulting_to("gpu" if launch.in_docker else "cpu"), listed.hosts)
         for path in (output, folder / sent_files.FLEET):
@@ -82,21 +84,6 @@ def _read_hosts(source: str) -> HostList:
         data = sys.stdin.buffer.read(host_list.MAX_BYTES + 1)
         return host_list.parse(decoded(data, "the input", host_list.MAX_BYTES), "the input")
     return host_list.parse(read_text(Path(source).expanduser(), host_list.MAX_BYTES), source)
-
-
-def _fleet_for_hosts(source: str) -> Fleet:
-    """Checked as far as this machine can. It stays unresolved, since the hosts' accelerator may differ."""
-    file = load_fleet(source)
-    fleet = file.fleet
-    absent = [folder for folder in _folders(fleet) if not os.access(folder, os.R_OK)]  # Hosts check these.
-    if problems := [text for text in preflight(file).problems if not any(each in text for each in absent)]:
-        raise UserError(*problems)
-    return fleet
-
-
-def _folders(fleet: Fleet) -> list[str]:
-    paths = {Path(name) for model in fleet.models for name in (*model.checkpoints, *model.adapters.values())}
-    return sorted(str(path) for path in paths if path.is_absolute())
 
 
 def _launch(request: Request, listed: HostList, fleet: Fleet, sent: list[str]) -> Launch:
@@ -133,10 +120,9 @@ def _launch(request: Request, listed: HostList, fleet: Fleet, sent: list[str]) -
         sent=sent,
         options=[*request.options, *naming_files],
         model_cache=request.model_cache,
-        folders=_folders(fleet),
-        writable_folders=sorted(
-            {m.speculation.learn.dir for m in fleet.models if m.speculation and m.speculation.learn}
-        ),
+        folders=folders_of(fleet),
+        writable_folders=learning_folders_of(fleet),
+        external_head=request.external_head and resolve_address(request.external_head, "--external-head"),
         allow_public_addresses=request.allow_public_addresses,
     )
 
@@ -171,9 +157,10 @@ def _require_fit(fleet: Fleet, hosts: list[Host]) -> None:
     Room.of(nodes, dict.fromkeys((node.id for node in nodes), 0)).take_all(needs)
 
 
-def _sent_files(request: Request, fleet: Fleet) -> list[SentFile]:
+def _sent_files(request: Request, fleet: Fleet, head: Host) -> list[SentFile]:
     text = yaml.safe_dump(fleet.model_dump(mode="json", exclude_unset=True), sort_keys=False)
     files = [SentFile(sent_files.FLEET, "the fleet, with its `env`", _stamped(text).encode())]
+    files.append(sent_files.metrics_key(keys.made_for_metrics(head.address)))
     if request.keys:
         files.append(sent_files.keys_file(request.keys))
     for name, path in ((sent_files.TLS_CERT, request.tls_cert), (sent_files.TLS_KEY, request.tls_key)):

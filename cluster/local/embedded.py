@@ -26,6 +26,7 @@ FORCED_ENV = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_LOOPBACK_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
 }
 DEFAULT_ENV = environment.LESS_POLLING | environment.NORMAL_PRIORITY
 POLL_S = 0.5

@@ -164,6 +164,6 @@ def _drafter(model: Model, lengths: Lengths) -> EstimatedDrafter | None:
         size, acceptance = target.size.times(0), LOOKUP_ACCEPTANCE
     choices = tuple(range(speculation.max_k + 1)) if speculation.k == "adaptive" else (speculation.k,)
     reach = parse_size(speculation.engine.get("max_model_len")) or known_context(checkpoints[-1])
-    if method.needs_drafter and 0 < reach < lengths.prompt + lengths.answer:
+    if speculation.drafter and 0 < reach < lengths.prompt + lengths.answer:
         choices = (0,)  # Drafting pauses beyond the drafter's context.
     return EstimatedDrafter(size, method.drafts_block, acceptance, choices, speculation.is_separate)

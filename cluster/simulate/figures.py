@@ -10,6 +10,8 @@ from autoscale.simulation.tuning import Tuned
 from cluster.bench.figures import Percentiles
 from cluster.simulate.calibration import CalibrationCheck
 
+STARTS_TO_SETTLE = 2
+
 
 @dataclass(frozen=True)
 class ModelFigures:
@@ -30,6 +32,9 @@ class ModelFigures:
     pool_hours: float
     gpu_hours: float
     """Including the pool's."""
+    start_s: float
+    attainment_after_start: float | None
+    """Leaves out the first `start_s` of a trace, which has no earlier load to size the fleet by."""
 
     @classmethod
     def of(cls, outcome: SimulationResult) -> "ModelFigures":
@@ -50,6 +55,8 @@ class ModelFigures:
             replica_hours=outcome.replica_hours,
             pool_hours=outcome.pool_hours,
             gpu_hours=outcome.gpu_hours if service.gpus_each else 0.0,
+            start_s=(start_s := STARTS_TO_SETTLE * policy.replica_start_s),
+            attainment_after_start=outcome.attainment_after(start_s),
         )
 
 

@@ -1,15 +1,20 @@
 """`specfleet plan`: the best layout for a load, and the runners-up."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from autoscale.simulation.engine import Lengths
 from autoscale.simulation.latency import GOAL
 from autoscale.simulation.planner import Candidate, Layout, ranked
 from cluster.simulate.engines import device_name, estimated, layouts_of
 from cluster.simulate.limits import estimate_problems, setups_of
+from cluster.simulate.simulation import ANSWER_TOKENS, PROMPT_TOKENS
+from cluster.traces.reading import load_traces
 from configs.errors import UserError
 from configs.schema.fleet import Model
 from configs.schema.policy import MAX_REPLICAS, Policy
+
+PEAK_S = 300
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,23 @@ class LayoutRanking:
     runners_up: list[Layout]
     no_drafter: Layout | None
     """The best without speculation, if any meets the targets."""
+
+
+def load_to_carry(
+    model: Model, rate: float | None, file: Path | None, prompt_tokens: int | None, answer_tokens: int | None
+) -> tuple[float, Lengths]:
+    """The requests a second, and their mean lengths. Lengths that are given overrule a trace's."""
+    usual = Lengths(PROMPT_TOKENS, ANSWER_TOKENS)
+    if file and not rate:
+        (trace,) = load_traces(file, [model.name])
+        rate, usual = trace.peak_per_s(PEAK_S), trace.lengths or usual
+    elif file or not rate:
+        raise UserError("give the load with either --rate or --trace")
+    if not rate:
+        raise UserError(f"{file} holds no load")
+    return float(f"{rate:.4g}") if file else rate, Lengths(
+        prompt_tokens or usual.prompt, answer_tokens or usual.answer
+    )
 
 
 def plan(

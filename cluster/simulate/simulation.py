@@ -1,7 +1,7 @@
 """`specfleet simulate`: from its options to its figures."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from cluster.simulate.engines import batch_limit, device_name, estimated
 from cluster.simulate.figures import ModelFigures, Run, Simulation
 from cluster.simulate.limits import context_problems, estimate_problems, setups_of
 from cluster.simulate.subjects import only
-from cluster.simulate.trace_file import load_traces
+from cluster.traces.reading import load_traces
 from configs.errors import UserError
 from configs.files.section import suggestion
 from configs.schema.fleet import Model
@@ -49,20 +49,23 @@ class SimulationOptions:
 
 def run_simulation(options: SimulationOptions) -> Simulation:
     _refuse_mistakes(options)
-    usual_answer = ANSWER_TOKENS
-    if options.bench_result:
-        usual_answer = measured_answer_tokens(options.bench_result) or BENCH_ANSWER_TOKENS
-    lengths = Lengths(options.prompt_tokens or PROMPT_TOKENS, options.answer_tokens or usual_answer)
+    names = [name for each in options.traces for name in ([each] if _exists(each) else each.split(","))]
+    files = {
+        name: _from_file(options, name.strip()) for name in names if name.strip().lower() not in BUILT_IN
+    }
+    lengths = _lengths(options, files)
     engines, basis, checks = _engines(options, lengths)
-    names = [name for each in options.traces for name in ([each] if _is_file(each) else each.split(","))]
-    fleets = {name: _services(options, engines, name.strip()) for name in names}
+    fleets = {
+        name: _services(options, engines, name, files.get(name) or _built_in(options, engines, name))
+        for name in names
+    }
     outcomes = {name: simulate(services, options.gpus, options.seed) for name, services in fleets.items()}
     if options.plot:
         from cluster.simulate.plot import plot
 
         plot(outcomes, options.plot)
     runs = [_run(options, *each) for each in outcomes.items()]
-    return Simulation(True, basis, lengths, runs, checks)
+    return Simulation(True, basis, lengths[0], runs, checks)
 
 
 def _refuse_mistakes(options: SimulationOptions) -> None:
@@ -90,23 +93,24 @@ def _refuse_mistakes(options: SimulationOptions) -> None:
 
 
 def _engines(
-    options: SimulationOptions, lengths: Lengths
+    options: SimulationOptions, by_model: Sequence[Lengths]
 ) -> tuple[Sequence[SimulatedEngine], str, list[CalibrationCheck]]:
-    for setup in setups_of(options.models):
+    for setup, lengths in zip(setups_of(options.models), by_model, strict=True):
         problems = estimate_problems(setup, lengths)
         if options.bench_result:  # It has run, with prompts of the benchmark's own.
             problems = context_problems(setup, (options.prompt_tokens or 1) + lengths.answer)
         if problem := next(problems, None):
             raise UserError(f"{setup.model.name}: {problem}")
     if path := options.bench_result:
-        engine, checks = calibrate(path, lengths, batch_limit(only(options.models, "--calibrate")))
+        engine, checks = calibrate(path, by_model[0], batch_limit(only(options.models, "--calibrate")))
         return [engine], f"calibrated from {path.name}", checks
     devices = " and ".join(sorted(set(map(device_name, options.models))))
-    return [estimated(model, lengths) for model in options.models], f"estimated for {devices}", []
+    return list(map(estimated, options.models, by_model)), f"estimated for {devices}", []
 
 
-def _services(options: SimulationOptions, engines: Sequence[SimulatedEngine], name: str) -> list[Service]:
-    traces = _traces(options, engines, name)
+def _services(
+    options: SimulationOptions, engines: Sequence[SimulatedEngine], name: str, traces: Sequence[TrafficTrace]
+) -> list[Service]:
     if (chance := options.acceptance) is not None:
         if any(trace.acceptance is not None for trace in traces):
             raise UserError(f"the trace {name} has an acceptance of its own; drop --acceptance")
@@ -152,15 +156,36 @@ def _pool_busy(model: Model, engine: SimulatedEngine) -> Callable[[float, float]
     return engine.pool_busy if _has_pool(model) and isinstance(engine, EstimatedEngine) else None
 
 
-def _traces(options: SimulationOptions, engines: Sequence[SimulatedEngine], name: str) -> list[TrafficTrace]:
-    if build := BUILT_IN.get(name.lower()):
-        peaks = [options.rate or _default_rate(*pair) for pair in zip(engines, options.policies, strict=True)]
-        return [build(peak, options.seed + index) for index, peak in enumerate(peaks)]
-    if not _is_file(name):
+def _built_in(
+    options: SimulationOptions, engines: Sequence[SimulatedEngine], name: str
+) -> list[TrafficTrace]:
+    peaks = [options.rate or _default_rate(*pair) for pair in zip(engines, options.policies, strict=True)]
+    return [BUILT_IN[name.strip().lower()](peak, options.seed + index) for index, peak in enumerate(peaks)]
+
+
+def _from_file(options: SimulationOptions, name: str) -> list[TrafficTrace]:
+    if not _exists(name):
         raise UserError(f"{name:.200}: no such file or trace; {suggestion(name, BUILT_IN)}")
     if options.rate:
         raise UserError(f"{name} has rates of its own; drop --rate")
     return load_traces(Path(name), [model.name for model in options.models])
+
+
+def _lengths(options: SimulationOptions, files: Mapping[str, list[TrafficTrace]]) -> list[Lengths]:
+    """For each model: as the options say, or else as a trace of requests does."""
+    usual = Lengths(PROMPT_TOKENS, ANSWER_TOKENS)
+    if options.bench_result:
+        usual = Lengths(PROMPT_TOKENS, measured_answer_tokens(options.bench_result) or BENCH_ANSWER_TOKENS)
+    if len(with_lengths := [name for name, traces in files.items() if traces[0].lengths]) > 1:
+        raise UserError(f"{' and '.join(with_lengths)} each have their own lengths; simulate one at a time")
+    told = (
+        [each.lengths or usual for each in files[with_lengths[0]]]
+        if with_lengths
+        else [usual] * len(options.models)
+    )
+    return [
+        Lengths(options.prompt_tokens or each.prompt, options.answer_tokens or each.answer) for each in told
+    ]
 
 
 def _default_rate(engine: SimulatedEngine, policy: Policy) -> float:
@@ -178,8 +203,8 @@ def _run(options: SimulationOptions, trace: str, outcomes: Sequence[SimulationRe
         return Run(trace, figures, compare_with_ray(outcomes[0].service, options.seed, tick))
 
 
-def _is_file(name: str) -> bool:
+def _exists(name: str) -> bool:
     try:
-        return Path(name).is_file()
+        return bool(name) and Path(name).exists()
     except OSError:
         return False

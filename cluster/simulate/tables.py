@@ -72,6 +72,11 @@ def _lines(figures: ModelFigures) -> Iterable[tuple[str, str]]:
         yield "refused", f"{figures.refused:,}, with a 429"
     if figures.first_token_s or figures.refused:
         yield "attainment", f"{_floored(figures.attainment)} within {targets}"
+    if (later := figures.attainment_after_start) and later > figures.attainment + 0.001:
+        yield (
+            "once started",
+            f"{_floored(later)}, without the cold start of the first {figures.start_s / 60:g} minutes",
+        )
     yield "first token", _milliseconds(figures.first_token_s)
     yield "per token", _milliseconds(figures.per_token_s)
     yield "replicas", f"{figures.fewest_replicas} to {figures.most_replicas}"

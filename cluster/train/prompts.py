@@ -34,7 +34,7 @@ def read_workloads(sources: Sequence[str]) -> dict[str, Prompts]:
         stem = built_in(file) or Path(file).stem
         names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
         name = next(name for name in names if name not in workloads)
-        questions = (_question(each, f"{file}: prompt {n}") for n, each in enumerate(load_prompts(file), 1))
+        questions = (_as_text(each, f"{file}: prompt {n}") for n, each in enumerate(load_prompts(file), 1))
         workloads[name] = {}
         for question in questions:
             workloads[name].setdefault(fingerprint(question), question)
@@ -55,13 +55,7 @@ def _files(source: str) -> list[str]:
     return visible
 
 
-def _question(conversation: Conversation, where: str) -> Conversation:
-    """Drops trailing assistant turns, because the target writes the answer."""
-    turns = list(conversation)
-    while turns and turns[-1]["role"] == "assistant":
-        turns.pop()
-    if not turns:
-        raise UserError(f"{where} has only the assistant's turns; add the question")
+def _as_text(turns: Conversation, where: str) -> Conversation:
     for turn in turns:
         if _text(turn) is None:
             raise UserError(f"{where} holds something other than text, which is all that a head learns from")

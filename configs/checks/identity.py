@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import PurePath
 
 from configs.checks.setup import DRAFTER, METHOD, SPECULATION, TARGET, Finding, Setup
-from configs.models.drafters import method_of, unknown_architecture, unsupported, why_no_mtp
+from configs.models.drafters import method_of, unknown_architecture, unsupported, why_not_in
 from configs.models.model_config import ModelConfig
 from configs.schema.methods import METHODS, WHOLE_MODEL
 
@@ -44,7 +44,7 @@ def target(setup: Setup) -> Iterator[Finding]:
     pools = setup.engine.text("runner") == "pooling" or setup.engine.text("convert") in ("embed", "classify")
     if setup.model.speculation and (pools or _POOLING.search(config.label)):
         yield Finding(SPECULATION, "this model embeds or scores, so it has nothing to draft; delete this")
-    elif setup.method and setup.method.in_target and (reason := why_no_mtp(config)):
+    elif setup.in_target and (reason := why_not_in(config, setup.method_name or "")):
         yield Finding(METHOD, reason)
 
 
@@ -87,7 +87,7 @@ def misleading_name(setup: Setup) -> Iterator[Finding]:
         name = setup.model.checkpoints[-1]
         if word := next((word for word in _NAMES_THAT_OVERRULE if word in name.lower()), None):
             text = f"vLLM goes by the `{word}` in {name}, and not by {setup.method_name}; rename the folder"
-            yield Finding(TARGET if chosen.in_target else DRAFTER, text, "warnings")
+            yield Finding(TARGET if setup.in_target else DRAFTER, text, "warnings")
 
 
 def trained_for(setup: Setup) -> Iterator[Finding]:

@@ -5,22 +5,23 @@ from collections.abc import Iterator
 from configs.checks.setup import DRAFTER, DRAFTER_ENGINE, SPECULATION, Finding, Setup
 from configs.models.drafters import block_size, longest_draft
 from configs.models.model_config import ModelConfig
+from configs.schema.methods import NATIVE
 
 _ALREADY_SCALED = ("su", "longrope", "llama3", "yarn", "deepseek_yarn", "deepseek_llama_scaling")
 """The kinds of RoPE whose `factor` vLLM takes to be part of `max_position_embeddings`."""
 
 
 def draft(setup: Setup) -> Iterator[Finding]:
-    speculation, method = setup.model.speculation, setup.method
-    if not (speculation and method and setup.method_name):
+    speculation = setup.model.speculation
+    if not (speculation and setup.method and setup.method_name):
         return
     given = {key: getattr(speculation, key) for key in ("k", "max_k") if key in speculation.model_fields_set}
-    if setup.drafter and (longest := longest_draft(setup.method_name, setup.drafter)) is not None:
-        block = f"the drafter's block size of {block_size(setup.drafter)} holds at most {longest} drafts"
+    if setup.drafting and (longest := longest_draft(setup.method_name, setup.drafting)) is not None:
+        block = f"the drafter's block size of {block_size(setup.drafting)} holds at most {longest} drafts"
         for key, value in given.items():
             if value != "adaptive" and value > longest:
                 yield Finding((*SPECULATION, key), f"{key} is {value}, but {block}; lower it to {longest}")
-    layers = setup.target.mtp_layers if setup.target and method.in_target else 0
+    layers = setup.target.mtp_layers if setup.target and setup.method_name == NATIVE else 0
     max_k = given.get("max_k", 0)
     if 0 < layers < max_k and max_k % layers:
         yield Finding(

@@ -23,7 +23,8 @@ from configs.checks.setup import DRAFTER, TARGET, Finding, Key, Setup, with_hf_o
 from configs.errors import UserError
 from configs.files.yaml_file import YamlFile
 from configs.load.loading import FleetFile, load_fleet
-from configs.models.checkpoints import HUB_TIMEOUT_S, HubUnreachable, checkpoints_of, read_configs
+from configs.models.checkpoints import HUB_TIMEOUT_S, checkpoints_of, read_configs
+from configs.models.hub_client import HubUnreachable
 from configs.models.model_config import ModelConfig
 from configs.schema.fleet import Model
 

@@ -86,7 +86,7 @@ def backends(setup: Setup) -> Iterator[Finding]:
     # A drafter never inherits the target's backend.
     own, name = (*DRAFTER_ENGINE, "attention_backend"), setup.drafter_engine.text("attention_backend").upper()
     method, drafter = setup.method, setup.drafter
-    yield from _backend(setup, own, name, setup.target if method and method.in_target else drafter)
+    yield from _backend(setup, own, name, setup.drafting)
     in_blocks = method and method.attends_to_block and (drafter is None or attends_both_ways(drafter))
     if in_blocks and name in CAUSAL_ONLY_BACKENDS and not setup.model.on_cpu:
         text = f"{setup.method_name} attends both ways within a block, and {name} is causal; use TRITON_ATTN"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-from configs.models.drafters import method_of
+from configs.models.drafters import method_of, own_method
 from configs.models.memory import parse_size
 from configs.models.model_config import ModelConfig
 from configs.schema.fleet import Model
@@ -48,7 +48,20 @@ class Setup:
             return None
         if self.drafter:
             return method_of(self.drafter, speculation.method if speculation.names_method else None)
-        return speculation.method if speculation.names_method or not speculation.drafter else None
+        if speculation.names_method:
+            return speculation.method
+        if speculation.drafter:
+            return None
+        return own_method(self.target) if self.target else speculation.method
+
+    @property
+    def in_target(self) -> bool:
+        return bool(self.model.speculation and self.model.speculation.in_target)
+
+    @property
+    def drafting(self) -> ModelConfig | None:
+        """The checkpoint that holds the drafting layers."""
+        return self.target if self.in_target else self.drafter
 
     @property
     def method(self) -> Method | None:

@@ -39,10 +39,22 @@ def files_in(folder: Path) -> set[str]:
     return {path.name for path in folder.glob("*") if path.is_file()}
 
 
-def missing_weights(folder: Path, published: Collection[str], is_download: bool) -> list[str]:
+def weights_among(files: Iterable[str], reads_consolidated: bool) -> list[str]:
+    """The one set that vLLM loads. Mistral publishes two."""
+    usable = _usable(files, reads_consolidated)
+    return next(filter(None, (matching(usable, pattern) for pattern in list(_INDEXES)[:-1])), [])
+
+
+def _usable(files: Iterable[str], reads_consolidated: bool) -> set[str]:
+    return {file for file in files if reads_consolidated or not file.startswith("consolidated")}
+
+
+def missing_weights(
+    folder: Path, published: Collection[str], is_download: bool, reads_consolidated: bool = True
+) -> list[str]:
     """`published` is the repository's files, if they are known. A download's files are never cut short."""
     present = files_in(folder)
-    known = (present | set(published)) - {"training_args.bin"}
+    known = _usable(present | set(published), reads_consolidated) - {"training_args.bin"}
     pattern = next((each for each in _INDEXES if matching(present & known, each)), None)
     if pattern is None:
         return next(filter(None, (_shards_in(folder / index) for index in _INDEXES.values())), [WEIGHTS])
@@ -73,7 +85,8 @@ def missing_side_files(
         needed.update(matching(published, "*.py"))
     if has_tokenizer:
         tokenizers = matching(present, *_TOKENIZERS)
-        own_tokenizer = set(_modules(folder / "tokenizer_config.json")) if runs_code else set()
+        references = code_references(folder / "tokenizer_config.json") if runs_code else ()
+        own_tokenizer = {file for repository, file in references if not repository}
         needed |= own_tokenizer
         if not tokenizers and not own_tokenizer:
             needed.add(TOKENIZER)
@@ -132,12 +145,13 @@ def _series(file: str, known: Collection[str]) -> list[str]:
     return names if names[-1] in known else names[:-1]
 
 
-def _modules(config: Path) -> Iterator[str]:
-    """The files of its own repository that `auto_map` names."""
+def code_references(config: Path) -> Iterator[tuple[str, str]]:
+    """The repository and file of each class that `auto_map` names. The repository is "" for its own."""
     for entry in _read(config).section("auto_map").values.values():
         for reference in entry if isinstance(entry, list) else [entry]:
-            if isinstance(reference, str) and "--" not in reference:
-                yield f"{reference.partition('.')[0]}.py"
+            if isinstance(reference, str):
+                repository, _, name = reference.rpartition("--")
+                yield repository, f"{name.partition('.')[0]}.py"
 
 
 def _is_cut_short(shard: Path) -> bool:

@@ -3,8 +3,8 @@
 import json
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,11 +17,15 @@ from configs.errors import UserError
 from configs.models.checkpoint_files import (
     SIDE_FILES,
     TOKENIZER,
+    files_in,
     matching,
     missing_side_files,
     missing_weights,
     module_folders,
+    weights_among,
 )
+from configs.models.companions import Companion, companions_of, remote_code
+from configs.models.hub_client import asking_hub, cached, download, files_on_hub, unreachable
 from configs.models.model_config import ModelConfig
 from configs.schema.fleet import Model, is_true
 from configs.schema.pool import PoolModel
@@ -29,12 +33,7 @@ from configs.schema.pool import PoolModel
 HUB_TIMEOUT_S = 20
 
 _LARGEST_CONFIG = 32 << 20
-_WEIGHT_PATTERNS = ("*.safetensors", "*.bin")
 _USUAL_LOAD_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "mistral", "pt", "runai_streamer")
-
-
-class HubUnreachable(UserError):
-    """The hub cannot be reached. The checkpoint itself may be fine."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +47,9 @@ class Checkpoint:
     """Whether its own Python files are trusted, and so are needed."""
     has_usual_weights: bool = True
     """With a `load_format` such as `dummy`, its index does not say which files vLLM reads."""
+    reads_consolidated: bool = True
+    """Whether vLLM takes weights in Mistral's own format, if it finds any."""
+    companions: tuple[Companion, ...] = ()
 
     def on_disk(self) -> Path | None:
         """Its own folder, or else its download if that is whole."""
@@ -65,7 +67,7 @@ class Checkpoint:
         published = begun or _published(folder)
         missing = [file for file in begun if not (folder / file).is_file()]
         if self.has_usual_weights or not self.is_folder:
-            missing += missing_weights(folder, published, is_download=not self.is_folder)
+            missing += missing_weights(folder, published, not self.is_folder, self.reads_consolidated)
         missing += missing_side_files(folder, published, self.has_tokenizer, self.runs_code)
         return list(dict.fromkeys(missing))
 
@@ -93,33 +95,35 @@ class Checkpoint:
 
     def weight_bytes(self) -> int:
         if folder := self.on_disk():
-            return sum(path.stat().st_size for path in _weights_in(folder))
-        return sum(self._weights_among(self._files_on_hub(self.revision)).values())
+            weights = weights_among(files_in(folder), self.reads_consolidated)
+            return sum((folder / file).stat().st_size for file in weights)
+        return sum(self._weights_among(files_on_hub(self.name, self.revision)).values())
 
     def fetch(self) -> Path:
         """The checkpoint's folder, after downloading (or resuming) whatever it lacks."""
         folder = self.pin()
         if not self.is_folder and self.missing_files():
-            files = self._files_on_hub(folder.name)
+            files = files_on_hub(self.name, folder.name)
             wanted = [*matching(files, *SIDE_FILES), *self._weights_among(files)]
-            with self._asking_hub():
+            with asking_hub(self.name):
                 listing = _listing(folder)
                 listing.parent.mkdir(exist_ok=True)
                 listing.write_text("\n".join(wanted), encoding="utf-8")
-                for file in wanted:  # In this thread, so that Ctrl-C interrupts it.
-                    hub.hf_hub_download(self.name, file, revision=folder.name)
+            for file in wanted:
+                download(self.name, file, folder.name)
             for module in module_folders(folder):
-                for file in self._files_on_hub(folder.name, module):
-                    with self._asking_hub():
-                        hub.hf_hub_download(self.name, file, revision=folder.name)
+                for file in files_on_hub(self.name, folder.name, module):
+                    download(self.name, file, folder.name)
         self.require_whole()
+        for companion in self._companions(folder):
+            companion.fetch()
         return folder
 
     def without_weights(self, scratch: Path) -> Path:
         """A folder with all but the weights. Downloads go to `scratch`, so that they pin no commit."""
         if config := self._config_on_disk():
             return config.parent
-        with self._asking_hub():
+        with asking_hub(self.name):
             folder = hub.snapshot_download(
                 self.name,
                 revision=self.revision,
@@ -133,18 +137,18 @@ class Checkpoint:
         """Its folder, with at least config.json. The cache keeps the commit, so later calls stay at it."""
         if config := self._config_on_disk():
             return config.parent
-        with self._asking_hub():
-            return Path(hub.hf_hub_download(self.name, "config.json", revision=self.revision)).parent
+        return download(self.name, "config.json", self.revision).parent
 
     def missing_bytes(self) -> int:
         """What `fetch` would download. It fails as `fetch` would on a gated model or a dead hub."""
         if self.is_folder:
             self.require_whole()
-        if self.on_disk():
-            return 0
         folder = self.pin()
-        weights = self._weights_among(self._files_on_hub(folder.name))
-        return max(1, sum(size for file, size in weights.items() if not (folder / file).exists()))
+        others = sum(companion.missing_bytes() for companion in self._companions(folder))
+        if self.on_disk():
+            return others
+        weights = self._weights_among(files_on_hub(self.name, folder.name))
+        return others + max(1, sum(size for file, size in weights.items() if not (folder / file).exists()))
 
     def is_whole_folder(self) -> bool:
         return self.is_folder and Path(self.name, "config.json").is_file() and not self.missing_files()
@@ -160,15 +164,13 @@ class Checkpoint:
             if not Path(self.name, "config.json").is_file():
                 raise UserError(f"the folder {self.name} holds no config.json")
             return Path(self.name, "config.json")
-        with self._asking_hub():
-            cached = hub.try_to_load_from_cache(self.name, "config.json", revision=self.revision)
-        return Path(cached) if isinstance(cached, str) else None
+        return cached(self.name, "config.json", self.revision)
 
     def _config_from_hub(self, timeout_s: float) -> ModelConfig:
         """One request. The hub client's download makes three, and tries a dead hub for half a minute."""
         from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-        with self._asking_hub():
+        with asking_hub(self.name):
             answer = hub.get_session().get(
                 hub.hf_hub_url(self.name, "config.json", revision=self.revision),
                 headers=build_hf_headers(),
@@ -180,39 +182,13 @@ class Checkpoint:
                 raise ConnectionError("a web page answered in place of the hub")
         return _parsed(answer.content, f"{self.name}'s config.json", self.name)
 
-    def _files_on_hub(self, revision: str | None, subfolder: str | None = None) -> dict[str, int]:
-        """The size of each file at the top of the repository, or of one of its folders."""
-        with self._asking_hub():
-            entries = hub.list_repo_tree(self.name, subfolder, revision=revision)
-            return {entry.path: entry.size for entry in entries if isinstance(entry, hub.RepoFile)}
-
     def _weights_among(self, files: dict[str, int]) -> dict[str, int]:
-        for pattern in _WEIGHT_PATTERNS:
-            if weights := matching(files, pattern):
-                return {file: files[file] for file in weights}
+        if weights := weights_among(files, self.reads_consolidated):
+            return {file: files[file] for file in weights}
         raise UserError(f"{self.name} holds no weights in safetensors or PyTorch format")
 
-    @contextmanager
-    def _asking_hub(self) -> Iterator[None]:
-        try:
-            yield
-        except HFValidationError:
-            raise UserError(f"{self.name!r} is neither a folder nor a hub name such as owner/model") from None
-        except Exception as error:  # The hub's client raises its own errors, its HTTP library's and the OS's.
-            answer = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-            status = getattr(answer, "status_code", None)
-            if status in (401, 403, 404):
-                raise UserError(
-                    f"the model hub has no {self.name} for you (HTTP {status}); "
-                    "check the name, and set HF_TOKEN if it is gated or private"
-                ) from None
-            if isinstance(error, OSError) and error.filename:
-                raise UserError(f"cannot store {self.name}: {error}; set HF_HOME to another folder") from None
-            raise self._unreachable(str(error).partition("\n")[0]) from None
-
-    def _unreachable(self, cause: str) -> HubUnreachable:
-        cause = "HF_HUB_OFFLINE is set" if hub_constants.HF_HUB_OFFLINE else cause
-        return HubUnreachable(f"{self.name} is not on disk, and cannot be downloaded: {cause}")
+    def _companions(self, folder: Path) -> list[Companion]:
+        return [*self.companions, *(remote_code(folder) if self.runs_code else ())]
 
 
 def read_configs(
@@ -235,7 +211,7 @@ def read_configs(
                 with path.open("rb") as file:
                     outcomes[checkpoint] = _parsed(file.read(_LARGEST_CONFIG), str(path), checkpoint.name)
                 continue
-            outcomes[checkpoint] = checkpoint._unreachable(f"the hub did not answer in {timeout_s:g} s")
+            outcomes[checkpoint] = unreachable(checkpoint.name, f"the hub did not answer in {timeout_s:g} s")
             if not hub_constants.HF_HUB_OFFLINE:
                 # A name lookup or a trickling answer outlasts any timeout, so nothing waits for this thread.
                 threads.append(threading.Thread(target=ask_hub, args=[checkpoint], daemon=True))
@@ -264,7 +240,7 @@ def _parsed(content: bytes, place: str, name: str) -> ModelConfig:
 
 def checkpoints_of(model: Model) -> list[Checkpoint]:
     """The target, then its drafter if it has one, each at the revision that its `engine` names."""
-    engine = model.engine
+    engine, load_format = model.engine, model.engine.get("load_format") or "auto"
     options = (engine, model.speculation.engine if model.speculation else {})
     tokenizes = not (
         isinstance(model, PoolModel) or engine.get("tokenizer") or is_true(engine.get("skip_tokenizer_init"))
@@ -275,9 +251,13 @@ def checkpoints_of(model: Model) -> list[Checkpoint]:
             revision=str(own["revision"]) if own.get("revision") else None,
             has_tokenizer=has_tokenizer,
             runs_code=is_true(engine.get("trust_remote_code")),
-            has_usual_weights=(engine.get("load_format") or "auto") in _USUAL_LOAD_FORMATS,
+            has_usual_weights=load_format in _USUAL_LOAD_FORMATS,
+            reads_consolidated=load_format in ("auto", "mistral"),
+            companions=companions,
         )
-        for name, own, has_tokenizer in zip(model.checkpoints, options, (tokenizes, False), strict=False)
+        for name, own, has_tokenizer, companions in zip(
+            model.checkpoints, options, (tokenizes, False), (companions_of(model), ()), strict=False
+        )
     ]
 
 
@@ -292,10 +272,6 @@ def renamed(model: Model, name: Callable[[Checkpoint], str]) -> Model:
     if speculation and drafters:
         speculation = speculation.model_copy(update={"drafter": drafters[0]})
     return model.model_copy(update={"model": target, "speculation": speculation})
-
-
-def _weights_in(folder: Path) -> list[Path]:
-    return next((found for pattern in _WEIGHT_PATTERNS if (found := sorted(folder.glob(pattern)))), [])
 
 
 def _listing(snapshot: Path) -> Path:

@@ -3,7 +3,7 @@
 from pathlib import PurePath
 
 from configs.models.model_config import ModelConfig
-from configs.schema.methods import METHODS, OTHER_HEADS, WHOLE_MODEL
+from configs.schema.methods import METHODS, NATIVE, OTHER_HEADS, WHOLE_MODEL
 from configs.schema.vllm_names import HEADS, MTP_TARGETS
 
 _TAPS = {
@@ -55,8 +55,17 @@ def unknown_architecture(drafter: ModelConfig, method: str) -> str | None:
     return None if {architecture, prefix + architecture} & HEADS else architecture
 
 
-def why_no_mtp(target: ModelConfig) -> str | None:
-    """None if the target has MTP layers that vLLM can run."""
+def own_method(target: ModelConfig) -> str:
+    """The method for a target that is given no drafter."""
+    return "dspark" if why_not_in(target, "dspark") is None else NATIVE
+
+
+def why_not_in(target: ModelConfig, method: str) -> str | None:
+    """None if the target's own checkpoint has layers for this method, which vLLM can run."""
+    if method == "dspark":
+        if target.text("model_type").startswith("deepseek_v4") and target.count("dspark_block_size"):
+            return None
+        return f"{target.name} has no DSpark layers, as DeepSeek-V4's may; name a `drafter`"
     own = [name for name, m in METHODS.items() if m.target_family and m.target_family in target.label]
     fix = f"name a `drafter`{f' (its own is for {own[0]})' if own else ''}, or use `method: ngram`"
     if not target.mtp_layers:

@@ -1,11 +1,12 @@
 """Filling in what a fleet file leaves to its checkpoints: the method, and the longest draft."""
 
 from configs.errors import UserError
-from configs.models.checkpoints import HUB_TIMEOUT_S, HubUnreachable, checkpoints_of
-from configs.models.drafters import longest_draft, method_of, unsupported, why_no_mtp
+from configs.models.checkpoints import HUB_TIMEOUT_S, checkpoints_of
+from configs.models.drafters import longest_draft, method_of, own_method, unsupported, why_not_in
+from configs.models.hub_client import HubUnreachable
 from configs.models.model_config import ModelConfig
 from configs.schema.fleet import K_LIMIT, Model, Speculation
-from configs.schema.methods import METHODS
+from configs.schema.methods import METHODS, NATIVE
 
 
 def resolved(model: Model, timeout_s: float = HUB_TIMEOUT_S) -> Model:
@@ -32,7 +33,7 @@ def settled(speculation: Speculation, source: ModelConfig) -> Speculation:
         pinned = 0 if speculation.k == "adaptive" else speculation.k
         if longest := longest_draft(method, source):  # A block costs the same, however much of it is used.
             max_k = max(min(longest, K_LIMIT), pinned)
-        elif METHODS[method].in_target and 0 < source.mtp_layers < max_k:
+        elif method == NATIVE and 0 < source.mtp_layers < max_k:
             max_k -= max_k % source.mtp_layers  # vLLM runs the layers in whole rounds.
             max_k += source.mtp_layers if max_k < pinned else 0
     return speculation.model_copy(update={"method": method, "max_k": min(max_k, K_LIMIT)})
@@ -40,14 +41,14 @@ def settled(speculation: Speculation, source: ModelConfig) -> Speculation:
 
 def _bounds_k(speculation: Speculation) -> bool:
     method = METHODS[speculation.method]
-    return method.anchor_drafts is not None or method.in_target
+    return method.anchor_drafts is not None or speculation.in_target
 
 
 def _method_told_by(source: ModelConfig, speculation: Speculation) -> str:
     if speculation.drafter is None:
-        if reason := why_no_mtp(source):
+        if reason := why_not_in(source, method := own_method(source)):
             raise UserError(reason)
-        return speculation.method
+        return method
     method = method_of(source)
     if method not in METHODS:
         raise UserError(unsupported(source, method))

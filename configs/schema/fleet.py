@@ -38,6 +38,8 @@ QUEUE_LIMIT = 8192
 
 RAY_ACCELERATOR_TYPES = {"MI355X": "AMD-Instinct-MI355X-OAM", "MI300X": "AMD-Instinct-MI300X-OAM"}
 ACCELERATORS = ("cpu", "gpu", *RAY_ACCELERATOR_TYPES)
+SIBLINGS = {"MI350X": "MI355X", "MI325X": "MI300X"}
+"""Each runs the same kernels as its sibling, has at least its memory, and is served as one."""
 
 _METHOD_ALIASES = {alias: name for name, method in METHODS.items() for alias in method.aliases}
 _K_SCHEMA = {
@@ -176,7 +178,7 @@ Autoscale = Annotated[
 class PoolSettings(Section):
     """Where a separate drafter runs. Models that agree on this and on the drafter share one pool."""
 
-    accelerator: Annotated[str, _one_of(ACCELERATORS)] | None = None
+    accelerator: Annotated[str, _one_of(ACCELERATORS, SIBLINGS)] | None = None
     """If left out, the target's."""
     tensor_parallel: Count = 1
     """How many devices on one host share each layer of the drafter."""
@@ -217,7 +219,7 @@ class Speculation(Section):
     """How a model's tokens are drafted."""
 
     drafter: Checkpoint | None = None
-    """The drafter's hub name or folder. Native MTP and ngram have none."""
+    """The drafter's hub name or folder. Native MTP, ngram and a target's own DSpark layers have none."""
     method: Annotated[str, _one_of(METHODS, _METHOD_ALIASES)] = Field(
         default_factory=lambda given: WHOLE_MODEL if given.get("drafter") else NATIVE
     )
@@ -251,9 +253,14 @@ class Speculation(Section):
         return self.placement == "separate"
 
     @property
+    def in_target(self) -> bool:
+        """Whether the drafting layers are in the target's own checkpoint."""
+        return self.drafter is None and METHODS[self.method].may_be_in_target
+
+    @property
     def looks_up(self) -> bool:
         """Whether repeats may stand in for the drafter. For ngram, lookup is the method itself."""
-        return self.lookup and (self.drafter is not None or METHODS[self.method].in_target)
+        return self.lookup and (self.drafter is not None or self.in_target)
 
     @model_serializer(mode="wrap")
     def _without_guesses(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -268,7 +275,7 @@ class Speculation(Section):
 
     def _conflicts(self) -> Iterator[Mistake]:
         method = METHODS[self.method]
-        if method.needs_drafter and self.drafter is None:
+        if method.needs_drafter and self.drafter is None and not self.in_target:
             yield ("method",), f"method {self.method} needs a `drafter`: a hub name or a folder"
         if not method.needs_drafter and self.drafter is not None:
             fix = f"remove {self.drafter!r}, or leave `method` out to have it read from the drafter"
@@ -321,7 +328,7 @@ class Model(Section):
     """Further names that clients may pass."""
     model: Checkpoint
     """The target's hub name or folder."""
-    accelerator: Annotated[str, _one_of(ACCELERATORS)] | None = None
+    accelerator: Annotated[str, _one_of(ACCELERATORS, SIBLINGS)] | None = None
     """What it runs on; `gpu` is any GPU. If left out, whatever the installed vLLM is built for."""
     tensor_parallel: Count = 1
     """How many devices on one host share each layer."""

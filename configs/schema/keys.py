@@ -16,6 +16,7 @@ MAX_KEYS = 1000
 Priority = Literal["interactive", "batch"]
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)
 MAX_LIMIT = 10**15
+METRICS_KEY_NAME = "specfleet-prometheus"
 
 
 class Limits(NamedTuple):
@@ -51,6 +52,11 @@ class Key:
 
 def digest(secret: bytes) -> str:
     return hashlib.sha256(secret).hexdigest()
+
+
+def metrics_key(sha256: str) -> Key:
+    """The key that a cluster is given for Prometheus."""
+    return Key(METRICS_KEY_NAME, sha256, ("metrics",))
 
 
 def load_keys(path: Path) -> list[Key]:

@@ -12,6 +12,8 @@ class Method:
     """The method's part of vLLM's `--speculative-config`."""
     needs_drafter: bool = True
     """Whether it drafts with a checkpoint of its own."""
+    may_be_in_target: bool = False
+    """Whether it drafts with layers of the target's own checkpoint, if it is given no drafter."""
     reads_hidden_states: bool = True
     drafts_block: bool = False
     """One pass drafts every position, so K trims what is verified. Otherwise K is the number of passes."""
@@ -37,11 +39,6 @@ class Method:
     adds_tokens: bool = False
     """Whether it may read a few tokens of its own, beyond the target's vocabulary."""
 
-    @property
-    def in_target(self) -> bool:
-        """Whether it drafts with layers of the target's own checkpoint."""
-        return self.reads_hidden_states and not self.needs_drafter
-
 
 NATIVE, WHOLE_MODEL = "mtp", "draft_model"
 _BLOCK_IN_POOL = "it drafts a whole block at once, and a pool runs only heads that draft token by token"
@@ -50,6 +47,7 @@ METHODS = {
     "mtp": Method(
         {"method": "mtp"},
         needs_drafter=False,
+        may_be_in_target=True,
         aliases=("native_mtp",),
         stays_colocated="MTP layers share the target's weights, so they can never run apart from it",
     ),
@@ -92,6 +90,7 @@ METHODS = {
     ),
     "dspark": Method(
         {"method": "dspark"},
+        may_be_in_target=True,
         drafts_block=True,
         stays_colocated=_BLOCK_IN_POOL,
         runners=("V2",),

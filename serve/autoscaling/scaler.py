@@ -38,8 +38,8 @@ class Terms(BaseModel):
     accelerator: str
     units: int
     """What a replica takes: GPUs, or on a CPU GiB of memory."""
-    fixed: dict[str, int]
-    """What the fleet's deployments without a policy take, by accelerator."""
+    fixed: dict[str, int] | None
+    """What the fleet's deployments without a policy take, by accelerator. None if the cluster can grow."""
 
 
 class Scaler:
@@ -79,9 +79,10 @@ class Scaler:
             decision.minimum,
             decision.missing_target,
         )
-        granted = max(
-            board.grant(name, terms.accelerator, claim, terms.fixed, now_s), terms.policy.min_replicas
-        )
+        granted = decision.replicas  # A replica that finds no room makes Ray's autoscaler add a pod.
+        if terms.fixed is not None:
+            granted = board.grant(name, terms.accelerator, claim, terms.fixed, now_s)
+        granted = max(granted, terms.policy.min_replicas)
         capacity = self._memory.capacity and float(f"{self._memory.capacity:.2g}")
         reason = decision.reason if granted >= decision.replicas else "the cluster has no room for more"
         scaling = Scaling(decision.replicas, granted, reason, capacity, proven)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from autoscale.replicas import WINDOW_S
@@ -15,14 +15,16 @@ from serve.autoscaling.scaler import Terms
 Options = dict[str, Any]
 
 
-def by_policy(policy: Policy, model: Model, is_pool: bool, version: str, fixed: Mapping[str, int]) -> Options:
+def by_policy(
+    policy: Policy, model: Model, is_pool: bool, version: str, fixed: dict[str, int] | None
+) -> Options:
     terms = Terms(
         policy=policy,
         is_pool=is_pool,
         version=version,
         accelerator=model.accelerator or "gpu",
         units=_units(model),
-        fixed=dict(fixed),
+        fixed=fixed,
     )
     return _following("FollowPolicy", terms.model_dump(mode="json"), policy.min_replicas, policy.max_replicas)
 

@@ -8,6 +8,7 @@ import contextlib
 import gc
 from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -22,13 +23,14 @@ from serve.gateway.auth import Keyring
 from serve.gateway.failover.host_memory import HostMemory
 from serve.gateway.failover.peers import Peers, Verdicts
 from serve.gateway.gateways import Gateways
+from serve.gateway.host_keys import HostKeys
 from serve.gateway.model_handle import ModelHandle
 from serve.gateway.operator.logs import write_log_to
 from serve.gateway.operator.prometheus import PrometheusRoutes
 from serve.gateway.routes import Routes
 from serve.gateway.server import Server, listen
 from serve.gateway.tracing import ENDPOINT_OPTION, tracer_for
-from serve.protocol.endpoint import GATEWAY_APPLICATION, GATEWAY_DEPLOYMENT, Listener, keys_from_env
+from serve.protocol.endpoint import GATEWAY_APPLICATION, GATEWAY_DEPLOYMENT, Listener
 from serve.protocol.errors import Refusal
 from serve.protocol.reports import GatewayReport
 from serve.ray.replica_logs import logs_folder
@@ -69,16 +71,20 @@ class Gateway:
         bind_to_node_address()
         self._listener = listener
         self._id = serve.get_replica_context().replica_tag
-        self._keyring = Keyring(await live_state.keys.get() or keys_from_env(), self._listener.may_be_open)
+        self._host_keys = HostKeys(listener.keys_file)
+        self._keyring = Keyring(
+            await live_state.keys.get() or self._host_keys.current(), listener.may_be_open
+        )
         gateways = Replicas(GATEWAY_DEPLOYMENT, GATEWAY_APPLICATION)
-        self._peers, self._memory = Peers(gateways, self._id), HostMemory()
+        self._peers, self._memory = Peers(gateways, self._id, not listener.in_pods), HostMemory()
         self._models: dict[str, ModelHandle] = {}  # Serve calls `reconfigure` with them next.
         self._traced_versions: dict[str, str | None] = {}
         self._tracers: dict[str, Tracer] = {}
         node = ray.util.get_node_ip_address()
         self._gateways, has_started = Gateways(self._id, gateways), bool(await live_state.has_started.get())
+        archive = Path(listener.usage_archive) if listener.usage_archive else None
         self._routes = Routes(
-            self._models, self._gateways, listener.ledger_path(node), logs_folder(), has_started
+            self._models, self._gateways, listener.ledger_path(node), logs_folder(), has_started, archive
         )
         metrics = PrometheusRoutes(self._models, gateways, self._routes.accounts, node, listener).routes()
         write_log_to(logs_folder(), self._id)
@@ -132,6 +138,9 @@ class Gateway:
         self._server.should_exit = True
         if self._serving:
             await asyncio.shield(self._serving)
+        if self._listener.usage_archive:
+            with contextlib.suppress(Refusal):
+                await self._routes.accounts.sync()
 
     async def check_health(self) -> None:
         if self._serving and self._serving.done() and not self._server.should_exit:
@@ -151,7 +160,7 @@ class Gateway:
         recorded = False
         while True:
             await asyncio.sleep(KEYS_PERIOD_S)
-            self._keyring.keys = await live_state.keys.last_known() or keys_from_env()
+            self._keyring.keys = await live_state.keys.last_known() or self._host_keys.current()
             if not recorded and self._routes.has_started():
                 recorded = await live_state.has_started.try_put(True)
             await self._load_tracers()

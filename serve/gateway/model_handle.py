@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import re
-from collections.abc import AsyncGenerator, Collection
+from collections.abc import AsyncGenerator, Collection, Container
 
 import msgspec
 from opentelemetry.trace import Tracer
@@ -54,11 +54,12 @@ class ModelHandle(Replicas):
         """A model that has scaled to zero counts as available, since a request wakes it."""
         return bool(self.dispatcher.tracker.healthy()) or not self.model.min_replicas
 
-    async def pool_reports(self, node: str = "") -> list[PoolReport] | None:
-        return await self._pool.ask_all("report", POOL_TIMEOUT_S, node) if self._pool else None
+    async def pool_reports(self, nodes: Container[str] | None = None) -> list[PoolReport] | None:
+        return await self._pool.ask_all("report", POOL_TIMEOUT_S, nodes) if self._pool else None
 
-    def pool_size(self) -> int:
-        return len(self._pool.nodes) if self._pool else 0
+    @property
+    def pool_nodes(self) -> dict[str, str]:
+        return self._pool.nodes if self._pool else {}
 
     def request(self, call: Call) -> AsyncGenerator[Frame, None]:
         return pad_under_overload(self.dispatcher.dispatch(call), lambda: self.dispatcher.overloaded_s)

@@ -47,6 +47,7 @@ _OPENING_BYTES = 512
 _OPENING_TURNS = 64
 _NOTHING = Raw(b"")
 _TOKEN_IDS, _TURNS = re.compile(rb"\[\s*[-0-9]"), re.compile(rb"\[\s*{")  # Lists that are one prompt.
+_BILLING_BLOCK = re.compile(rb'"x-anthropic-billing-header[^"]*"')  # New each time, and vLLM drops it.
 _COUNT = re.compile(rb'"?([0-9]{1,9})')
 
 
@@ -138,7 +139,7 @@ class RequestFields(msgspec.Struct):
 
     def prefix(self, tenant: str) -> Prefix | None:
         """Hashes for prefix-aware routing. Raw JSON will do: a client encodes a turn alike each time."""
-        preamble = b"".join((self.system, self.instructions, self.tools))
+        preamble = b"".join((_BILLING_BLOCK.sub(b"", self.system), self.instructions, self.tools))
         text = self.messages or self.input or self.prompt
         turns = _items(self.messages or self.input)
         for count, turn in enumerate(turns[:_OPENING_TURNS], 1):

@@ -32,6 +32,7 @@ from serve.gateway.request_fields import INVOCATIONS, MODEL_ROUTES, RequestField
 from serve.gateway.responses import routes as responses
 from serve.gateway.teams.accounts import Accounts
 from serve.gateway.teams.limiter import Limiter
+from serve.protocol.endpoint import PROBE_ROUTE
 from serve.protocol.errors import Refusal
 
 
@@ -43,10 +44,12 @@ class Routes:
         ledger: Path,
         logs: Path,
         started: bool = False,
+        usage_archive: Path | None = None,
     ) -> None:
         """`models` is by name. The deployment changes it in place when the fleet changes."""
         self._directory, self._started = ModelDirectory(models), started
-        self.log, self.accounts, self._limiter = AccessLog(), Accounts(ledger, gateways), Limiter(gateways)
+        self.log, self._limiter = AccessLog(), Limiter(gateways)
+        self.accounts = Accounts(ledger, gateways, usage_archive)
         self._forwarder = Forwarder(self._directory, self._limiter, self.accounts)
         self._responses = responses.ResponseRoutes(self._forwarder, gateways)
         self._log_routes = LogRoutes(self.log, logs, gateways)
@@ -67,6 +70,7 @@ class Routes:
                 Route("/v1/models/{name:path}", self._describe_model),
                 Route("/tokenizer_info", self._tokenizer_info),
                 *(Route(path, self._health, methods=["GET", "POST"]) for path in HEALTH_ROUTES),
+                Route(PROBE_ROUTE, _probe),
                 Route("/version", _version),
                 *SpeculationRoutes(self._directory).routes(),
                 *UsageRoutes(self.accounts).routes(),
@@ -77,7 +81,10 @@ class Routes:
             exception_handlers=dict.fromkeys(errors, _error_response),
         )
         guarded = RequireKey(
-            BodyBudget().middleware(app), keyring, allowed_origins, (*HEALTH_ROUTES, *PAGE_ROUTES)
+            BodyBudget().middleware(app),
+            keyring,
+            allowed_origins,
+            (*HEALTH_ROUTES, PROBE_ROUTE, *PAGE_ROUTES),
         )
         logged = self.log.middleware(guarded)
         if not allowed_origins:
@@ -147,6 +154,11 @@ def _card_of(served: Served, name: str, card: dict[str, Any]) -> dict[str, Any]:
         | {"id": name}
         | ({"root": name, "parent": served.handle.model.name} if served.is_adapter else {})
     )
+
+
+async def _probe(_: Request) -> Response:
+    """It ignores the models: a gateway that has none must still get requests, to hold or to refuse them."""
+    return Response("success", media_type="text/plain")
 
 
 async def _version(_: Request) -> Response:

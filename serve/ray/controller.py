@@ -1,15 +1,29 @@
 """The patches of Serve's controller."""
 
+import os
 from typing import Any
 
 from serve.ray import environment
 from serve.ray.placement import host_for
 
+_CALLING_HOOKS = environment.calling_at_start("serve.hooks.install")
+
 
 def serve_settings() -> dict[str, Any]:
     """For `serve.start`, or a Serve config. The gateways listen themselves, so Serve needs no proxy."""
-    env = environment.CONTROLLER | environment.calling_at_start("serve.hooks.install")
+    env = environment.CONTROLLER | _CALLING_HOOKS
     return {"proxy_location": "Disabled", "controller_options": {"runtime_env": {"env_vars": env}}}
+
+
+def is_unpatched() -> bool:
+    """Whether the connected cluster has a controller that was started without `serve_settings`."""
+    import ray
+    from ray.serve.context import _get_global_client
+
+    client = _get_global_client(raise_if_no_controller_running=False)
+    (variable,) = _CALLING_HOOKS
+    asking = client and client._controller.__ray_call__.remote(lambda _: os.environ.get(variable))
+    return bool(asking and ray.get(asking) != _CALLING_HOOKS[variable])
 
 
 def patch_controller() -> None:

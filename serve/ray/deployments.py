@@ -24,6 +24,16 @@ def versioned(name: str, deployment: Any, version: str | None, *arguments: objec
     return serve.RunTarget(application, name, route_prefix=None)
 
 
+def needing(resource: str, target: Any) -> Any:
+    """A copy of the target whose replicas each take one of a custom resource."""
+    from ray import serve
+
+    deployment = target.target._bound_deployment
+    options = deployment.ray_actor_options | {"resources": {resource: 1}}
+    application = serve.Application(deployment.options(ray_actor_options=options))
+    return serve.RunTarget(application, target.name, route_prefix=None)
+
+
 def constructor_arguments(target: Any) -> tuple[Any, ...]:
     return tuple(target.target._bound_deployment.init_args)
 

@@ -22,6 +22,9 @@ NO_USAGE_STATS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": 
 # Engines inherit a worker's niceness. At Ray's 15, every other process would run before them.
 NORMAL_PRIORITY = {"RAY_worker_niceness": "0"}
 
+# A replica's ranks share a host, and their ports have no token.
+LOCAL_COLLECTIVES = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
 # Despite its name, this keeps Ray on loopback on Linux too.
 LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 # An idle Ray polls with an eighth of a core. On a CPU, each poll also stalls all of the engine's threads.

@@ -5,8 +5,33 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from configs.schema.fleet import RAY_ACCELERATOR_TYPES
+
 HEAD_RESOURCE = "node:__internal_head__"
 """Only the head has this resource."""
+_AMD = "0x1002"
+GPU_TYPES = {
+    **dict.fromkeys(("74a1", "74b5", "74a9", "74a5", "74b9"), "MI300X"),
+    **dict.fromkeys(("75a3", "75b3", "75a0", "75b0"), "MI355X"),
+}
+"""By PCI device id: the GPU itself and its virtual function, and then those that are served in its place."""
+_DETECTED_BY_RAY = ("74a1", "75a3")
+
+
+def undetected_gpus(devices: Path = Path("/sys/bus/pci/devices")) -> dict[str, int]:
+    """The resource that gives this host's GPUs their type, if Ray would give them none or another."""
+    for device in devices.glob("*/device"):
+        number = device.read_text().strip().removeprefix("0x")
+        kind = None if number in _DETECTED_BY_RAY else GPU_TYPES.get(number)
+        if kind and device.with_name("vendor").read_text().strip() == _AMD:
+            return {f"accelerator_type:{RAY_ACCELERATOR_TYPES[kind]}": 1}
+    return {}
+
+
+def drain_command(seconds: int) -> str:
+    """Has Serve move this node's replicas by then. The node's Ray ends as soon as it is empty."""
+    reason = "--reason DRAIN_NODE_REASON_PREEMPTION --reason-message deleted"
+    return f"ray drain-node {reason} --deadline-remaining-seconds {seconds}"
 
 
 def start_single(home: Path, temp_dir: Path, object_store_bytes: int, env: Mapping[str, str]) -> None:
@@ -20,6 +45,7 @@ def start_single(home: Path, temp_dir: Path, object_store_bytes: int, env: Mappi
     try:
         ray.init(
             address="local",
+            resources=undetected_gpus(),
             include_dashboard=False,
             log_to_driver=False,
             logging_level=logging.ERROR,

@@ -4,6 +4,7 @@ Serve can pack or spread. Packing puts all of a model on one host, and spreading
 """
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from autoscale.placement import Spot, choose
@@ -13,6 +14,15 @@ from configs.schema.pool import PoolModel
 ROLE_LABEL = "specfleet-role"
 DRAFTERS = "drafters"
 """The role of a host that runs pools and no targets."""
+
+
+def pod_resource(application: str) -> str:
+    """On Kubernetes, each replica takes one of these, and only the application's own pods have any."""
+    return f"{application}:pod"
+
+
+def is_pod(resources: Iterable[str]) -> bool:
+    return any(name.endswith(pod_resource("")) for name in resources)
 
 
 def actor_options(engine: Model) -> dict[str, Any]:

@@ -5,7 +5,7 @@ cannot be told to avoid one, and hold a request for ever when there is none.
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Container, Sequence
 from typing import Any
 
 import grpc
@@ -44,10 +44,14 @@ class Replicas:
             raise Unreachable from error
 
     async def ask_all(
-        self, method: str, timeout_s: float = ASK_TIMEOUT_S, node: str = "", arguments: Sequence[object] = ()
+        self,
+        method: str,
+        timeout_s: float = ASK_TIMEOUT_S,
+        nodes: Container[str] | None = None,
+        arguments: Sequence[object] = (),
     ) -> list[Any]:
-        """Call a method on every replica, or a node's, and return the answers that came in time."""
-        replicas = [replica for replica, its_node in self.nodes.items() if node in ("", its_node)]
+        """Call a method on every replica, or those on `nodes`, and return the answers that came in time."""
+        replicas = [replica for replica, node in self.nodes.items() if nodes is None or node in nodes]
         asked = [self.ask(replica, method, timeout_s, *arguments) for replica in replicas]
         answers = await asyncio.gather(*asked, return_exceptions=True)
         return [answer for answer in answers if not isinstance(answer, BaseException)]

@@ -154,7 +154,8 @@ def test_a_script_as_people_write_them_converts(text):
         ("source .env\nvllm serve org/m", "line 1: `source` is not read"),
         ("grep -q gfx950 f && export A=1\nvllm serve org/m", "line 1: `grep` decides whether this runs"),
         ("exec vllm serve org/m\nvllm serve org/n", "line 2: `exec` decides whether this runs"),
-        ("vllm serve org/m\ndocker run -e A=1 image vllm serve org/n", "line 2: .* through `docker`"),
+        ("vllm serve org/m\ndocker exec box vllm serve org/n", "line 2: .* through `docker`"),
+        ("docker run --env-file .env vllm/vllm-openai org/m", "--env-file is not read"),
         ("export A=1; sudo vllm serve org/m", "through `sudo`"),
         ("vllm serve org/m \\ # why\n -tp 2", "a backslash must end its line"),
         ("vllm serve org/m \\\n # -ep \\\n -tp 2", "-tp begins a command"),
@@ -176,3 +177,20 @@ def test_a_script_as_people_write_them_converts(text):
 def test_what_is_not_understood_is_refused_by_name(text, message):
     with pytest.raises(UserError, match=message):
         converted(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "docker run -e A=1 vllm/vllm-openai-rocm /data/m -tp 2",
+        "docker pull vllm/vllm-openai\nsudo docker run -itd --rm --ipc=host --device /dev/kfd "
+        "-p8000:8000 --env=A=1 "
+        "-v ~/.cache:/root/.cache -v /data/:/models:ro vllm/vllm-openai:latest --model=/models/m -tp 2",
+        "export A=1 B=2; podman run -e A -e C rocm/vllm vllm serve /data/m -tp 2",
+        "docker container run --entrypoint vllm -eA=1 image serve /data/m -tp 2",
+        "docker run -e A=1 --entrypoint /bin/bash vllm/vllm-openai -lc 'N=2; vllm serve /data/m -tp $N'",
+        "A=1 bash -lc 'vllm serve /data/m -tp 2'",
+    ],
+)
+def test_a_server_in_a_container_or_an_inner_shell_is_read_with_its_variables(text):
+    assert converted(text).fleet == converted("A=1 vllm serve /data/m -tp 2").fleet

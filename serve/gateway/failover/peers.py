@@ -1,4 +1,4 @@
-"""Calls between gateways: asking about a host, and sharing quarantine verdicts. Every host has a gateway."""
+"""Calls between gateways: asking about a host, and sharing quarantine verdicts."""
 
 import asyncio
 from collections import defaultdict
@@ -14,15 +14,18 @@ Verdicts = dict[str, dict[bytes, Verdict]]
 class Peers:
     """Batches its calls, since one lost replica fails hundreds of requests at once."""
 
-    def __init__(self, gateways: Replicas, own_id: str) -> None:
-        self._gateways, self._id = gateways, own_id
+    def __init__(self, gateways: Replicas, own_id: str, is_on_every_host: bool) -> None:
+        self._gateways, self._id, self._is_on_every_host = gateways, own_id, is_on_every_host
         self._asking: dict[str, asyncio.Task[list[bool]]] = {}
         self._unshared: Verdicts = defaultdict(dict)
         self._sharing: set[asyncio.Task[None]] = set()
 
     async def host_state(self, node: str) -> HostState:
+        if not self._is_on_every_host:
+            return "healthy"  # Nobody there can tell, and "gone" would clear a request that kills replicas.
         if node not in self._asking:
-            self._asking[node] = asyncio.create_task(self._gateways.ask_all("was_short_of_memory", node=node))
+            asking = self._gateways.ask_all("was_short_of_memory", nodes=[node])
+            self._asking[node] = asyncio.create_task(asking)
             self._asking[node].add_done_callback(lambda _: self._asking.pop(node))
         if not (answers := await asyncio.shield(self._asking[node])):
             return "gone"

@@ -49,10 +49,15 @@ class PrometheusRoutes:
         ]
 
     async def _fleet_page(self, _: Request) -> Response:
-        return await self._page("")
+        return await self._page(None)
 
     async def _node_page(self, _: Request) -> Response:
-        return await self._page(self._node)
+        """One node also reports for all that have no gateway, such as the pods of engines."""
+        watched = {self._node, *self._gateways.nodes.values()}
+        if self._node != min(watched):
+            return await self._page({self._node})
+        in_use = {node for each in self._models.values() for node in (each.nodes | each.pool_nodes).values()}
+        return await self._page({self._node} | in_use - watched)
 
     async def _discovery(self, _: Request) -> Response:
         listener, groups = self._listener, []
@@ -63,27 +68,29 @@ class PrometheusRoutes:
             groups.append({"targets": [address], "labels": labels})
         return JSONResponse(groups)
 
-    async def _page(self, node: str) -> Response:
-        """The metrics of the replicas on `node`, or of all replicas if it is empty."""
+    async def _page(self, nodes: set[str] | None) -> Response:
+        """The metrics of the replicas on these nodes, or of all replicas."""
         models = dict(self._models)
         answers, pools, gauges, gateways = await asyncio.gather(
-            asyncio.gather(*(each.ask_all("metrics", node=node) for each in models.values())),
-            asyncio.gather(*(each.pool_reports(node) for each in models.values())),
+            asyncio.gather(*(each.ask_all("metrics", nodes=nodes) for each in models.values())),
+            asyncio.gather(*(each.pool_reports(nodes) for each in models.values())),
             asyncio.gather(*map(_gauges, models.values())),
-            self._gateways.ask_all("report", node=node),
+            self._gateways.ask_all("report", nodes=nodes),
         )
         pages = []
         for (name, handle), answered, its_gauges in zip(models.items(), answers, gauges, strict=True):
-            its_gauges["replicas"] = len(handle.dispatcher.tracker.healthy() if node else answered)
+            its_gauges["replicas"] = len(handle.dispatcher.tracker.healthy() if nodes else answered)
             pages += [({"model": name, "replica": replica}, page) for replica, page in answered]
         pooled = {name: reports for name, reports in zip(models, pools, strict=True) if reports is not None}
         own = [
             *model_families(dict(zip(models, gauges, strict=True))),
-            *pool_families(pooled, {name: models[name].pool_size() for name in pooled} if node else None),
+            *pool_families(
+                pooled, {name: len(models[name].pool_nodes) for name in pooled} if nodes else None
+            ),
             *gateway_families(gateways),
         ]
         with contextlib.suppress(Refusal):  # A ledger that cannot be read must not hide the other metrics.
-            own += usage_families(await self._accounts.totals(this_host_only=bool(node)))
+            own += usage_families(await self._accounts.totals(this_host_only=bool(nodes)))
         # Parsing takes tens of ms for each replica, so it runs off the event loop.
         page = await asyncio.to_thread(lambda: exposition([*own, *joined(pages)]))
         return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -9,9 +9,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TypeVar
 
+from msgspec import DecodeError
 from msgspec.structs import astuple
 
 from serve.gateway.gateways import Gateways
+from serve.gateway.teams.archive import Archive
 from serve.gateway.teams.ledger import Changes, Ledger
 from serve.protocol.errors import Refusal
 from serve.protocol.frames import Usage
@@ -26,8 +28,8 @@ T = TypeVar("T")
 
 
 class Accounts:
-    def __init__(self, path: Path, gateways: Gateways) -> None:
-        self._path, self._gateways = path, gateways
+    def __init__(self, path: Path, gateways: Gateways, archive: Path | None = None) -> None:
+        self._path, self._gateways, self._archive = path, gateways, archive and Archive(archive)
         self._thread = ThreadPoolExecutor(1, "ledger")
         self._ledger: Ledger | None = None
         self._unwritten: dict[tuple[str, str, str], UsageRow] = {}  # Only the thread touches these two.
@@ -60,6 +62,11 @@ class Accounts:
             for changes in filter(None, answers.values()):
                 ledger.merge(changes)
                 self._seen = self._seen | {changes.host: changes.last}
+            if self._archive:
+                try:
+                    self._archive.exchange(ledger)
+                except (OSError, DecodeError) as error:
+                    logger.warning("usage cannot be archived: %s", error)
 
         await self._with_ledger(merge)
 

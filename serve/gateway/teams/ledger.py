@@ -65,6 +65,11 @@ class Ledger:
         rows = self._db.execute("SELECT * FROM usage WHERE change > ? ORDER BY change", [after]).fetchall()
         return Changes(self._host, rows[-1][-1] if rows else after, [row[:-1] for row in rows])
 
+    def own(self) -> Changes:
+        """All that this host has recorded itself."""
+        rows = self._db.execute("SELECT * FROM usage WHERE host = ? ORDER BY change", [self._host]).fetchall()
+        return Changes(self._host, rows[-1][-1] if rows else 0, [row[:-1] for row in rows])
+
     def merge(self, changes: Changes) -> None:
         with self._db:
             self._db.executemany(_MERGE, changes.rows)

@@ -56,7 +56,7 @@ def test_a_bad_prompt_file_is_refused_with_its_line(tmp_path, name, content, cau
 
 
 def test_every_workload_is_crossed_with_every_load():
-    assert workload_names() == ["chat", "code", "code-edit", "maths", "multi-turn"]
+    assert workload_names() == ["agent", "chat", "code", "code-edit", "maths", "multi-turn"]
     scenarios = scenarios_for(["chat,code"], "1,8", "0.5", "shifting", {"temperature": 0.7, "requests": None})
     assert [each.name for each in scenarios[:3]] == ["chat, 1 at once", "chat, 8 at once", "chat, 0.5/s"]
     assert (len(scenarios), scenarios[1].phases[0].requests) == (7, 16)

@@ -152,3 +152,12 @@ def test_two_values_are_never_read_from_one_variable(tiny):
     models = [Model.model_validate(described(tiny, name=name, env={"DB": name})) for name in ("a-b", "a.b")]
     with pytest.raises(UserError, match="both be read from SPECFLEET_A_B_ENV_DB"):
         plain.config(models, LISTENER)
+
+
+def test_a_printed_config_takes_nothing_from_the_machine_that_prints_it(tiny, tmp_path):
+    (tmp_path / "fleet.yaml").write_text(f"models: [{{name: m, model: {tiny / 'target'}}}]")
+    words = ["deploy", str(tmp_path / "fleet.yaml"), "--print-config", "--keys", "/etc/keys.yaml"]
+    arguments = yaml.safe_load(CliRunner().invoke(app, words).stdout)["applications"][-1]["args"]
+    listener = Listener(**arguments["listener"])
+    assert (listener.host, listener.may_be_open, listener.keys_file) == ("0.0.0.0", False, "/etc/keys.yaml")
+    assert arguments["models"][0]["accelerator"] == "gpu"

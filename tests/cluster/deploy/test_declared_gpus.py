@@ -142,3 +142,16 @@ def test_replicas_are_placed_moved_and_refused_by_the_gpus_that_hosts_have(clust
     crowded = cluster.specfleet("deploy", cluster.fleet(model("small", 2, 3), model("wide", 4, 5)))
     assert crowded.returncode == 2
     assert "fit nowhere: each needs" in crowded.stderr, crowded.stderr
+
+
+@pytest.mark.long
+def test_deploy_refuses_a_serve_that_was_started_without_its_patches(cluster, tiny):
+    starting = f"""
+from cluster.deploy import connection
+with connection.connected(connection.find("{cluster.address}")):
+    from ray import serve
+    serve.start(proxy_location="Disabled")
+"""
+    subprocess.run([sys.executable, "-c", starting], env=cluster.env, check=True)
+    refused = cluster.specfleet("deploy", cluster.fleet({"name": "m", "model": str(tiny / "target")}))
+    assert (refused.returncode, "run `serve shutdown`" in refused.stderr) == (2, True), refused.stderr

@@ -94,3 +94,49 @@ def test_access_and_disk_are_checked_before_any_weights_move(become, tmp_path, m
     monkeypatch.setattr(staging, "SPARE_BYTES", 2 * shutil.disk_usage(tmp_path).total)
     assert "org/target would need" in staging.inspect(wanted, hub.TOKEN).shortfall
     assert "safetensors" not in (tmp_path / "sent").read_text()
+
+
+def publish(root, name, **files):
+    (root / name).mkdir(exist_ok=True)
+    for file, text in files.items():
+        (root / name / file).write_text(text)
+
+
+def test_what_lies_in_other_repositories_is_staged_too_without_their_weights(become, tmp_path, monkeypatch):
+    code = json.dumps({"auto_map": {"AutoModel": "org/code--modeling.Model"}})
+    publish(tmp_path, "target", **{"config.json": code})
+    publish(
+        tmp_path,
+        "words",
+        **dict.fromkeys(("tokenizer_config.json", "tokenizer.model.v3", "a.safetensors"), "{}"),
+    )
+    publish(tmp_path, "code", **dict.fromkeys(("modeling.py", "layers.py", "b.safetensors"), "##"))
+    publish(tmp_path, "lora", **dict.fromkeys(("adapter_config.json", "adapter_model.safetensors"), "{}"))
+    engine = {"tokenizer": "org/words", "trust_remote_code": True, "lora_modules": ["sql=org/lora"]}
+    become("host")
+    wanted = checkpoints_of(snapshots.pinned(MODEL.model_copy(update={"engine": engine})))
+    assert staging.inspect(wanted).missing_bytes == {"org/target": 1200 + 3 * 4}
+    staging.download(wanted)
+    sent = [line.split(maxsplit=1)[1] for line in (tmp_path / "sent").read_text().splitlines()]
+    assert [each for each in sent if not each.startswith("target")] == [
+        *("words tokenizer.model.v3", "words tokenizer_config.json"),
+        *("lora adapter_model.safetensors", "lora adapter_config.json"),
+        *("code layers.py", "code modeling.py"),
+    ]
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert staging.inspect(wanted).missing_bytes == {}
+
+
+def test_only_the_set_of_weights_that_vllm_loads_is_downloaded(become, tmp_path):
+    publish(tmp_path, "target", **{"consolidated.safetensors": "3" * 1100})
+    become("host")
+    for engine, weights, size in (
+        ({}, ["consolidated.safetensors"], 1100),
+        ({"load_format": "hf"}, SHARDS, 1200),
+    ):
+        (tmp_path / "sent").write_text("")
+        (checkpoint,) = checkpoints_of(MODEL.model_copy(update={"engine": engine}))
+        assert checkpoint.missing_bytes() == size
+        checkpoint.fetch()
+        assert [word for word in (tmp_path / "sent").read_text().split() if "safetensors" in word] == weights
+        assert checkpoint.weight_bytes() == size

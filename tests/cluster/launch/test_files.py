@@ -13,6 +13,7 @@ import yaml
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from cluster.launch import first_deploy
 from cluster.launch.host_list import Host, HostList, parse
 from cluster.launch.ray_file import SOURCE, SOURCE_PARTS, listed_hosts
 from configs.errors import UserError
@@ -208,3 +209,11 @@ def test_a_replica_that_fits_on_no_listed_host_is_refused_before_anything_is_wri
     with pytest.raises(UserError, match="needs 8 MI355X on one host, and the largest has 4"):
         written("10.0.0.1 4xMI355X\n10.0.0.2 4xMI355X", accelerator="MI355X", tensor_parallel=8)
     assert not list(tmp_path.glob("cluster*"))
+
+
+def test_ray_up_says_what_to_do_when_the_running_container_lacks_a_new_folder(written, tmp_path):
+    file = written("10.0.0.1", accelerator="gpu")
+    first_deploy._require_mounts(file)
+    (tmp_path / "target").rename(tmp_path / "elsewhere")
+    with pytest.raises(UserError, match=r"started without .*/target.*run `ray down`"):
+        first_deploy._require_mounts(file)

@@ -9,6 +9,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import yaml
 from typer.testing import CliRunner
 
 from cluster.cli import app
@@ -222,3 +223,13 @@ def test_the_head_refuses_a_public_address_that_was_edited_in_unless_the_file_is
     del config["metadata"]["allow_public_addresses"]
     head._require_private_network(config)
     assert "warning: 11.0.0.2 is a public address" in capsys.readouterr().err
+
+
+def test_prometheus_gets_a_key_that_the_hosts_know_only_by_its_digest(written, home, tmp_path):
+    written("10.0.0.1")
+    words = ["dashboards", "--out", "monitoring", "--url", "http://10.0.0.1:8000"]
+    assert CliRunner().invoke(app, words).exit_code == 0
+    (job,) = yaml.safe_load((tmp_path / "monitoring/prometheus/prometheus.yml").read_text())["scrape_configs"]
+    key = Path(job["authorization"]["credentials_file"]).read_bytes().strip()
+    written("10.0.0.1")
+    assert (tmp_path / "cluster.files/metrics-key").read_text() == digest(key)

@@ -73,17 +73,24 @@ class Prometheus:
 @contextlib.contextmanager
 def watching(url, key=None, flags=(), interval_s=INTERVAL_S):
     """Yields once Prometheus answers; it finds the nodes some seconds later. `flags` go to the command."""
-    binary = program("prometheus")
     with tempfile.TemporaryDirectory() as folder:
-        root, address = Path(folder), f"127.0.0.1:{free_port()}"
+        root = Path(folder)
         if key:
             (root / "key").write_text(f"{key}\n")
             flags = (*flags, "--key-file", root / "key")
         dashboards_command("--out", root / "files", "--url", url, "--interval-s", interval_s, *flags)
+        with running_on(root / "files", interval_s) as prometheus:
+            yield prometheus
+
+
+@contextlib.contextmanager
+def running_on(files, interval_s):
+    address = f"127.0.0.1:{free_port()}"
+    with tempfile.TemporaryDirectory() as data:
         command = [
-            binary,
-            f"--config.file={root}/files/prometheus/prometheus.yml",
-            f"--storage.tsdb.path={root}/data",
+            program("prometheus"),
+            f"--config.file={files}/prometheus/prometheus.yml",
+            f"--storage.tsdb.path={data}",
             f"--web.listen-address={address}",
             "--log.level=warn",
         ]
@@ -93,7 +100,7 @@ def watching(url, key=None, flags=(), interval_s=INTERVAL_S):
         ):
             try:
                 eventually(lambda: _is_ready(process, http), 60)
-                yield Prometheus(http, root / "files", 4 * interval_s)
+                yield Prometheus(http, files, 4 * interval_s)
             finally:
                 process.kill()
 

@@ -24,10 +24,11 @@ def eight_gpus(monkeypatch):
 class Deployment:
     """Its replicas start and stop at once."""
 
-    def __init__(self, name, count, report, is_pool=False, **policy):
+    def __init__(self, name, count, report, is_pool=False, in_pods=False, **policy):
         self.name, self.count, self.report, self.age_s = name, count, report, 0
         policy = Policy.model_validate({"version": 1, "min_replicas": 1, "max_replicas": 8} | policy)
-        terms = Terms(policy=policy, is_pool=is_pool, version="1", accelerator="gpu", units=2, fixed={})
+        fixed = None if in_pods else {}
+        terms = Terms(policy=policy, is_pool=is_pool, version="1", accelerator="gpu", units=2, fixed=fixed)
         self._scaler = Scaler(terms)
 
     def step(self, now_s):
@@ -52,6 +53,10 @@ def run(*deployments, seconds=range(1000, 1600, 5)):
 def test_a_model_that_misses_its_target_takes_gpus_from_a_lower_one_down_to_its_minimum():
     assert run(Deployment("batch", 3, SWAMPED), Deployment("chat", 1, SWAMPED, priority=1)) == [1, 3]
     assert "no room" in live_state.scaling("batch").read().reason
+
+
+def test_in_pods_a_model_asks_for_more_gpus_than_the_cluster_has():
+    assert run(Deployment("on-hosts", 1, SWAMPED), Deployment("in-pods", 1, SWAMPED, in_pods=True)) == [4, 8]
 
 
 def test_stale_metrics_hold_the_count():

@@ -8,6 +8,7 @@ import pytest
 
 from serve.gateway import access_log
 from serve.gateway.operator.logs import write_log_to
+from serve.gateway.teams.archive import Archive
 from serve.gateway.teams.ledger import Ledger
 from serve.protocol.reports import UsageRow
 from tests.serve.gateway.stand_ins import Deployment, WordCounter, clients_of, in_a_loop, key, until
@@ -136,3 +137,12 @@ async def test_a_request_is_found_by_its_id_or_its_answers_after_its_gateway_has
     *_, clients = fleet(tmp_path, "a1", "b2")
     found = [await get(clients["a1"], "/logs", id=name) for name in ("wanted", "cmpl-wanted", "want")]
     assert [len(page["requests"]) for page in found] == [1, 1, 0]
+
+
+def test_an_archive_gives_a_new_host_the_usage_of_those_that_are_gone_once(tmp_path):
+    for host in range(3):
+        ledger, archive = Ledger(tmp_path / f"{host}.sqlite"), Archive(tmp_path / "archive")
+        for _ in range(2):
+            ledger.add([UsageRow("2026-01-01", "key", "model", 1, 10, 0, 5)])
+            archive.exchange(ledger)
+    assert ledger.totals(this_host_only=False) == [UsageRow("", "key", "model", 6, 60, 0, 30)]

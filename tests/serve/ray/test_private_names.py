@@ -69,6 +69,8 @@ MENTIONED = {
     "_private/worker.py": ['"_node_ip_address"', '"_temp_dir"', "_global_node ="],
     "dashboard/modules/usage_stats/usage_stats_head.py": ["~/ray_bootstrap_config.yaml"],
     "autoscaler/tags.py": ['"ray-node-status"', '"waiting-for-ssh"', '"update-failed"', '"up-to-date"'],
+    "scripts/scripts.py": ["def drain_node(", '"--reason-message"', '"--deadline-remaining-seconds"'],
+    "serve/_private/client.py": ["self._controller ="],
     "serve/_private/cluster_node_info_cache.py": [
         "def get_alive_node_ids",
         "def get_total_resources_per_node",
@@ -131,6 +133,7 @@ def test_what_we_read_is_still_defined(file):
 def test_ray_reads_every_variable_that_we_set():
     groups = [group for name, group in vars(environment).items() if name.isupper() and type(group) is dict]
     names = {name for group in (*groups, environment.head_state_in("")) for name in group}
+    names -= environment.LOCAL_COLLECTIVES.keys()
     python = "".join((RAY / file).read_text() for file in READERS)
     core = (RAY / "_raylet.so").read_bytes()
 

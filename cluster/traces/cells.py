@@ -11,7 +11,7 @@ import numpy as np
 from autoscale.simulation.traces import MONDAY
 
 _FORMS = "seconds, 13:30 or 2026-01-31 13:30"
-_UNIX_TIME_S = 1e9  # No trace is this long, so a larger number is a date.
+UNIX_TIME_S = 1e9  # No trace is this long, so a larger number is a date.
 _DATE = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d([.,]\d+)?)? ?(Z|[-+]\d\d(:?\d\d)?)?)?")
 _RUN_TOGETHER = re.compile(r"20\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(\d\d){0,3}")
 _SPREADSHEET_DAYS = (36_526, 73_051)  # The years 2000 to 2099.
@@ -48,10 +48,15 @@ class Notation:
             return datetime.fromtimestamp(int(text[:13]) / 1000, UTC)
         if not re.fullmatch(r"\d[\d\s]*([.,]\d*)?([eE][-+]?\d+)?", text):
             raise ValueError(f"write the time {text!r:.60} as {_FORMS}")
-        elapsed_s = self.number("time", text, 10 * _UNIX_TIME_S)
-        if elapsed_s > _UNIX_TIME_S:
+        elapsed_s = self.number("time", text, 10 * UNIX_TIME_S)
+        if elapsed_s > UNIX_TIME_S:
             return datetime.fromtimestamp(elapsed_s, UTC)
         return MONDAY + timedelta(seconds=elapsed_s)
+
+
+def normalized(heading: str) -> str:
+    """`Requests/s` becomes `requests_per_s`."""
+    return re.sub(r"\W+", "_", heading.lower().replace("/", " per ")).strip("_")
 
 
 def refuse_other_units(first_text: str, times: Sequence[datetime]) -> None:

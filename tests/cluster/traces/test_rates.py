@@ -2,7 +2,7 @@ from datetime import datetime
 
 import pytest
 
-from cluster.simulate.trace_file import load_traces
+from cluster.traces.reading import load_traces
 from configs.errors import UserError
 
 CLEAN = "time,requests_per_s,acceptance\n0,1.5,0.8\n60,4,0.5\n"

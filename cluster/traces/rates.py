@@ -1,4 +1,4 @@
-"""A user's traffic trace: a CSV file in which each row holds until the next."""
+"""A trace of rates: a CSV file in which each row holds until the next."""
 
 import math
 import re
@@ -12,7 +12,7 @@ import numpy as np
 
 from autoscale.simulation.traces import TICK_S, TrafficTrace
 from cluster.common.console import err
-from cluster.simulate.trace_cells import Notation, refuse_other_units
+from cluster.traces.cells import Notation, normalized, refuse_other_units
 from configs.errors import UserError
 from configs.files.section import suggestion
 from configs.files.table import Table, find_table
@@ -38,15 +38,16 @@ class _Row(NamedTuple):
     acceptance: float | None
 
 
-def load_traces(path: Path, models: Sequence[str]) -> list[TrafficTrace]:
+def load_rates(path: Path, models: Sequence[str]) -> list[TrafficTrace]:
     """One trace for each model. Without a `model` column, all models get the same one."""
     table = find_table(read_text(path, MAX_BYTES), str(path), lambda cells: {TIME, RATE} <= {*_names(cells)})
     if table is None:
         raise UserError(
-            f"{path}: found no header with the columns `{TIME}` and `{RATE}`; no other unit is read"
+            f"{path}: found no header with the columns `{TIME}` and `{RATE}`; no other unit is read. "
+            "A row for each request needs `time`, `prompt_tokens` and `answer_tokens`"
         )
     _check_header(table)
-    names_seconds = any(_normalized(cell) in _IN_SECONDS for cell in table.header)
+    names_seconds = any(normalized(cell) in _IN_SECONDS for cell in table.header)
     records = list(_records(table))
     notation = _notation(table.delimiter, [cells for _, cells in records])
     rows: dict[str | None, list[_Row]] = {}
@@ -74,13 +75,8 @@ def load_traces(path: Path, models: Sequence[str]) -> list[TrafficTrace]:
     return [_resampled(own, start, span.total_seconds()) for own in by_model]
 
 
-def _normalized(heading: str) -> str:
-    """`Requests/s` becomes `requests_per_s`."""
-    return re.sub(r"\W+", "_", heading.lower().replace("/", " per ")).strip("_")
-
-
 def _names(header: list[str]) -> list[str]:
-    return [_OTHER_NAMES.get(name, name) for name in map(_normalized, header)]
+    return [_OTHER_NAMES.get(name, name) for name in map(normalized, header)]
 
 
 def _check_header(table: Table) -> None:

@@ -1,0 +1,1 @@
+"""Traffic traces in files, for `simulate`, `plan` and `bench`: rates over time, or single requests."""

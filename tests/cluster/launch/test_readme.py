@@ -1,0 +1,78 @@
+"""The README's cluster commands, word for word. The two hosts install specfleet themselves, from local wheels."""
+
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from tests.cluster.deploy import hub
+from tests.cluster.launch.hosts import OPERATOR, ROOT, machines, unavailable
+from tests.cluster.launch.test_two_nodes import HEAD, WORKER, fleet
+
+pytestmark = [pytest.mark.install, pytest.mark.timeout(2400)]
+
+OUTSIDE = "198.51.100.10"
+_EVERY_PANEL = """
+import pathlib, sys, httpx
+from tests.cluster.monitoring.live import assert_panels_and_rules, running_on
+def ask():
+    body = {"model": "chat", "prompt": "Hosts", "max_tokens": 20, "ignore_eos": True}
+    key = {"x-api-key": sys.argv[1]}
+    httpx.post("http://head:8000/v1/completions", json=body, headers=key, timeout=60).raise_for_status()
+with running_on(pathlib.Path("monitoring").absolute(), 15) as prometheus:
+    assert_panels_and_rules(prometheus, ask, ["specfleet_learning_"], seconds=240)
+    assert len(prometheus.targets()) == 2
+"""
+
+
+def readmes_commands():
+    return re.search(r"## On a cluster\n.*?```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+
+
+@pytest.fixture(scope="module")
+def cluster(tiny, tmp_path_factory):
+    if reason := unavailable():
+        pytest.skip(reason)
+    folder = tmp_path_factory.mktemp("hosts")
+    (models := folder / "hub").mkdir()
+    for name in ("target", "drafter"):
+        (models / name).symlink_to(tiny / name)
+    download = [sys.executable, "-m", "pip", "download", "--quiet", "--dest", wheels := folder / "wheels"]
+    subprocess.run([*download, "--no-deps", "-r", ROOT / "cpu.lock"], check=True)
+    subprocess.run([*download, "hatchling", "editables"], check=True)
+    with machines(folder, [HEAD, WORKER], shared=[tiny, models, wheels]) as (operator, head, worker):
+        operator.run(f"python -m tests.cluster.deploy.hub {models} {OPERATOR} 8080 &>/dev/null &")
+        operator.run(f"echo {HEAD} head > hosts && mount --bind hosts /etc/hosts")
+        hub_settings = f"export HF_ENDPOINT=http://{OPERATOR}:8080 HF_TOKEN={hub.TOKEN}\n"
+        installing = (  # They must run what they install, and not this checkout.
+            f"export PYTHONPATH=${{PYTHONPATH#*:}} PIP_NO_INDEX=1 PIP_FIND_LINKS={wheels} "
+            f"UV_OFFLINE=1 UV_FIND_LINKS={wheels}\n"
+        )
+        for machine in (operator, head, worker):
+            with (machine.home / ".bashrc").open("a") as bashrc:
+                bashrc.write(hub_settings + installing * (machine is not operator))
+        (operator.home / "fleet.yaml").write_text(fleet(k="adaptive", most=2))
+        (operator.home / "hosts.txt").write_text(f"{HEAD} drafters\n{WORKER}\n")
+        yield operator, head
+
+
+def test_they_end_with_data_in_every_panel(cluster):
+    operator, head = cluster
+    said = operator.run(f"set -e\n{readmes_commands()}", timeout=1800).stdout
+    assert "Serving at" in said
+    assert "has not joined" not in said
+    key = (head.home / ".specfleet/state/api-key").read_text().strip()
+    operator.run(shlex.join(["python", "-c", _EVERY_PANEL, key]))
+
+
+def test_a_cluster_that_can_be_reached_only_at_its_heads_outside_address_is_managed_through_that(cluster):
+    operator, head = cluster
+    head.run(f"ip address add {OUTSIDE}/24 dev cable")
+    operator.run("ip address add 198.51.100.1/24 dev cable && ip rule add dport 22 to 192.0.2.0/24 prohibit")
+    assert operator.run(f"ssh -o BatchMode=yes {HEAD} true", check=False).returncode
+    operator.run(f"specfleet cluster write hosts.txt fleet.yaml --external-head {OUTSIDE}")
+    assert operator.run("specfleet cluster authorize cluster.yaml").stdout.startswith("2 of 2 ")
+    assert "Serving at" in operator.run("ray up -y cluster.yaml").stdout
+    operator.run("ray down -y cluster.yaml")

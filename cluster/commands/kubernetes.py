@@ -27,6 +27,7 @@ def kubernetes(
     monitoring: Annotated[
         bool, typer.Option("--monitoring", help="Add a scrape job and alerts, for the Prometheus Operator.")
     ] = False,
+    restart: Annotated[str, typer.Option(help="Change this text to have every pod replaced.")] = "",
     as_json: Json = False,
 ) -> None:
     """Print a RayService for KubeRay, to pass to `kubectl apply -f -`."""
@@ -48,6 +49,7 @@ def kubernetes(
         allow_anonymous=allow_anonymous,
         allowed_origins=origins(allow_origin or ()),
         monitoring=monitoring,
+        restart=restart,
     )
     fleet = printable_fleet(source)
     objects = manifests.manifests(fleet, settings)

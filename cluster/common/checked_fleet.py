@@ -27,8 +27,11 @@ def fleet_for_other_hosts(source: str) -> Fleet:
     """Checked as far as this machine can. It stays unresolved, since the hosts' accelerator may differ."""
     file = load_fleet(source)
     absent = [folder for folder in folders_of(file.fleet) if not os.access(folder, os.R_OK)]
-    if problems := [text for text in preflight(file).problems if not any(each in text for each in absent)]:
+    findings = preflight(file, is_to_serve=True)
+    if problems := [text for text in findings.problems if not any(each in text for each in absent)]:
         raise UserError(*problems)
+    for warning in findings.warnings:
+        err.print(f"warning: {warning}", style="yellow")
     return file.fleet
 
 

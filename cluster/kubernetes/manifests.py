@@ -143,4 +143,10 @@ def _scraping(settings: Settings) -> Manifest:
 
 def _alerts(settings: Settings) -> Manifest:
     rules = yaml.safe_load(prometheus.rules())
+    lost = next(
+        rule for group in rules["groups"] for rule in group["rules"] if rule["alert"] == "SpecfleetNodeLost"
+    )
+    # A pod's replacement has another address, so only their number tells of a loss.
+    lost["expr"] = f'count(up{{job="{prometheus.JOB}"}} == 1) < {settings.gateway_pods}'
+    lost["annotations"]["summary"] = "A gateway's pod does not answer, or has not been replaced."
     return settings.manifest("monitoring.coreos.com/v1", "PrometheusRule", settings.name, rules)

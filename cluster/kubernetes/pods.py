@@ -6,7 +6,7 @@ Gateways have pods of their own, so that an engine's pod can leave without takin
 import math
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from cluster.common.checked_fleet import folders_of, learning_folders_of
 from cluster.deploy import references
@@ -36,6 +36,13 @@ _DEVICE_LABEL = "amd.com/gpu.device-id"
 _ENV = environment.NO_USAGE_STATS | environment.NORMAL_PRIORITY | environment.LOCAL_COLLECTIVES
 _SMALL_OBJECT_STORE = {"object-store-memory": str(256 << 20)}  # Ray would take 30% of the memory.
 _RAYLET_PROBE = {"httpGet": {"path": "/api/healthz", "port": 52365}, "timeoutSeconds": 5}
+
+
+class Size(NamedTuple):
+    least: int
+    most: int
+    leaving_s: int
+    """How long a pod may take to empty once it is deleted."""
 
 
 class Pods:
@@ -88,19 +95,22 @@ class Pods:
             "volumes": [self._weights(), {"name": "keys", "secret": keys}],
             "topologySpreadConstraints": [apart],
         }
-        resources = {pod_resource(GATEWAY_APPLICATION): str(each)}
-        count = settings.gateway_pods
-        return self._group("gateways", count, count, resources, container, pod, GATEWAY_LABELS)
+        # No spare pod: a restarting gateway would move there, and be alone in it.
+        size = Size(settings.gateway_pods, settings.gateway_pods, DRAIN_S)
+        group = self._group("gateways", size, container, pod, GATEWAY_LABELS)
+        return group | {"resources": {pod_resource(GATEWAY_APPLICATION): str(each)}}
 
     def _engine(self, engine: WantedEngine, number: int) -> Manifest:
         model, resources = engine.model, {pod_resource(engine.application): "1"}
         pod: Manifest = {"volumes": [self._weights()]}
-        size = (
+        cores, gib = (
             (2 * model.tensor_parallel, 1 + math.ceil(cpu_bytes(model) / GIB))
             if model.on_cpu
             else (CORES_PER_GPU * model.gpus, GIB_PER_GPU * model.gpus)
         )
-        container = self._container(*size, readinessProbe=_RAYLET_PROBE, volumeMounts=self._model_mounts())
+        container = self._container(
+            cores, gib, readinessProbe=_RAYLET_PROBE, volumeMounts=self._model_mounts()
+        )
         if model.gpus:
             container["resources"]["limits"] = {self._settings.gpu_resource: model.gpus}
             pod["tolerations"] = [{"key": self._settings.gpu_resource, "operator": "Exists"}]
@@ -109,37 +119,37 @@ class Pods:
             pod["affinity"] = _avoiding_other_gpus(model.accelerator)
         word = "pool" if engine.is_pool else re.sub("[^a-z0-9]", "", engine.name.lower())[:12]
         name = f"{word or 'model'}-{number}"
-        least = 0 if engine.scales_to_zero else engine.least
-        group = self._group(name, least, engine.most, resources, container, pod, {})
+        # Every pod's replacement may start before it leaves.
+        size = Size(0 if engine.scales_to_zero else engine.least, 2 * engine.most, REPLACEMENT_S + DRAIN_S)
+        group = self._group(name, size, container, pod, {}) | {"resources": resources}
         return group | ({"labels": {ROLE_LABEL: DRAFTERS}} if engine.is_pool else {})
 
     def _group(
-        self,
-        name: str,
-        least: int,
-        most: int,
-        resources: dict[str, str],
-        container: Manifest,
-        pod: Manifest,
-        labels: dict[str, str],
+        self, name: str, size: Size, container: Manifest, pod: Manifest, labels: dict[str, str]
     ) -> Manifest:
-        seconds = REPLACEMENT_S + DRAIN_S
-        draining = ["bash", "-c", f"{node.drain_command(seconds)} && sleep {seconds}"]
+        draining = ["bash", "-c", f"{node.drain_command(size.leaving_s)} && sleep {size.leaving_s}"]
         spec = {
             "containers": [container | {"lifecycle": {"preStop": {"exec": {"command": draining}}}}],
-            "terminationGracePeriodSeconds": seconds + 30,
+            "terminationGracePeriodSeconds": size.leaving_s + 30,
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,  # A Service named `vllm` would set VLLM_PORT.
             **pod,
         }
+        # KubeRay ignores a change to a group's bounds, unless its template changes too.
+        notes = {
+            "specfleet-pods": f"{size.least} to {size.most}",
+            "specfleet-restart": self._settings.restart,
+        }
         return {
             "groupName": name,
-            "replicas": least,
-            "minReplicas": least,
-            "maxReplicas": most + 1,  # A replacement starts before the old pod leaves.
-            "resources": resources,
+            "replicas": size.least,
+            "minReplicas": size.least,
+            "maxReplicas": size.most,
             "rayStartParams": dict(_SMALL_OBJECT_STORE),
-            "template": {"metadata": {"labels": self._settings.labels | labels}, "spec": spec},
+            "template": {
+                "metadata": {"labels": self._settings.labels | labels, "annotations": notes},
+                "spec": spec,
+            },
         }
 
     def _container(self, cores: int, gib: int, **more: Any) -> Manifest:

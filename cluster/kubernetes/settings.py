@@ -31,6 +31,7 @@ class Settings:
     allow_anonymous: bool
     allowed_origins: tuple[str, ...]
     monitoring: bool
+    restart: str
 
     def __post_init__(self) -> None:
         label, domain = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"

@@ -20,7 +20,8 @@ RUN grep -oE '^[a-z0-9._-]+==[^ ]+' cpu.lock > pins.txt \
     && python3 -m pip install --no-cache-dir --constraint pins.txt . transformers
 
 # A broken installation fails here, and not on a GPU host. It runs elsewhere, so that it imports what pip installed.
-RUN cd / && python3 -m cluster.launch.image_check
+# KubeRay needs the name `python`.
+RUN { command -v python || ln -s "$(command -v python3)" /usr/local/bin/python; } && cd / && python -m cluster.launch.image_check
 
 # Under /root/.cache, which is kept on the host, with vLLM's own compile cache and the weights.
 ENV TRITON_CACHE_DIR=/root/.cache/triton TORCH_EXTENSIONS_DIR=/root/.cache/torch_extensions

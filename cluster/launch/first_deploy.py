@@ -98,7 +98,7 @@ def _api_key_file(generate: bool) -> Path | None:
 def _keys_in(key_file: Path | None, keys_file: Path | None) -> list[Key]:
     """A key that the head's own shell exports is left out, since no `cluster write` could revoke it."""
     secret = key_file.read_bytes().strip() if key_file else b""
-    single = [Key("default", digest(secret))] if secret else []
+    single = [Key("default", digest(secret), learn=True)] if secret else []
     given = [*single, *(load_keys(keys_file) if keys_file else ())]
     for_metrics = Path(FILES, sent_files.METRICS_KEY).expanduser()
     return [*given, metrics_key(for_metrics.read_text())] if given and for_metrics.exists() else given

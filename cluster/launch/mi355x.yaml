@@ -49,9 +49,10 @@ docker:
   - --ulimit nofile=65536:65536
   - -v $HOME/.specfleet/state:/root/.specfleet/state
   - -v $HOME/.specfleet/cache:/root/.cache
+  - -v $HOME/.specfleet/logs:/logs -e RAY_TMPDIR=/logs
   - -v ~/.cache/huggingface:/root/.cache/huggingface
 initialization_commands:
-- mkdir -p ~/.specfleet/state ~/.specfleet/cache ~/.cache/huggingface
+- mkdir -p ~/.specfleet/state ~/.specfleet/cache ~/.specfleet/logs ~/.cache/huggingface
 - chmod 700 ~/.specfleet /tmp/ray_tmp_mount/specfleet
 - docker build -t specfleet:rocm -f /tmp/ray_tmp_mount/specfleet/~/.specfleet/source/cluster/launch/Dockerfile /tmp/ray_tmp_mount/specfleet/~/.specfleet/source
 setup_commands:

@@ -7,10 +7,10 @@ import time
 from dataclasses import replace
 
 import msgspec
-import psutil
 from filelock import Timeout
 
 from autoscale.speculation.trial import total, wins
+from cluster.common.host import available_memory
 from cluster.deploy import connection, running
 from cluster.learn.selection import select
 from cluster.train.driver.planning import Choices, recipe_for, recipe_for_draft_model
@@ -100,7 +100,7 @@ def _token_budget(target: Model, recipe: TrainingRecipe, learning: LearningFolde
     weights = Checkpoint(recipe.parent or "", has_tokenizer=False).weight_bytes()
     if target.on_cpu:
         needed = max(_MEMORY_PER_WEIGHT_BYTE * weights, cpu_bytes(target) if recipe.taps else 0)
-        if psutil.virtual_memory().available < needed + SPARED_BYTES:
+        if available_memory() < needed + SPARED_BYTES:
             raise UserError(f"it needs {(needed + SPARED_BYTES) / 1e9:.1f} GB of free memory")
     spare = shutil.disk_usage(learning.root).free - SPARED_BYTES - _MEMORY_PER_WEIGHT_BYTE * weights
     if spare <= 0:

@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 from cluster.train.run import Text
 from configs.errors import UserError
-from serve.learning.samples import Exchange
+from serve.learning.samples import SHORTEST_ANSWER, Exchange
 
 FEWEST_TO_TRAIN, FEWEST_TO_JUDGE, MOST_TO_JUDGE = 24, 8, 200
 JUDGED_SHARE = 6
-SHORTEST_ANSWER = 8
 
 
 class Selection(NamedTuple):

@@ -104,10 +104,11 @@ def _rows_in(text: TextIO, source: str) -> Iterator[Row] | None:
             return None
         if {"route", "replicas", "status"} <= set(fields):
             return _logged_rows(text, source)
-        columns = _columns(fields)
-        return columns and _json_rows(text, source, {name: fields[at] for name, at in columns.items()})  # type: ignore[return-value]
+        if not (columns := _columns(fields)):
+            return None
+        return _json_rows(text, source, {name: fields[at] for name, at in columns.items()})
     table = find_table(head, source, lambda cells: bool(_columns(cells)))
-    return table and _table_rows(text, table)
+    return _table_rows(text, table) if table else None
 
 
 def _columns(headings: list[str]) -> dict[str, int] | None:

@@ -4,6 +4,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -27,7 +28,7 @@ from cluster.train.run import (
 )
 from cluster.train.samples import Samples
 from configs.errors import UserError
-from configs.models.checkpoints import fetched
+from configs.models.checkpoints import renamed
 from configs.schema.fleet import Model
 from configs.schema.methods import METHODS
 
@@ -41,7 +42,9 @@ _FIRST_POSITION = ("full_acc_0", "position_0_acc", "position_1_acc")  # Each met
 
 def fit(plan: TrainingPlan, folder: Folder, report: Callable[[StageProgress], None]) -> None:
     report(StageProgress("Building the head"))
-    recipe, model = plan.recipe, fetched(Model.model_validate(plan.model))
+    recipe, model = plan.recipe, Model.model_validate(plan.model)
+    # The trainer cannot read weights in Mistral's own format, which vLLM prefers.
+    model = renamed(model, lambda checkpoint: str(replace(checkpoint, reads_consolidated=False).fetch()))
     answers = read(folder.answers, Answers)
     answered = [sample for sample in answers.samples if sample.tokens > sample.prompt_tokens]
     if not answered:

@@ -71,7 +71,7 @@ def _attend_to_self(attention: Any) -> None:
 
 def loaded_head(args: Namespace, parent: str) -> Any:
     """Load a head to fine-tune for our target, whichever target its `config.json` names."""
-    folder = Checkpoint(parent, has_tokenizer=False).fetch()
+    folder = Checkpoint(parent, has_tokenizer=False, reads_consolidated=False).fetch()
     config = SpeculatorModelConfig.from_pretrained(folder)
     config.speculators_config.verifier = VerifierConfig.from_pretrained(args.verifier_name_or_path)
     config.transformer_layer_config._attn_implementation = args.draft_attn_impl

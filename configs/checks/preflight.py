@@ -73,26 +73,35 @@ def check_file(
     return preflight(file, serving_on, slow_check)
 
 
-def preflight(file: FleetFile, serving_on: str | None = None, slow_check: Check | None = None) -> Findings:
+def preflight(
+    file: FleetFile, serving_on: str | None = None, slow_check: Check | None = None, is_to_serve: bool = False
+) -> Findings:
     """Checks every model of a file.
 
     A host that is about to serve the file passes its accelerator as `serving_on`, the default for models
     that name none. It needs every checkpoint, so it waits for a slow hub, and an unreachable one is a
-    problem. `slow_check` runs on each model, but only if no other check has found a problem.
+    problem. `slow_check` runs on each model, but only if no other check has found a problem. `is_to_serve` is
+    for a file that other hosts will serve.
     """
     fleet = file.fleet.defaulting_to(serving_on) if serving_on else file.fleet
-    return check_models(file.source, dict(enumerate(fleet.models)), serving_on is not None, slow_check)
+    return check_models(
+        file.source, dict(enumerate(fleet.models)), serving_on is not None, slow_check, is_to_serve
+    )
 
 
 def check_models(
-    source: YamlFile, models: Mapping[int, Model], needs_hub: bool = False, slow_check: Check | None = None
+    source: YamlFile,
+    models: Mapping[int, Model],
+    needs_hub: bool = False,
+    slow_check: Check | None = None,
+    is_to_serve: bool = False,
 ) -> Findings:
     """Each model's key is its index in `source`, which gives its findings their line numbers."""
-    findings = Findings()
+    findings, unused = Findings(), "warnings" if needs_hub or is_to_serve else "problems"
 
     def note(index: int, found: Iterable[Finding]) -> None:
         for finding in found:
-            kind = finding.kind if finding.kind != "unused" else "warnings" if needs_hub else "problems"
+            kind = finding.kind if finding.kind != "unused" else unused
             findings.add(kind, f"{source.where(('models', index, *finding.key))}: {finding.text}")
 
     setups: dict[int, Setup] = {}

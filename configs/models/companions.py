@@ -13,7 +13,7 @@ from configs.models.checkpoint_files import SIDE_FILES, code_references, matchin
 from configs.models.hub_client import cached, download, files_on_hub
 from configs.schema.fleet import Model
 
-_TOKENIZER_MARKS = ("tokenizer_config.json", "tekken.json", "params.json")
+_TOKENIZER_MARKS = ("tokenizer_config.json", "tokenizer.json", "tekken.json", "params.json")
 
 
 @dataclass(frozen=True)

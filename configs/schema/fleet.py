@@ -341,7 +341,7 @@ class Model(Section):
     autoscale: Autoscale = None
     """A shipped policy's name, a policy file, or a policy's keys. Leave it out for one replica."""
     max_queue: Annotated[int, Field(ge=0, le=QUEUE_LIMIT), BeforeValidator(_no_boolean)] | None = None
-    """How many requests may wait at a replica, beyond its batch. If left out, two batches, and 64 or more."""
+    """How many sequences may wait at a replica, beyond its batch. If left out, two batches, or 64."""
     frozen_after_s: Annotated[Count, Field(le=86_400)] = 30
     """An engine that has work, and neither steps nor computes for this long, is replaced."""
 

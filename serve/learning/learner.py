@@ -21,10 +21,10 @@ from filelock import Timeout
 from autoscale.speculation.trial import FEWEST_DRAFTS, TRIAL_DRAFTS, Tally, has_fallen
 from configs.schema.fleet import Model
 from serve.learning.folder import LearningFolder, serving
-from serve.learning.samples import Exchange
+from serve.learning.samples import SHORTEST_ANSWER, Exchange
 from serve.protocol.reports import LearningState
 
-SHORTEST_ANSWER, LONGEST_EXCHANGE = 8, 8192
+LONGEST_EXCHANGE = 8192
 SAMPLES_PER_TICK = 50
 NEW_SAMPLES_FOR_A_ROUND = 500
 TIDY_PERIOD_S = 60.0

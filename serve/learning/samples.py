@@ -13,6 +13,8 @@ MAX_SAMPLES = 20_000
 SPARED_BYTES = 1 << 30  # Nothing is kept on a disk that has less free.
 _BLOCK_BYTES = 4096
 
+SHORTEST_ANSWER = 8
+
 
 class Exchange(NamedTuple):
     time_s: float

@@ -83,7 +83,7 @@ def test_a_folder_without_all_of_a_shard_is_refused_by_check_serve_and_staging(t
 
 @pytest.mark.parametrize(
     ("absent", "engine"),
-    [("tokenizer.json", {"tokenizer": "org/other"}), (LAYERS[0], {"load_format": "dummy"})],
+    [("tokenizer.json", {"tokenizer": "/models/other"}), (LAYERS[0], {"load_format": "dummy"})],
 )
 def test_a_folder_need_not_hold_what_the_engine_will_not_read(tmp_path, absent, engine):
     (fill(tmp_path, LAYERS, LAYERS) / absent).unlink()

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cluster.train.algorithms import ALGORITHMS
@@ -112,7 +112,9 @@ def _check_target(model: Model, checkpoint: Checkpoint, target: ModelConfig) -> 
     for option in ("pipeline_parallel_size", "data_parallel_size"):
         if model.degree(option) > 1:
             raise UserError(f"hidden states cannot be recorded with {option}; remove it while training")
-    if (folder := checkpoint.on_disk()) and not any(folder.glob("model*.safetensors")):
+    if (folder := replace(checkpoint, reads_consolidated=False).on_disk()) and not any(
+        folder.glob("model*.safetensors")
+    ):
         raise UserError(f"the trainer reads only safetensors, and {model.model} has none; save it again so")
 
 

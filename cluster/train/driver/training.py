@@ -89,4 +89,4 @@ def _ready_this_host(model: Model, parent: str | None) -> None:
     host.require_memory(Fleet(models=[model]))
     download(model)
     if parent:
-        Checkpoint(parent, has_tokenizer=False).fetch()
+        Checkpoint(parent, has_tokenizer=False, reads_consolidated=False).fetch()

@@ -6,6 +6,7 @@ import sqlite3
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -33,6 +34,7 @@ class Accounts:
         self._thread = ThreadPoolExecutor(1, "ledger")
         self._ledger: Ledger | None = None
         self._unwritten: dict[tuple[str, str, str], UsageRow] = {}  # Only the thread touches these two.
+        self._archiving: asyncio.Task[None] | None = None
         self._has_warned = False
         self._seen: dict[str, int] = {}
         gateways.offer(self._changes)
@@ -62,13 +64,20 @@ class Accounts:
             for changes in filter(None, answers.values()):
                 ledger.merge(changes)
                 self._seen = self._seen | {changes.host: changes.last}
-            if self._archive:
-                try:
-                    self._archive.exchange(ledger)
-                except (OSError, DecodeError) as error:
-                    logger.warning("usage cannot be archived: %s", error)
 
         await self._with_ledger(merge)
+        if self._archive:
+            if not self._archiving or self._archiving.done():
+                self._archiving = asyncio.create_task(self._exchange_with(self._archive))
+            await asyncio.wait([self._archiving], timeout=SYNC_TIMEOUT_S)
+
+    async def _exchange_with(self, archive: Archive) -> None:
+        """Not on the ledger's thread, which answers wait for: a shared folder may hang."""
+        try:
+            for changes in await asyncio.to_thread(archive.exchange, await self._with_ledger(Ledger.own)):
+                await self._with_ledger(partial(Ledger.merge, changes=changes))
+        except (OSError, DecodeError, Refusal) as error:
+            logger.warning("usage cannot be archived: %s", error)
 
     async def _changes(self, seen: dict[str, int]) -> Changes | None:
         try:

@@ -8,7 +8,7 @@ from tempfile import NamedTemporaryFile
 
 import msgspec
 
-from serve.gateway.teams.ledger import Changes, Ledger
+from serve.gateway.teams.ledger import Changes
 
 
 class Archive:
@@ -17,16 +17,16 @@ class Archive:
         self._written = 0
         self._read: dict[Path, int] = {}
 
-    def exchange(self, ledger: Ledger) -> None:
-        """Writes this host's rows, and merges in those of every file that has changed."""
+    def exchange(self, own: Changes) -> list[Changes]:
+        """Writes this host's rows, and returns those of every file that has changed."""
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        own = ledger.own()
         if own.last != self._written:
             with NamedTemporaryFile(dir=self._folder, delete=False) as file:
                 file.write(msgspec.json.encode(own))
             Path(file.name).replace(self._folder / f"{own.host}.v1.json")
             self._written = own.last
-        for path in self._folder.glob("*.v1.json"):
-            if self._read.get(path) != (modified := path.stat().st_mtime_ns):
-                self._read[path] = modified
-                ledger.merge(msgspec.json.decode(path.read_bytes(), type=Changes))
+        modified = {path: path.stat().st_mtime_ns for path in self._folder.glob("*.v1.json")}
+        changed = [path for path in modified if modified[path] != self._read.get(path)]
+        found = [msgspec.json.decode(path.read_bytes(), type=Changes) for path in changed]
+        self._read = modified
+        return found

@@ -96,26 +96,22 @@ def test_access_and_disk_are_checked_before_any_weights_move(become, tmp_path, m
     assert "safetensors" not in (tmp_path / "sent").read_text()
 
 
-def publish(root, name, **files):
+def publish(root, name, *files, size=30):
     (root / name).mkdir(exist_ok=True)
-    for file, text in files.items():
-        (root / name / file).write_text(text)
+    for file in files:
+        (root / name / file).write_text(file.ljust(size))
 
 
 def test_what_lies_in_other_repositories_is_staged_too_without_their_weights(become, tmp_path, monkeypatch):
     code = json.dumps({"auto_map": {"AutoModel": "org/code--modeling.Model"}})
-    publish(tmp_path, "target", **{"config.json": code})
-    publish(
-        tmp_path,
-        "words",
-        **dict.fromkeys(("tokenizer_config.json", "tokenizer.model.v3", "a.safetensors"), "{}"),
-    )
-    publish(tmp_path, "code", **dict.fromkeys(("modeling.py", "layers.py", "b.safetensors"), "##"))
-    publish(tmp_path, "lora", **dict.fromkeys(("adapter_config.json", "adapter_model.safetensors"), "{}"))
+    (tmp_path / "target/config.json").write_text(code)
+    publish(tmp_path, "words", "tokenizer_config.json", "tokenizer.model.v3", "a.safetensors")
+    publish(tmp_path, "code", "modeling.py", "layers.py", "b.safetensors")
+    publish(tmp_path, "lora", "adapter_config.json", "adapter_model.safetensors")
     engine = {"tokenizer": "org/words", "trust_remote_code": True, "lora_modules": ["sql=org/lora"]}
     become("host")
     wanted = checkpoints_of(snapshots.pinned(MODEL.model_copy(update={"engine": engine})))
-    assert staging.inspect(wanted).missing_bytes == {"org/target": 1200 + 3 * 4}
+    assert staging.inspect(wanted).missing_bytes == {"org/target": 1200 + 6 * 30}
     staging.download(wanted)
     sent = [line.split(maxsplit=1)[1] for line in (tmp_path / "sent").read_text().splitlines()]
     assert [each for each in sent if not each.startswith("target")] == [
@@ -128,7 +124,7 @@ def test_what_lies_in_other_repositories_is_staged_too_without_their_weights(bec
 
 
 def test_only_the_set_of_weights_that_vllm_loads_is_downloaded(become, tmp_path):
-    publish(tmp_path, "target", **{"consolidated.safetensors": "3" * 1100})
+    publish(tmp_path, "target", "consolidated.safetensors", size=1100)
     become("host")
     for engine, weights, size in (
         ({}, ["consolidated.safetensors"], 1100),

@@ -62,9 +62,9 @@ def test_rays_autoscaler_has_exactly_one_kind_of_pod_for_each_replica_of_a_recip
         assert kind["resources"].get("GPU", 0) == demand(deployment)["GPU"]
         each = kind["resources"][f"{name}:pod"]
         counts = deployment._deployment_config.autoscaling_config
-        assert (kind["min_workers"] * each, (kind["max_workers"] - 1) * each) == (
+        assert (kind["min_workers"] * each, kind["max_workers"] * each) == (
             counts.min_replicas,
-            counts.max_replicas,
+            counts.max_replicas * (1 if name == "gateway" else 2),
         )
 
 
@@ -73,10 +73,18 @@ def test_a_policy_is_not_held_to_the_pods_that_exist(tmp_path):
     service = printed(write(tmp_path, name="Chat GPU/é", autoscale=policy))["RayService"]
     target, _ = deployments(service).values()
     (kind,) = groups_that_fit(target, service)
-    assert (kind["min_workers"], kind["max_workers"], kind["resources"]["GPU"]) == (0, 6, 1)
+    assert (kind["min_workers"], kind["max_workers"], kind["resources"]["GPU"]) == (0, 10, 1)
     assert target._deployment_config.autoscaling_config.policy.policy_kwargs["fixed"] is None
     assert target._deployment_config.max_surge_percent > 0
     assert list(node_types(service))[1:] == ["gateways", "chatgpu-1"]
+
+
+def test_new_bounds_change_a_template_since_kuberay_would_ignore_them(tmp_path):
+    def template(most):
+        service = printed(write(tmp_path, autoscale={"min_replicas": 1, "max_replicas": most}))["RayService"]
+        return service["spec"]["rayClusterConfig"]["workerGroupSpecs"][-1]["template"]
+
+    assert template(16) == template(16) != template(32)
 
 
 def test_only_the_gateways_have_the_port_that_the_service_names():

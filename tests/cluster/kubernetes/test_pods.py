@@ -1,4 +1,4 @@
-"""A RayService's pods and Serve config, with real Ray and vLLM. The test does what KubeRay and a kubelet would.
+"""A RayService's pods and Serve config, with real Ray and vLLM. The test plays KubeRay and the kubelet.
 
 Namespaces stand in for the pods. Each test takes the cluster as the one before left it.
 """

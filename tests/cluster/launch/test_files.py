@@ -52,7 +52,7 @@ def test_a_shipped_file_is_valid_for_ray_and_names_what_exists(name):
 
 def test_the_image_is_of_the_tested_vllm_and_copies_only_what_hosts_are_sent():
     text = (shipped.FOLDER / "Dockerfile").read_text()
-    assert f"vllm-openai-rocm:v{VLLM_VERSION}\n" in text
+    assert f"vllm-openai-rocm:v{VLLM_VERSION}@sha256:" in text
     copied = {word for line in re.findall(r"^COPY (.+) \S+$", text, re.MULTILINE) for word in line.split()}
     assert copied == set(SOURCE_PARTS) - {"Makefile"}
 

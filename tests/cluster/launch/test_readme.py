@@ -1,4 +1,4 @@
-"""The README's cluster commands, word for word. The two hosts install specfleet themselves, from local wheels."""
+"""The README's cluster commands, word for word. The two hosts install specfleet from local wheels."""
 
 import re
 import shlex

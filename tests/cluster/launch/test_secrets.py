@@ -67,7 +67,7 @@ def test_no_personal_secret_is_sent_unasked_and_keys_go_only_as_digests(written,
         "sesame" not in everything_in("cluster.files") + Path(config["auth"]["ssh_private_key"]).read_text()
     )
     assert load_keys(Path("cluster.files/keys")) == [
-        Key("default", digest(b"key-sesame-0123456789"), RIGHTS),
+        Key("default", digest(b"key-sesame-0123456789"), RIGHTS, learn=True),
         Key("shop", digest(b"shop-sesame"), ("generate",)),
     ]
     assert config["head_start_ray_commands"][-1].endswith(f"--keys {FILES}/keys")
@@ -131,7 +131,7 @@ def test_a_secret_that_is_dropped_leaves_the_folder_and_the_hosts(written, home,
     monkeypatch.delenv("SPECFLEET_API_KEY")
     set_up_this_host(config := written("10.0.0.1"))
     for folder in (Path("cluster.files"), Path(FILES).expanduser()):
-        assert {path.name for path in folder.iterdir()} == {".gitignore", "fleet.yaml"}
+        assert {path.name for path in folder.iterdir()} == {".gitignore", "fleet.yaml", "metrics-key"}
     assert "--keys" not in config["head_start_ray_commands"][-1]
     (home / ".cache/huggingface").mkdir(parents=True)
     (home / ".cache/huggingface/token").write_text("the host's own")
@@ -166,11 +166,16 @@ def test_a_key_that_the_head_made_does_not_come_back_once_replaced(home):
 def test_a_key_that_the_heads_shell_exports_gets_no_right(written, monkeypatch, variable):
     set_up_this_host(written("10.0.0.1"))
     monkeypatch.setenv(variable, "of-an-earlier-server")
-    sent = first_deploy._keys_in(None, Path(FILES, "keys"))
+    *sent, for_metrics = first_deploy._keys_in(None, Path(FILES, "keys"))
+    assert for_metrics.rights == ("metrics",)
+    assert first_deploy._keys_in(None, None) == []  # It does not close a fleet that is open.
     assert [key.sha256 for key in sent] == [digest(b"key-sesame-0123456789")]
     Path(head.STATE).expanduser().mkdir()
     made = first_deploy._api_key_file(generate=True)
-    assert first_deploy._keys_in(made, None) == [Key("default", digest(made.read_text().strip().encode()))]
+    assert first_deploy._keys_in(made, None) == [
+        Key("default", digest(made.read_text().strip().encode()), learn=True),
+        for_metrics,
+    ]
 
 
 def test_stopping_containers_removes_what_the_launcher_left_on_every_host(written, home, hosts, monkeypatch):

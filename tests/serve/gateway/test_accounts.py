@@ -144,5 +144,6 @@ def test_an_archive_gives_a_new_host_the_usage_of_those_that_are_gone_once(tmp_p
         ledger, archive = Ledger(tmp_path / f"{host}.sqlite"), Archive(tmp_path / "archive")
         for _ in range(2):
             ledger.add([UsageRow("2026-01-01", "key", "model", 1, 10, 0, 5)])
-            archive.exchange(ledger)
+            for changes in archive.exchange(ledger.own()):
+                ledger.merge(changes)
     assert ledger.totals(this_host_only=False) == [UsageRow("", "key", "model", 6, 60, 0, 30)]

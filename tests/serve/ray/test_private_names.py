@@ -70,7 +70,7 @@ MENTIONED = {
     "dashboard/modules/usage_stats/usage_stats_head.py": ["~/ray_bootstrap_config.yaml"],
     "autoscaler/tags.py": ['"ray-node-status"', '"waiting-for-ssh"', '"update-failed"', '"up-to-date"'],
     "scripts/scripts.py": ["def drain_node(", '"--reason-message"', '"--deadline-remaining-seconds"'],
-    "serve/_private/client.py": ["self._controller ="],
+    "serve/_private/client.py": ["self._controller"],
     "serve/_private/cluster_node_info_cache.py": [
         "def get_alive_node_ids",
         "def get_total_resources_per_node",

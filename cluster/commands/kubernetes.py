@@ -33,6 +33,7 @@ def kubernetes(
     """Print a RayService for KubeRay, to pass to `kubectl apply -f -`."""
     from cluster.common.checked_fleet import printable_fleet
     from cluster.common.listening import origins
+    from cluster.deploy.portable_yaml import portable_yaml
     from cluster.kubernetes import manifests
     from cluster.kubernetes.settings import PORT, Settings
 
@@ -56,7 +57,7 @@ def kubernetes(
     if as_json:
         print_json({"apiVersion": "v1", "kind": "List", "items": objects})
     else:
-        print(manifests.as_yaml(objects), end="")
+        print(portable_yaml(*objects), end="")
     for warning in manifests.warnings(fleet):
         err.print(f"warning: {warning}", style="yellow")
     err.print(f"Before you apply this, create the Secret `{name}` in the namespace `{namespace}`, with:")

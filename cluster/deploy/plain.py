@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import yaml
 from pydantic import ValidationError
 
 from cluster.common.client import DEFAULT_PORT
 from cluster.common.console import err, print_json
 from cluster.deploy import listening, references
+from cluster.deploy.portable_yaml import portable_yaml
 from cluster.deploy.wanted import engines_of
 from configs.errors import UserError
 from configs.models import snapshots
@@ -34,7 +34,7 @@ def print_config(
     if as_json:
         print_json(content)
     else:
-        print(yaml.safe_dump(content, sort_keys=False), end="")
+        print(portable_yaml(content), end="")
 
 
 def config(models: Sequence[Model], listener: Listener) -> dict[str, Any]:

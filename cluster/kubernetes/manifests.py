@@ -5,6 +5,7 @@ from importlib import metadata
 import yaml
 
 from cluster.deploy import plain, references
+from cluster.deploy.portable_yaml import portable_yaml
 from cluster.kubernetes.pods import GATEWAY_LABELS, Pods
 from cluster.kubernetes.settings import (
     KEYS_ENTRY,
@@ -60,18 +61,6 @@ def warnings(fleet: Fleet) -> list[str]:
     return ["Kubernetes decides which pods get GPUs, so a policy's `priority` has no effect"]
 
 
-def as_yaml(objects: list[Manifest]) -> str:
-    class Dumper(yaml.SafeDumper):
-        def ignore_aliases(self, data: object) -> bool:
-            return True
-
-    def text(dumper: Dumper, value: str) -> yaml.ScalarNode:
-        return dumper.represent_scalar("tag:yaml.org,2002:str", value, style="|" if "\n" in value else None)
-
-    Dumper.add_representer(str, text)
-    return yaml.dump_all(objects, Dumper=Dumper, sort_keys=False, width=1000)
-
-
 def _ray_service(fleet: Fleet, settings: Settings) -> Manifest:
     pods = Pods(fleet, settings)
     listener = Listener(
@@ -94,7 +83,7 @@ def _ray_service(fleet: Fleet, settings: Settings) -> Manifest:
         "workerGroupSpecs": pods.workers(),
     }
     spec = {
-        "serveConfigV2": yaml.safe_dump(plain.config(fleet.models, listener), sort_keys=False),
+        "serveConfigV2": portable_yaml(plain.config(fleet.models, listener)),
         # The Service selects every worker. By naming the port, it reaches only those that have it.
         "serveService": {"spec": {"ports": [{"name": PORT_NAME, "port": PORT, "targetPort": PORT_NAME}]}},
         "excludeHeadPodFromServeSvc": True,

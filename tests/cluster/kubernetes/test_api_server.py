@@ -7,9 +7,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import yaml
 
 from cluster.bench.servers import free_port
-from tests.cluster.kubernetes.printing import run
+from cluster.deploy.portable_yaml import portable_yaml
+from tests.cluster.kubernetes.printing import printed, run
 from tests.cluster.kubernetes.test_manifests import GPU_RECIPES
 from tests.endpoint import eventually
 
@@ -70,6 +72,17 @@ def test_every_object_and_every_pod_is_accepted(kubectl, recipe):
         pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": group["template"]["spec"]}
         done = kubectl(*APPLY, text=json.dumps(pod))
         assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_go_reads_the_serve_config_as_python_does(kubectl):
+    """kubectl and KubeRay share a YAML library."""
+    config = yaml.safe_load(printed("kimi-k2.5")["RayService"]["spec"]["serveConfigV2"])
+    config["odd"] = ["1e12", "y", "n", "0o17", "1_000", "off", ".5", "null", 1e-5]
+    text = portable_yaml(
+        {"apiVersion": "ray.io/v1", "kind": "RayService", "metadata": {"name": "a"}, "spec": config}
+    )
+    done = kubectl("label", "--local", "-f", "-", "a=b", "-o", "json", text=text)
+    assert json.loads(done.stdout)["spec"] == config
 
 
 def test_a_misspelt_field_would_be_refused(kubectl):

@@ -87,6 +87,11 @@ def test_new_bounds_change_a_template_since_kuberay_would_ignore_them(tmp_path):
     assert template(16) == template(16) != template(32)
 
 
+def test_text_that_go_would_take_for_a_number_or_a_boolean_is_quoted():
+    assert "DELAY_S: '1e12'" in run("qwen3-8b", "--name", "y").stdout
+    assert "  name: 'y'" in run("qwen3-8b", "--name", "y").stdout
+
+
 def test_only_the_gateways_have_the_port_that_the_service_names():
     spec = printed("qwen3-32b-pool")["RayService"]["spec"]
     (port,) = spec["serveService"]["spec"]["ports"]

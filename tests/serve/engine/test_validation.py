@@ -63,12 +63,12 @@ def test_a_fleet_that_runs_has_no_problem_and_nothing_unchecked(check, tiny, pla
 
 
 def test_a_gpu_fleet_on_the_cpu_build_is_not_refused_for_the_cpus_limits(check):
-    findings = check(engine={"enable_sleep_mode": True}, **GPU)
+    findings = check(engine={"enable_eplb": True}, **GPU)
     (line,) = findings.unchecked
     assert findings.problems == []
     assert "vLLM does not run on MI355X here" in line
-    (problem,) = check(engine={"enable_sleep_mode": True}, **CPU).problems
-    assert "Sleep mode is not supported" in problem
+    (problem,) = check(engine={"enable_eplb": True}, **CPU).problems
+    assert "only supported on CUDA" in problem
 
 
 @pytest.mark.parametrize("device", [CPU, GPU, {}], ids=["cpu", "MI355X", "no accelerator"])

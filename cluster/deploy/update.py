@@ -98,8 +98,8 @@ class Update:
 
     def run(self, new_keys: Sequence[Key], confirm: Callable[[Outcome], bool]) -> Outcome:
         """`confirm` is given the plan before anything changes, and may call it off."""
-        self._require_guarded(new_keys)
         _require_own_serve()
+        self._require_guarded(new_keys)
         needs = [(engine.need(), checkpoints_of(engine.model)) for engine in self._engines]
         wanted = {
             node: list(dict.fromkeys(each for need, some in needs if need.may_use(node) for each in some))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from cluster.common.checked_fleet import folders_of, learning_folders_of
 from cluster.deploy import references
 from cluster.deploy.wanted import WantedEngine, engines_of
+from cluster.kubernetes import leaving
 from cluster.kubernetes.settings import (
     KEYS_ENTRY,
     KEYS_FOLDER,
@@ -127,7 +128,7 @@ class Pods:
     def _group(
         self, name: str, size: Size, container: Manifest, pod: Manifest, labels: dict[str, str]
     ) -> Manifest:
-        draining = ["bash", "-c", f"{node.drain_command(size.leaving_s)} && sleep {size.leaving_s}"]
+        draining = ["python3", "-m", leaving.__name__, str(size.leaving_s)]
         spec = {
             "containers": [container | {"lifecycle": {"preStop": {"exec": {"command": draining}}}}],
             "terminationGracePeriodSeconds": size.leaving_s + 30,

@@ -28,12 +28,6 @@ def undetected_gpus(devices: Path = Path("/sys/bus/pci/devices")) -> dict[str, i
     return {}
 
 
-def drain_command(seconds: int) -> str:
-    """Has Serve move this node's replicas by then. The node's Ray ends as soon as it is empty."""
-    reason = "--reason DRAIN_NODE_REASON_PREEMPTION --reason-message deleted"
-    return f"ray drain-node {reason} --deadline-remaining-seconds {seconds}"
-
-
 def start_single(home: Path, temp_dir: Path, object_store_bytes: int, env: Mapping[str, str]) -> None:
     """Start a cluster of one node, and connect to it. `home` is a folder that Ray is given as its home."""
     import ray

@@ -149,14 +149,15 @@ def test_deploy_leaves_the_cluster_to_kuberay(cluster, tiny):
 def test_a_pod_that_is_deleted_serves_until_its_replacement_does_and_then_ends(cluster):
     text = cluster.complete()
     hook = cluster.container(FIRST)["lifecycle"]["preStop"]["exec"]["command"]
-    cluster.run(FIRST, f"{shlex.join(hook)} &> hook.log &")
+    cluster.run(FIRST, f"({shlex.join(hook)} && touch ended) &> hook.log &")
     eventually(cluster.asks_for_an_engines_pod, 120)
     cluster.start(SECOND)
 
     def has_ended():
         assert cluster.complete() == text
-        return not any("ray start" in line for line in cluster.pods[FIRST].processes().values())
+        return (cluster.pods[FIRST].home / "ended").exists()
 
-    eventually(has_ended, 300)
+    eventually(has_ended, 180)
     (model,) = json.loads(cluster.get(GATEWAY, "/speculation")[1])["models"]
     assert [replica["node"] for replica in model["replicas"]] == [SECOND]
+    cluster.run(FIRST, shlex.join(hook), timeout=30)  # As when Ray's autoscaler has emptied the pod.

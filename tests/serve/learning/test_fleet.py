@@ -218,7 +218,12 @@ def test_a_head_is_tuned_on_v2_and_at_tp_2(tiny, tmp_path, method, setup):
         with fleet.counting() as before:
             expected = outcomes(fleet, traffic)
         eventually(lambda: fleet.replica()["learning"]["samples"] == len(traffic))
-        state = result(learn(fleet, "--json"))
+        process = learn(fleet, "--json")
+        # A round's few small steps suit a trained head. This one is given more, while the target answers.
+        (file,) = eventually(lambda: list(tmp_path.glob("learned/**/plan.json")), 60)
+        plan = json.loads(file.read_text())
+        file.write_text(json.dumps(plan | {"steps": 120, "recipe": plan["recipe"] | {"lr": 0.005}}))
+        state = result(process)
         assert state["rounds"][-1]["outcome"] == "promoted", state
         with fleet.counting() as after:
             assert outcomes(fleet, traffic) == expected

@@ -69,7 +69,6 @@ MENTIONED = {
     "_private/worker.py": ['"_node_ip_address"', '"_temp_dir"', "_global_node ="],
     "dashboard/modules/usage_stats/usage_stats_head.py": ["~/ray_bootstrap_config.yaml"],
     "autoscaler/tags.py": ['"ray-node-status"', '"waiting-for-ssh"', '"update-failed"', '"up-to-date"'],
-    "scripts/scripts.py": ["def drain_node(", '"--reason-message"', '"--deadline-remaining-seconds"'],
     "serve/_private/client.py": ["self._controller"],
     "serve/_private/cluster_node_info_cache.py": [
         "def get_alive_node_ids",

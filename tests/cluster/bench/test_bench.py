@@ -172,6 +172,16 @@ def test_each_request_of_a_flood_is_counted_as_answered_or_refused(cramped):
 
 @pytest.mark.engine
 @pytest.mark.long
+def test_a_trace_is_replayed_with_its_own_lengths(cramped, tmp_path):
+    (tmp_path / "day.csv").write_text("time_s,prompt_tokens,answer_tokens\n0,80,10\n2,40,30\n4,60,20\n")
+    scales = ("--scale-rate=2", "--scale-lengths=0.5", "--repeats=1", f"--plot={tmp_path}/day.png")
+    (measured,) = bench(cramped, f"--trace={tmp_path}/day.csv", *scales)["measurements"]
+    assert (measured["figures"]["requests"], measured["figures"]["answer_tokens"]) == (3, 10)
+    assert (tmp_path / "day.png").exists()
+
+
+@pytest.mark.engine
+@pytest.mark.long
 def test_routing_is_paired_with_chance(cramped):
     times = bench(cramped, "--routing", "--concurrency=2", "--max-tokens=4", "--repeats=1")["routing"]
     ratio, routed, at_random = (times[key]["median"] for key in ("ratio", "routed_s", "random_s"))

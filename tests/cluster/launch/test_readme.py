@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import yaml
 
 from tests.cluster.deploy import hub
 from tests.cluster.launch.hosts import OPERATOR, ROOT, machines, unavailable
@@ -53,7 +54,9 @@ def cluster(tiny, tmp_path_factory):
         for machine in (operator, head, worker):
             with (machine.home / ".bashrc").open("a") as bashrc:
                 bashrc.write(hub_settings + installing * (machine is not operator))
-        (operator.home / "fleet.yaml").write_text(fleet(k="adaptive", most=2))
+        described = yaml.safe_load(fleet(k="adaptive", most=2))
+        described["models"][0]["speculation"]["memory"] = True
+        (operator.home / "fleet.yaml").write_text(yaml.safe_dump(described))
         (operator.home / "hosts.txt").write_text(f"{HEAD} drafters\n{WORKER}\n")
         yield operator, head
 

@@ -9,6 +9,7 @@ import time
 import openai
 import psutil
 import pytest
+from safetensors.torch import load_file, save_file
 
 from serve.replica.deployment import SYNC_PERIOD_S
 from tests.cluster.train import tiny as training
@@ -187,6 +188,7 @@ def test_a_candidate_that_is_worse_on_later_traffic_is_refused(fleet):
 )
 def test_a_head_is_tuned_on_v2_and_at_tp_2(tiny, tmp_path, method, setup):
     training.build_target(tmp_path / "target", tiny / "target")
+    with_four_words(tmp_path / "target/model.safetensors")
     model = {"name": "chat", "model": str(tmp_path / "target"), "engine": training.ENGINE, "env": ONE_THREAD}
     (tmp_path / "fleet.yaml").write_text(json.dumps({"models": [model]}))
     (tmp_path / "sums.jsonl").write_text(
@@ -228,6 +230,15 @@ def test_a_head_is_tuned_on_v2_and_at_tp_2(tiny, tmp_path, method, setup):
         with fleet.counting() as after:
             assert outcomes(fleet, traffic) == expected
     assert after["accepted_tokens"][0] > before["accepted_tokens"][0]
+
+
+def with_four_words(file):
+    """A head can learn such a target from a few answers."""
+    weights = load_file(file)
+    for others in (slice(64), slice(68, None)):
+        weights["lm_head.weight"][others] = 0
+    weights["lm_head.weight"] *= 5
+    save_file(weights, file, {"format": "pt"})
 
 
 def words(process):

@@ -184,9 +184,10 @@ def test_a_candidate_that_is_worse_on_later_traffic_is_refused(fleet):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("method", "setup"), [("eagle3", {"env": ONE_THREAD | V2_ENV}), ("dflash", {"tensor_parallel": 2})]
+    ("method", "setup", "requests"),
+    [("eagle3", {"env": ONE_THREAD | V2_ENV}, 48), ("dflash", {"tensor_parallel": 2}, 240)],
 )
-def test_a_head_is_tuned_on_v2_and_at_tp_2(tiny, tmp_path, method, setup):
+def test_a_head_is_tuned_on_v2_and_at_tp_2(tiny, tmp_path, method, setup, requests):
     training.build_target(tmp_path / "target", tiny / "target")
     with_four_words(tmp_path / "target/model.safetensors")
     model = {"name": "chat", "model": str(tmp_path / "target"), "engine": training.ENGINE, "env": ONE_THREAD}
@@ -214,12 +215,12 @@ def test_a_head_is_tuned_on_v2_and_at_tp_2(tiny, tmp_path, method, setup):
     }
     traffic = [
         {"prompt": f"ask {text(seed, 2)}", "temperature": 0, "max_tokens": 40, "ignore_eos": True}
-        for seed in range(48)
+        for seed in range(requests)
     ]
     with serving(model | setup | {"speculation": speculation}) as fleet:
         with fleet.counting() as before:
             expected = outcomes(fleet, traffic)
-        eventually(lambda: fleet.replica()["learning"]["samples"] == len(traffic))
+        eventually(lambda: fleet.replica()["learning"]["samples"] >= 0.8 * requests)  # 10 a second at most.
         process = learn(fleet, "--json")
         # A round's few small steps suit a trained head. This one is given more, while the target answers.
         (file,) = eventually(lambda: list(tmp_path.glob("learned/**/plan.json")), 60)

@@ -22,7 +22,7 @@ class CpuWorker(FleetWorker, CPUWorker):
         if not self.model_config.enforce_eager:  # The compiler cannot trace what follows.
             super().load_model(*args, **kwargs)
             return
-        # This is an optimisation and not a fix, so `bench`'s baseline, on vLLM's scheduler, does not get it.
+        # This is an optimisation and not a fix, so `bench`'s rival, on vLLM's scheduler, does not get it.
         is_ours = self.scheduler_config.scheduler_cls is not None or is_pool_engine(self.vllm_config)
         if is_ours and self.speculative_config and self.speculative_config.uses_draft_model():
             self._is_drafter_tuned = True

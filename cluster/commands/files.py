@@ -24,13 +24,15 @@ def recipes(
     as_json: Json = False,
 ) -> None:
     """List the recipes, or print one."""
-    from cluster.commands.recipes import listing, table, written_out
+    from cluster.commands.recipes import listing, print_listing, written_out
     from configs.files.yaml_file import dump_yaml
 
     if as_json:
         print_json(written_out(name) if name else {"recipes": listing()})
+    elif name:
+        print(dump_yaml(written_out(name)), end="")
     else:
-        print(dump_yaml(written_out(name)) if name else table(listing()), end="")
+        print_listing()
 
 
 @app.command()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from cluster.common.console import out, print_columns
 from configs.load.catalogue import recipe_names
 from configs.load.loading import load_fleet
 from configs.schema.credentials import hidden
@@ -22,14 +23,13 @@ def listing() -> list[Recipe]:
     return [_described(name) for name in recipe_names()]
 
 
-def table(recipes: list[Recipe]) -> str:
-    """Plain columns, so that no name is ever wrapped or cut."""
-    rows = [("recipe", "target", "TP", "max_k", "drafter")]
-    rows += [(r.name, r.model, str(r.tensor_parallel), str(r.max_k), r.drafter or "its own") for r in recipes]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    note = "A name may leave out the method (for a target's first) and the GPU (for MI355X)."
-    return "\n".join([*lines, "", note, "No GPU recipe has been run on hardware by this project.", ""])
+def print_listing() -> None:
+    rows = [
+        (r.name, r.model, str(r.tensor_parallel), str(r.max_k), r.drafter or "its own") for r in listing()
+    ]
+    print_columns([("recipe", "target", "TP", "max_k", "drafter"), *rows])
+    out.print("\nA name may leave out the method (for a target's first) and the GPU (for MI355X).")
+    out.print("No GPU recipe has been run on hardware by this project.")
 
 
 def written_out(name: str) -> object:

@@ -125,6 +125,11 @@ class Machine:
         assert not (check and done.returncode), f"exit code {done.returncode} from {line}\n{said}"
         return done
 
+    def export(self, **variables):
+        """To every later shell, which expands the values."""
+        with (self.home / ".bashrc").open("a") as bashrc:
+            bashrc.writelines(f"export {name}={value}\n" for name, value in variables.items())
+
     def processes(self):
         """The id and the name of each but its init, sshd and their like."""
         found = {}

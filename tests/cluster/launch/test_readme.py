@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from tests.cluster.deploy import hub
-from tests.cluster.launch.hosts import OPERATOR, ROOT, machines, unavailable
-from tests.cluster.launch.test_two_nodes import HEAD, WORKER, fleet
+from tests.cluster.launch.hosts import ROOT
+from tests.cluster.launch.test_two_nodes import HEAD, WORKER, fleet, two_hosts
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(2400)]
 
@@ -34,26 +34,17 @@ def readmes_commands():
 
 @pytest.fixture(scope="module")
 def cluster(tiny, tmp_path_factory):
-    if reason := unavailable():
-        pytest.skip(reason)
-    folder = tmp_path_factory.mktemp("hosts")
-    (models := folder / "hub").mkdir()
-    for name in ("target", "drafter"):
-        (models / name).symlink_to(tiny / name)
-    download = [sys.executable, "-m", "pip", "download", "--quiet", "--dest", wheels := folder / "wheels"]
-    subprocess.run([*download, "--no-deps", "-r", ROOT / "cpu.lock"], check=True)
-    subprocess.run([*download, "hatchling", "editables"], check=True)
-    with machines(folder, [HEAD, WORKER], shared=[tiny, models, wheels]) as (operator, head, worker):
-        operator.run(f"python -m tests.cluster.deploy.hub {models} {OPERATOR} 8080 &>/dev/null &")
+    wheels = tmp_path_factory.mktemp("wheels")
+    with two_hosts(tmp_path_factory.mktemp("hosts"), tiny, shared=[wheels]) as (operator, head, worker):
+        download = [sys.executable, "-m", "pip", "download", "--quiet", "--dest", wheels]
+        subprocess.run([*download, "--no-deps", "-r", ROOT / "cpu.lock"], check=True)
+        subprocess.run([*download, "hatchling", "editables"], check=True)
         operator.run(f"echo {HEAD} head > hosts && mount --bind hosts /etc/hosts")
-        hub_settings = f"export HF_ENDPOINT=http://{OPERATOR}:8080 HF_TOKEN={hub.TOKEN}\n"
-        installing = (  # They must run what they install, and not this checkout.
-            f"export PYTHONPATH=${{PYTHONPATH#*:}} PIP_NO_INDEX=1 PIP_FIND_LINKS={wheels} "
-            f"UV_OFFLINE=1 UV_FIND_LINKS={wheels}\n"
-        )
         for machine in (operator, head, worker):
-            with (machine.home / ".bashrc").open("a") as bashrc:
-                bashrc.write(hub_settings + installing * (machine is not operator))
+            machine.export(HF_TOKEN=hub.TOKEN)
+        for host in (head, worker):  # They must run what they install, and not this checkout.
+            host.export(PYTHONPATH="${PYTHONPATH#*:}", PIP_NO_INDEX=1, PIP_FIND_LINKS=wheels)
+            host.export(UV_OFFLINE=1, UV_FIND_LINKS=wheels)
         described = yaml.safe_load(fleet(k="adaptive", most=2))
         described["models"][0]["speculation"]["memory"] = True
         (operator.home / "fleet.yaml").write_text(yaml.safe_dump(described))

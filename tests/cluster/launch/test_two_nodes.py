@@ -3,6 +3,7 @@
 Each test takes the cluster as the one before left it.
 """
 
+import contextlib
 import json
 import shlex
 import subprocess
@@ -112,21 +113,25 @@ class Cluster:
         return self.replica()["speculation"]["accepted_tokens"][0] > before
 
 
-@pytest.fixture(scope="module")
-def cluster(tiny, tmp_path_factory):
-    """One of its three listed hosts does not exist."""
+@contextlib.contextmanager
+def two_hosts(folder, tiny, shared=()):
+    """The operator, the head and the worker. They fetch the tiny models from a hub that the operator runs."""
     if reason := unavailable():
         pytest.skip(reason)
-    folder = tmp_path_factory.mktemp("hosts")
     (models := folder / "hub").mkdir()
     for name in ("target", "drafter"):
         (models / name).symlink_to(tiny / name)
-    with machines(folder, [HEAD, WORKER], shared=[tiny, models]) as (operator, head, worker):
-        operator.run(f"python -m tests.cluster.deploy.hub {models} {OPERATOR} 8080 &>/dev/null &")
-        for machine in (operator, head, worker):
-            with (machine.home / ".bashrc").open("a") as bashrc:
-                settings = f"HF_ENDPOINT=http://{OPERATOR}:8080 HF_HOME=~/cache-{machine.address}"
-                print(f"export {settings}", file=bashrc)
+    with machines(folder, [HEAD, WORKER], shared=[tiny, models, *shared]) as everyone:
+        everyone[0].run(f"python -m tests.cluster.deploy.hub {models} {OPERATOR} 8080 &>/dev/null &")
+        for machine in everyone:
+            machine.export(HF_ENDPOINT=f"http://{OPERATOR}:8080", HF_HOME=f"~/cache-{machine.address}")
+        yield everyone
+
+
+@pytest.fixture(scope="module")
+def cluster(tiny, tmp_path_factory):
+    """One of its three listed hosts does not exist."""
+    with two_hosts(tmp_path_factory.mktemp("hosts"), tiny) as (operator, head, worker):
         (operator.home / "fleet.yaml").write_text(fleet(k=3))
         yield Cluster(operator, head, worker)
 

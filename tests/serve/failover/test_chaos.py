@@ -240,6 +240,7 @@ def crash_two_engines(fleet, user):
     assert "refused for 30 minutes" in fleet.post(COMPLETIONS, **deadly).json()["error"]["message"]
 
 
+@pytest.mark.long
 def test_a_request_that_crashes_engines_never_takes_the_last_replica(fleet):
     with steady(fleet, 1):
         crash_two_engines(fleet, "first")

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from configs.models.snapshots import portable
-from configs.schema.credentials import HIDDEN, hidden
+from configs.schema.credentials import HIDDEN, PRIVATE_OPTIONS, hidden, scrubbed
 from configs.schema.fleet import Model
+
+_PRIVATE_SECTIONS = PRIVATE_OPTIONS | {"env"}
 
 
 def differences(old: Model, new: Model) -> list[str]:
@@ -18,9 +20,9 @@ def differences(old: Model, new: Model) -> list[str]:
     def said(key: str, values: dict[str, Any]) -> str:
         if key not in values:
             return "unset"
-        return (
-            HIDDEN if "env." in key or values[key] == HIDDEN else json.dumps(values[key], ensure_ascii=False)
-        )
+        if values[key] == HIDDEN or not _PRIVATE_SECTIONS.isdisjoint(key.split(".")):
+            return HIDDEN
+        return scrubbed(json.dumps(values[key], ensure_ascii=False), (old, new))
 
     changed = (key for key in sorted(before | after) if before.get(key) != after.get(key))
     return [f"{key}: {' to '.join(said(key, each) for each in shown)}" for key in changed]

@@ -105,6 +105,15 @@ def test_an_update_lists_each_changed_key_and_shows_no_secret():
     ]
 
 
+def test_an_update_hides_a_secret_whose_name_does_not_give_it_away():
+    old = Model(name="chat", model="a/b", engine={"model_loader_extra_config": {"login": "sesame"}})
+    new = Model(name="chat", model="a/b", engine={"download_dir": "/mnt/sesame"})
+    assert differences(old, new) == [
+        'engine.download_dir: unset to "/mnt/<hidden>"',
+        "engine.model_loader_extra_config.login: <hidden> to unset",
+    ]
+
+
 def test_an_accented_name_is_printed_under_an_ascii_locale(tmp_path):
     (tmp_path / "fleet.yaml").write_text("models: [{name: café, model: a/b, accelerator: MI350X}]", "utf-8")
     env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "HF_HUB_OFFLINE": "1"}

@@ -217,7 +217,7 @@ def test_a_head_is_tuned_on_v2_and_at_tp_2(tiny, tmp_path, method, setup, reques
         {"prompt": f"ask {text(seed, 2)}", "temperature": 0, "max_tokens": 40, "ignore_eos": True}
         for seed in range(requests)
     ]
-    with serving(model | setup | {"speculation": speculation}) as fleet:
+    with serving(model | setup | {"speculation": speculation, "max_queue": requests}) as fleet:
         with fleet.counting() as before:
             expected = outcomes(fleet, traffic)
         eventually(lambda: fleet.replica()["learning"]["samples"] >= 0.8 * requests)  # 10 a second at most.

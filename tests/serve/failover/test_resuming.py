@@ -41,7 +41,7 @@ def events(endpoint, path, cut=None, **request):
 
 
 def logged(endpoint, response):
-    line = rf'\{{"id":"{response.headers["x-request-id"]}".*'
+    line = rf'\{{"id":"{response.headers["x-request-id"]}".*\n'  # Whole: it may be being written.
     return eventually(lambda: re.search(line, endpoint.server.log.read_text()))[0]
 
 

@@ -1,4 +1,7 @@
+from unittest.mock import patch
+
 import yaml
+from huggingface_hub import constants
 from typer.testing import CliRunner
 
 from cluster.cli import app
@@ -6,7 +9,8 @@ from cluster.cli import app
 
 def run(source, *flags):
     words = ["cluster", "kubernetes", source, "--image", "specfleet:test", *flags]
-    return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+    with patch.object(constants, "HF_HUB_OFFLINE", True):
+        return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
 
 
 def printed(source, *flags):
